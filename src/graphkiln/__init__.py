@@ -1,0 +1,22 @@
+"""Compile ONNX models to fused, vectorised, threaded native code."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from graphkiln.errors import GraphkilnError, InputError, ModelError
+
+if TYPE_CHECKING:
+    from graphkiln.api import compile
+    from graphkiln.runtime.program import Program
+
+__all__ = ["GraphkilnError", "InputError", "ModelError", "Program", "compile"]
+
+_HOMES = {"compile": "api", "Program": "runtime.program"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'graphkiln' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"graphkiln.{_HOMES[name]}"), name)

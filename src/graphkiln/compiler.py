@@ -1,0 +1,34 @@
+"""Joins a frontend to a target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from graphkiln.errors import NeedsExample
+from graphkiln.ir import Module
+from graphkiln.options import Options
+from graphkiln.runtime.program import Executable, Program, Tensors
+from graphkiln.signature import Spec
+
+
+def build(module: Module, options: Options) -> Executable:
+    from graphkiln.targets.ref import Reference
+
+    return Reference(module)
+
+
+def build_program(
+    inputs: Mapping[str, Spec],
+    outputs: Mapping[str, Spec],
+    lower: Callable[[Tensors | None], Module],
+    options: Options,
+) -> Program:
+    """`lower(example)` gives the module for the usual inputs, or for inputs like the example.
+
+    The declared `outputs` stand only if there is no code until the first run.
+    """
+    try:
+        usual = build(lower(None), options)
+    except NeedsExample:
+        usual = None
+    return Program(inputs, usual.outputs if usual else outputs, usual, lambda x: build(lower(x), options))

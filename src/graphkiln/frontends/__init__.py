@@ -1,0 +1,1 @@
+"""Readers that turn a source into the graph IR."""

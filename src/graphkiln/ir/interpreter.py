@@ -1,0 +1,59 @@
+"""Runs a graph by the NumPy meaning of its operators."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.ir.dims import Symbol
+from graphkiln.ir.graph import Graph, Node, Value
+from graphkiln.ir.op import Bindings
+from graphkiln.ir.types import OptionalType, TensorType
+
+
+def run_graph(graph: Graph, inputs: Sequence[Any], outer: Bindings | None = None) -> list[Any]:
+    sizes = dict(outer or {})
+    bind_sizes(graph.binds, graph.inputs, inputs, sizes)
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    last_reader: dict[Value, Node | None] = {value: node for node in graph.nodes for value in node.inputs}
+    last_reader.update(dict.fromkeys(graph.outputs))
+    for node in graph.nodes:
+        results = run_node(node, [values[value] for value in node.inputs], sizes)
+        values.update(zip(node.outputs, results, strict=True))
+        for value in node.inputs:
+            if last_reader[value] is node:
+                values.pop(value, None)
+    return [values[value] for value in graph.outputs]
+
+
+def run_node(node: Node, inputs: Sequence[Any], sizes: Bindings) -> list[Any]:
+    try:
+        with np.errstate(all="ignore"):
+            results = node.op.run(sizes, inputs)
+    except InputError as error:
+        if node.subgraphs or not node.where:
+            raise
+        raise type(error)(f"{node.where}{error}") from None
+    except MemoryError as error:
+        raise InputError(f"{node.where}out of memory: {error}") from None
+    results = [
+        np.asarray(result, value.dtype.numpy) if isinstance(value.type, TensorType) else result
+        for value, result in zip(node.outputs, results if type(results) is tuple else [results], strict=True)
+    ]
+    bind_sizes(node.op.defines, node.outputs, results, sizes)
+    return results
+
+
+def bind_sizes(
+    symbols: Collection[Symbol], values: Sequence[Value], arrays: Sequence[Any], sizes: Bindings
+) -> None:
+    """Read `symbols` from the shapes of the arrays that `values` stand for."""
+    for value, array in zip(values, arrays, strict=True) if symbols else ():
+        tensor = value.type.element if isinstance(value.type, OptionalType) else value.type
+        if isinstance(tensor, TensorType):
+            for axis, dim in enumerate(tensor.shape):
+                if isinstance(dim, Symbol) and dim in symbols:
+                    sizes[dim] = 0 if array is None else array.shape[axis]

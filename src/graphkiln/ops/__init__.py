@@ -1,0 +1,24 @@
+"""The IR's operators, a file to a family, and the builder that composes them."""
+
+from graphkiln.ops.assembly import Concat, Pad
+from graphkiln.ops.attention import Attention
+from graphkiln.ops.builder import Builder
+from graphkiln.ops.composite import Composite
+from graphkiln.ops.control import If, Loop
+from graphkiln.ops.elementwise import Bitcast, Cast, Elementwise, Iota
+from graphkiln.ops.functions import FUNCTIONS
+from graphkiln.ops.indexing import Gather, Scatter
+from graphkiln.ops.matmul import MatMul
+from graphkiln.ops.normalisation import Normalize, Softmax
+from graphkiln.ops.recurrence import Recurrence, recur
+from graphkiln.ops.reductions import Cumulative, Reduce, Sort
+from graphkiln.ops.selection import NonZero
+from graphkiln.ops.views import Broadcast, Reshape, Slice, Transpose, View
+from graphkiln.ops.windows import Conv, ConvTranspose, Pool, Window
+
+__all__ = [
+    "FUNCTIONS", "Attention", "Bitcast", "Broadcast", "Builder", "Cast", "Composite", "Concat", "Conv",
+    "ConvTranspose", "Cumulative", "Elementwise", "Gather", "If", "Iota", "Loop", "MatMul", "NonZero",
+    "Normalize", "Pad", "Pool", "Recurrence", "Reduce", "Reshape", "Scatter", "Slice", "Softmax", "Sort",
+    "Transpose", "View", "Window", "recur",
+]  # fmt: skip

@@ -1,0 +1,23 @@
+"""The choices that shape a compilation."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from graphkiln.errors import GraphkilnError
+
+TARGETS = ("cpu", "ref")
+
+
+class Options(NamedTuple):
+    target: str = "cpu"
+    threads: int | None = None
+    cpu: str | None = None
+    winograd: bool = True
+
+    def checked(self) -> Options:
+        if self.target not in TARGETS:
+            raise GraphkilnError(f"unknown target {self.target!r}; choose from {', '.join(TARGETS)}")
+        if self.threads is not None and not (hasattr(self.threads, "__index__") and self.threads > 0):
+            raise GraphkilnError(f"threads must be a positive integer or None, not {self.threads!r}")
+        return self

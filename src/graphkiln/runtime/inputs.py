@@ -1,0 +1,102 @@
+"""Turns what a caller passes into the arrays that compiled code reads, or says what is wrong with it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.signature import Spec
+
+
+def conform(specs: Mapping[str, Spec], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Tensors come back aligned, contiguous and in native byte order. Those that are so are not copied."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"inputs go in a dict, not a {type(given).__name__}; {_expected(specs)}")
+    if unknown := [name for name in given if name not in specs]:
+        raise InputError(f"unknown input {', '.join(map(repr, unknown))}; {_expected(specs)}")
+    if missing := [name for name, spec in specs.items() if spec.required and name not in given]:
+        raise InputError(f"missing input {', '.join(map(repr, missing))}; {_expected(specs)}")
+    inputs = {}
+    for name, spec in specs.items():
+        if name in given or spec.kind.startswith("optional"):
+            try:
+                inputs[name] = _convert(spec, spec.kind, given.get(name))
+            except (ValueError, TypeError, OverflowError) as error:
+                raise InputError(f"input {name!r} must be {spec}, but {error}") from None
+    return inputs
+
+
+def conflict(specs: Mapping[str, Spec], inputs: Mapping[str, Any]) -> str | None:
+    """Why code built for `specs` cannot take these conformed inputs, or None if it can."""
+    if specs.keys() != inputs.keys():
+        return f"it takes other inputs than {', '.join(inputs)}"
+    seen: dict[str, tuple[str, int]] = {}
+    for name, spec in specs.items():
+        if not spec.kind.endswith("tensor") or inputs[name] is None or spec.shape is None:
+            continue
+        shape = inputs[name].shape
+        if not _has_shape(spec, shape):
+            return f"input {name!r} must be {spec}, but has shape {list(shape)}"
+        for dim, size in zip(spec.shape, shape, strict=True):
+            if isinstance(dim, str) and (first := seen.setdefault(dim, (name, size)))[1] != size:
+                return (
+                    f"input {name!r} must be {spec}, where {dim} is {first[1]} as in input {first[0]!r}, "
+                    f"but has shape {list(shape)}"
+                )
+    return None
+
+
+def _expected(specs: Mapping[str, Spec]) -> str:
+    required = [f"{name!r}: {spec}" for name, spec in specs.items() if spec.required]
+    return f"the model takes {', '.join(required) or 'no inputs'}"
+
+
+def _has_shape(spec: Spec, shape: tuple[int, ...]) -> bool:
+    return spec.shape is None or (
+        len(shape) == len(spec.shape)
+        and all(isinstance(dim, str) or dim == size for dim, size in zip(spec.shape, shape, strict=True))
+    )
+
+
+def _convert(spec: Spec, kind: str, value: Any) -> Any:
+    if kind.startswith("optional "):
+        return None if value is None else _convert(spec, kind.removeprefix("optional "), value)
+    if kind.startswith("sequence"):
+        if not isinstance(value, list | tuple):
+            raise TypeError(f"is a {type(value).__name__}, not a list")
+        return [_convert(spec, "map" if kind.endswith("map") else "tensor", item) for item in value]
+    if kind == "map":
+        if not isinstance(value, Mapping):
+            raise TypeError(f"is a {type(value).__name__}, not a dict")
+        return {key: _elements(item, spec.dtype)[()] for key, item in value.items()}
+    array = _elements(value, spec.dtype)
+    if not _has_shape(spec, array.shape):
+        raise ValueError(f"has shape {list(array.shape)}")
+    return np.require(array, requirements="CAE")
+
+
+def _elements(value: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    """An array's type must convert without loss. Python's own numbers have no width, so they need only fit."""
+    array = np.asarray(value)
+    if array.dtype == dtype and dtype.kind != "O":
+        return array
+    if dtype.kind == "O":
+        items = [item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()]
+        if not all(isinstance(item, str) for item in items):
+            raise TypeError("holds something other than strings")
+        return np.array(items, object).reshape(array.shape)
+    if np.can_cast(array.dtype, dtype, "safe"):
+        return array.astype(dtype)
+    if array.dtype.kind in "biuf" and not hasattr(value, "dtype"):
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype)
+            same = (
+                np.isfinite(converted) == np.isfinite(array) if "float" in dtype.name else converted == array
+            )
+        if np.all(same):
+            return converted
+        raise ValueError(f"holds {array[~same].flat[0]}, which {dtype} cannot")
+    raise TypeError(f"is {array.dtype}, which does not convert safely; use .astype({dtype.name!r}) if it may")
