@@ -5,6 +5,7 @@ from graphkiln.ops.attention import Attention
 from graphkiln.ops.builder import Builder
 from graphkiln.ops.composite import Composite
 from graphkiln.ops.control import If, Loop
+from graphkiln.ops.detection import NonMaxSuppression, RoiAlign
 from graphkiln.ops.elementwise import Bitcast, Cast, Elementwise, Iota
 from graphkiln.ops.functions import FUNCTIONS
 from graphkiln.ops.indexing import Gather, Scatter
@@ -18,7 +19,7 @@ from graphkiln.ops.windows import Conv, ConvTranspose, Pool, Window
 
 __all__ = [
     "FUNCTIONS", "Attention", "Bitcast", "Broadcast", "Builder", "Cast", "Composite", "Concat", "Conv",
-    "ConvTranspose", "Cumulative", "Elementwise", "Gather", "If", "Iota", "Loop", "MatMul", "NonZero",
-    "Normalize", "Pad", "Pool", "Recurrence", "Reduce", "Reshape", "Scatter", "Slice", "Softmax", "Sort",
-    "Transpose", "View", "Window", "recur",
+    "ConvTranspose", "Cumulative", "Elementwise", "Gather", "If", "Iota", "Loop", "MatMul",
+    "NonMaxSuppression", "NonZero", "Normalize", "Pad", "Pool", "Recurrence", "Reduce", "Reshape", "RoiAlign",
+    "Scatter", "Slice", "Softmax", "Sort", "Transpose", "View", "Window", "recur",
 ]  # fmt: skip
