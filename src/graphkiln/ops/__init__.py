@@ -1,7 +1,7 @@
 """The IR's operators, a file to a family, and the builder that composes them."""
 
 from graphkiln.ops.assembly import Concat, Pad
-from graphkiln.ops.attention import Attention
+from graphkiln.ops.attention import Attention, attend
 from graphkiln.ops.builder import Builder
 from graphkiln.ops.composite import Composite
 from graphkiln.ops.control import If, Loop
@@ -21,5 +21,5 @@ __all__ = [
     "FUNCTIONS", "Attention", "Bitcast", "Broadcast", "Builder", "Cast", "Composite", "Concat", "Conv",
     "ConvTranspose", "Cumulative", "Elementwise", "Gather", "If", "Iota", "Loop", "MatMul",
     "NonMaxSuppression", "NonZero", "Normalize", "Pad", "Pool", "Recurrence", "Reduce", "Reshape", "RoiAlign",
-    "Scatter", "Slice", "Softmax", "Sort", "Transpose", "View", "Window", "recur",
+    "Scatter", "Slice", "Softmax", "Sort", "Transpose", "View", "Window", "attend", "recur",
 ]  # fmt: skip

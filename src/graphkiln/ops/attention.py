@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from graphkiln.errors import ModelError
 from graphkiln.ir import Graph, TensorType, Value
 from graphkiln.ops.builder import Builder
 from graphkiln.ops.composite import Composite
+from graphkiln.ops.elementwise import Cast, Elementwise
 from graphkiln.ops.normalisation import Softmax
 from graphkiln.ops.rules import common_dtype, common_shape
 
@@ -38,7 +40,37 @@ class Attention(Composite):
     def decompose(self, g: Builder, q: Value, k: Value, v: Value, *operands: Value) -> Value:
         scores = g.matmul(q, g.move_axis(k, -1, -2), q.dtype.wide)
         (scores,) = g.inline(self.adjust, [g.broadcast(scores, self.adjust.inputs[0].shape), *operands])
-        weights = g.emit(Softmax(scores.rank - 1), scores)
-        if self.zero_nan:
-            weights = g.where(g.apply("isnan", weights), 0, weights)
-        return g.matmul(weights, v, q.dtype)
+        return _weigh(g, scores, v, self.zero_nan)
+
+
+def attend(
+    g: Builder, q: Value, k: Value, v: Value, adjust: Callable[[Value], Value], *, zero_nan: bool = False
+) -> Value:
+    """Build an `Attention`. `adjust(scores)` may read outer values, and do anything to those.
+
+    If it does more than elementwise work to the scores themselves, the result is built from primitives.
+    Passing a mask through `g.broadcast(mask, scores.shape)` keeps its sizes from calling for that.
+    """
+    batch = common_shape(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    with g.subgraph() as scope:
+        scores = g.input(TensorType(q.dtype.wide, (*batch, q.shape[-2], k.shape[-2])))
+        adjusted = adjust(scores)
+    traced, scope.nodes, from_scores = scope.nodes, [], {scores}
+    for node in traced:
+        if from_scores.isdisjoint(node.inputs):
+            g.scopes[-1].nodes.append(node)
+        else:
+            scope.nodes.append(node)
+            from_scores.update(node.outputs)
+    if adjusted.type != scores.type or not all(isinstance(n.op, Elementwise | Cast) for n in scope.nodes):
+        product = g.matmul(q, g.move_axis(k, -1, -2), scores.dtype)
+        return _weigh(g, adjust(g.broadcast(product, scores.shape)), v, zero_nan)
+    operands = scope.captures([adjusted])
+    return g.emit(Attention(scope.close([adjusted], operands), zero_nan), q, k, v, *operands)
+
+
+def _weigh(g: Builder, scores: Value, v: Value, zero_nan: bool) -> Value:
+    weights = g.emit(Softmax(scores.rank - 1), scores)
+    if zero_nan:
+        weights = g.where(g.apply("isnan", weights), 0, weights)
+    return g.matmul(weights, v, v.dtype)
