@@ -1,0 +1,137 @@
+"""Walks a model's nodes, and has each one's importer add it to the graph."""
+
+from __future__ import annotations
+
+from collections import ChainMap, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from onnx import defs
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.arguments import signature_of
+from graphkiln.frontends.onnx.schema_functions import function_body
+from graphkiln.frontends.onnx.support import resolve
+from graphkiln.frontends.onnx.syntax import MAX_NESTING, Body, Call, FunctionKey, Reference
+from graphkiln.frontends.onnx.tensors import MAX_RANK
+from graphkiln.ir import DType, TensorType, Value
+from graphkiln.ops import Builder
+
+# What an importer raises when lists that should match in length do not, or a number makes no sense.
+_MALFORMED = (ValueError, LookupError, TypeError, ArithmeticError, MemoryError)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The names and the function attributes that a body can see."""
+
+    g: Builder
+    functions: Mapping[FunctionKey, Body]
+    names: ChainMap[str, Value | None] = field(default_factory=ChainMap)
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    depth: int = 0
+    is_builtin: bool = False  # the nodes spell out a standard operator, so they take its origin
+    memory: defaultdict[Body, set[Any]] = field(default_factory=lambda: defaultdict(set))
+
+    def run(self, body: Body, inputs: Mapping[str, Value | None]) -> list[Value]:
+        if self.depth > MAX_NESTING:
+            raise ModelError(f"subgraphs and functions are nested more than {MAX_NESTING} deep")
+        g, caller = self.g, self.g.origin
+        constants = {name: g.constant(a, DType.of(a.dtype)) for name, a in body.constants.items()}
+        frame = replace(self, names=self.names.new_child({**constants, **inputs}), depth=self.depth + 1)
+        try:
+            for call in body.calls:
+                g.origin = caller if self.is_builtin else (call.label,)
+                frame._add(call)
+        finally:
+            g.origin = caller
+        results = [frame.names[name] for name in body.outputs]
+        if None in results:
+            raise ModelError(f"output {body.outputs[results.index(None)]!r} is an input that was left out")
+        return [value for value in results if value]
+
+    def _add(self, call: Call) -> None:
+        inputs = [self.names[name] if name else None for name in call.inputs]
+        try:
+            results = self._results(call, inputs)
+            results = [results] if isinstance(results, Value) else list(results)
+            results += [None] * (len(call.outputs) - len(results))
+            for name, wanted, value in zip(call.outputs, call.wanted, results, strict=False):
+                if wanted:
+                    self.names[name] = _named(value, name)
+        except ModelError as error:
+            raise type(error)(_explain(call, inputs, str(error))) from None
+        except _MALFORMED as error:
+            cause = f"its inputs or attributes are malformed ({type(error).__name__}: {error})"
+            raise ModelError(_explain(call, inputs, cause)) from error
+
+    def _results(self, call: Call, inputs: list[Value | None]) -> Any:
+        attributes = self._attributes_of(call)
+        way = resolve(call, self.functions)
+        if way is None:
+            raise ModelError("the operator is not supported")
+        if isinstance(way, defs.OpSchema):
+            return self._call(
+                function_body(way, call, inputs, attributes), inputs, attributes, is_builtin=True
+            )
+        if isinstance(way, Body):
+            return self._call(way, inputs, attributes, self.is_builtin)
+        return signature_of(way).invoke(self.g, call, inputs, attributes)
+
+    def _attributes_of(self, call: Call) -> dict[str, Any]:
+        attributes = {}
+        for name, value in call.attributes.items():
+            if isinstance(value, Reference):
+                value = self.attributes.get(value.name)
+            if value is not None:
+                attributes[name] = Subgraph(value, self) if isinstance(value, Body) else value
+        return attributes
+
+    def _call(
+        self, function: Body, inputs: list[Value | None], attributes: dict[str, Any], is_builtin: bool
+    ) -> list[Value]:
+        if any(inputs[len(function.inputs) :]):
+            raise ModelError(f"it takes at most {len(function.inputs)} inputs")
+        arguments = dict.fromkeys(function.inputs) | dict(zip(function.inputs, inputs, strict=False))
+        frame = replace(
+            self, names=ChainMap(), attributes=function.defaults | attributes, is_builtin=is_builtin
+        )
+        return frame.run(function, arguments)
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute. Calling it adds its nodes to the scope that the builder is in."""
+
+    body: Body
+    frame: Frame
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        names = self.body.inputs
+        if len(inputs) > len(names) or any(name not in self.body.constants for name in names[len(inputs) :]):
+            raise ModelError(f"its subgraph takes {len(names)} inputs, where {len(inputs)} are expected")
+        return self.frame.run(self.body, dict(zip(names, inputs, strict=False)))
+
+    @property
+    def memory(self) -> set[Any]:
+        """What earlier calls have learnt. Without it, nested loops would retry exponentially often."""
+        return self.frame.memory[self.body]
+
+    def __repr__(self) -> str:
+        return "a graph"
+
+
+def _named(value: Value | None, name: str) -> Value:
+    if not isinstance(value, Value):
+        raise ModelError(f"it gives no value for its output {name!r}")
+    if isinstance(value.type, TensorType) and value.rank > MAX_RANK:
+        raise ModelError(f"its output {name!r} has rank {value.rank}, over the limit of {MAX_RANK}")
+    value.name = value.name or name
+    return value
+
+
+def _explain(call: Call, inputs: Sequence[Value | None], cause: str) -> str:
+    shown = [f"{name!r}: {value.type}" for name, value in zip(call.inputs, inputs, strict=True) if value]
+    listed = ", ".join([*shown[:16], "..."] if len(shown) > 16 else shown)
+    return f"{call.label}: {cause} (inputs {listed})" if shown else f"{call.label}: {cause}"

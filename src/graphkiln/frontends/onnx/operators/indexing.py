@@ -1,0 +1,148 @@
+"""Reading and writing elements at places that data chooses."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.registry import importer
+from graphkiln.frontends.onnx.tensors import MAX_RANK
+from graphkiln.ir import Dim, DType, Symbol, Value, dims
+from graphkiln.ir.dims import MAX_SIZE
+from graphkiln.ir.folding import symbolic_elements
+from graphkiln.ops import Builder, NonZero
+from graphkiln.ops.rules import normal_axis, with_item
+
+Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min"]
+
+
+@importer("Gather")
+def gather(g: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = normal_axis(axis, x.rank)
+    known = symbolic_elements(indices) if indices.dtype.is_integer and indices.tensor.size == 1 else None
+    if known is None:
+        return g.gather(x, axis, indices)
+    taken = g.subscript(x, (*[slice(None)] * axis, known.item()))  # a view, where a gather would copy
+    return g.unsqueeze(taken, range(axis, axis + indices.rank))
+
+
+@importer("GatherElements")
+def gather_elements(g: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return g.gather(x, 0, *_along(g, x, indices, axis))
+
+
+@importer("GatherND")
+def gather_nd(g: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    if not 0 <= batch_dims < min(x.rank, indices.rank):
+        raise ModelError(f"batch_dims is {batch_dims}, which is not below the ranks of both inputs")
+    indices = g.with_shape(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]), "the batch sizes")
+    batch = [g.positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
+    return g.gather(x, 0, *batch, *_coordinates(g, indices))
+
+
+@importer("Scatter", "ScatterElements")
+def scatter_elements(
+    g: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
+) -> Value:
+    return _scatter(g, x, _along(g, x, indices, axis), updates, reduction)
+
+
+@importer("ScatterND")
+def scatter_nd(
+    g: Builder, x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none"
+) -> Value:
+    return _scatter(g, x, _coordinates(g, indices), updates, reduction)
+
+
+def _scatter(g: Builder, x: Value, indices: list[Value], updates: Value, reduction: Reduction) -> Value:
+    if x.dtype is DType.BOOL and reduction in ("add", "mul"):
+        reduction = "max" if reduction == "add" else "min"
+    return g.scatter(x, 0, indices, updates, None if reduction == "none" else reduction)
+
+
+def _along(g: Builder, x: Value, indices: Value, axis: int) -> list[Value]:
+    """An index for every axis: `indices` for one, and each element's own position for the others."""
+    if x.rank != indices.rank:
+        raise ModelError(f"the data has rank {x.rank}, but the indices have rank {indices.rank}")
+    axis = normal_axis(axis, x.rank)
+    return [indices if at == axis else g.positions(indices.shape, at) for at in range(x.rank)]
+
+
+def _coordinates(g: Builder, indices: Value) -> list[Value]:
+    """The last axis of `indices`, taken apart."""
+    count = g.assume(indices.shape[normal_axis(-1, indices.rank)])
+    if count > MAX_RANK:
+        raise ModelError(f"an index has {count} coordinates, more than any tensor has axes")
+    return [indices[..., position] for position in range(count)]
+
+
+@importer("TensorScatter")
+def tensor_scatter(
+    g: Builder,
+    cache: Value,
+    update: Value,
+    write_indices: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Value:
+    axis = normal_axis(axis, cache.rank)
+    if axis == 0 or update.rank != cache.rank:
+        raise ModelError("the cache and the update need the same rank, and an axis other than the batch's")
+    leading = with_item(cache.shape, axis, update.shape[axis])[: axis + 1]
+    indices = [g.positions(leading, at) for at in range(axis + 1)]
+    if write_indices is not None:
+        offsets = g.with_shape(g.cast(write_indices, DType.INT64), leading[:1], "the batch sizes")
+        indices[axis] += g.unsqueeze(offsets, range(1, axis + 1))
+    if mode == "circular":
+        indices[axis] %= cache.shape[axis]
+    return g.scatter(cache, 0, indices, update)
+
+
+@importer("ReverseSequence")
+def reverse_sequence(
+    g: Builder, x: Value, lengths: Value, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
+) -> Value:
+    if batch_axis == time_axis or x.rank < 2:
+        raise ModelError("batch_axis and time_axis must be the input's first two axes")
+    lengths = g.with_shape(g.cast(lengths, DType.INT64), [x.shape[batch_axis]], "the batch sizes")
+    lengths, time = g.unsqueeze(lengths, [time_axis]), g.positions(x.shape[:2], time_axis)
+    source, rows = g.where(time < lengths, lengths - 1 - time, time), g.positions(x.shape[:2], batch_axis)
+    return g.gather(x, 0, *((rows, source) if time_axis else (source, rows)))
+
+
+@importer("Where")
+def where(g: Builder, condition: Value, a: Value, b: Value) -> Value:
+    return g.where(condition, a, b)
+
+
+@importer("NonZero")
+def non_zero(g: Builder, x: Value) -> Value:
+    is_set = ~g.apply("eq", x, "") if x.dtype is DType.STRING else g.cast(x, DType.BOOL)
+    flat = _true_positions(g, g.flatten(is_set))
+    if not x.rank:
+        return g.full((0, *flat.shape), 0, DType.INT64)
+    coordinates = []
+    for size in reversed(x.shape[1:]):
+        coordinates.append(flat % size)
+        flat = flat / size
+    return g.stack([flat, *reversed(coordinates)], 0)
+
+
+@importer("Compress")
+def compress(g: Builder, x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    x = g.flatten(x) if axis is None else x
+    return g.gather(x, axis or 0, _true_positions(g, condition))
+
+
+def _true_positions(g: Builder, mask: Value) -> Value:
+    if mask.data is not None and mask.rank == 1 and mask.dtype is DType.BOOL:
+        return g.constant(mask.data.nonzero()[0], DType.INT64)
+    known, key = g.scopes[-1].known, (NonZero, mask)
+    if key not in known:  # selections by one mask then have provably the same size
+        known[key] = g.emit_all(NonZero(count_of(mask.tensor.size)), mask)
+    return known[key][0]
+
+
+def count_of(most: Dim) -> Symbol:
+    return Symbol("count", 0, min(dims.bounds(most)[1], MAX_SIZE), late=True)

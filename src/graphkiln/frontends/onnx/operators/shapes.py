@@ -1,0 +1,153 @@
+"""Operators that give the same elements another shape or order."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.registry import importer
+from graphkiln.frontends.onnx.sizes import one_size, scalar, settled, usually
+from graphkiln.ir import Dim, Value, dims
+from graphkiln.ops import Builder
+from graphkiln.ops.rules import normal_axes, normal_axis, with_item
+
+
+@importer("Identity")
+def identity(g: Builder, x: Value) -> Value:
+    return x
+
+
+@importer("Reshape")
+def reshape_1(g: Builder, x: Value, *, shape: list[int]) -> Value:
+    return _reshape(g, x, shape, copy_zeros=True)
+
+
+@importer("Reshape", since=5)
+def reshape(g: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    return _reshape(g, x, g.sizes_in(shape), copy_zeros=not allowzero)
+
+
+def _reshape(g: Builder, x: Value, requested: Sequence[Dim], *, copy_zeros: bool) -> Value:
+    sizes = list(requested)
+    for axis, (size, old) in enumerate(zip(requested, x.shape, strict=False)) if copy_zeros else ():
+        if size == 0:
+            sizes[axis] = old
+        elif dims.exact_quotient(old, size) is None and not usually(g, 1, size):  # else a 0 would copy a 0
+            sizes[axis] = dims.select(dims.equal(size, 0), old, size)
+    unsure = [axis for axis, size in enumerate(sizes) if size not in x.shape and not usually(g, 0, size)]
+    for axis in unsure:
+        g.require(-1, "<=", sizes[axis], "a shape cannot have a size of {}", sizes[axis])
+    g.require(sum(dims.less(sizes[axis], 0) for axis in unsure), "<=", 1, "only one size may be -1")
+    if unsure:
+        rest = [dims.maximum(size, -size) if axis in unsure else size for axis, size in enumerate(sizes)]
+        inferred = _quotient(x.shape, rest)
+        for axis in unsure:
+            size = sizes[axis]
+            sizes[axis] = (
+                inferred if size == -1 else settled(g, dims.select(dims.less(size, 0), inferred, size))
+            )
+    return g.reshape(x, sizes)
+
+
+def _quotient(have: Sequence[Dim], want: Sequence[Dim]) -> Dim:
+    """The size that -1 stands for. Equal sizes cancel first, so an empty batch keeps the other axes."""
+    above, below = Counter(have), Counter(want)
+    divisor = dims.product((below - above).elements())
+    if divisor == 0:
+        raise ModelError("a size of -1 cannot be worked out beside a size of 0")
+    return dims.product((above - below).elements()) // divisor
+
+
+@importer("Flatten")
+def flatten(g: Builder, x: Value, *, axis: int = 1) -> Value:
+    axis = axis if axis == x.rank else normal_axis(axis, x.rank)
+    return g.reshape(x, (dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
+
+
+@importer("Squeeze")
+def squeeze_1(g: Builder, x: Value, *, axes: list[int] | None = None) -> Value:
+    if not axes:
+        axes = [axis for axis, size in enumerate(x.shape) if g.assume(dims.equal(size, 1), 0)]
+    return g.squeeze(x, axes)
+
+
+@importer("Squeeze", since=13)
+def squeeze(g: Builder, x: Value, axes: Value | None = None) -> Value:
+    return squeeze_1(g, x, axes=None if axes is None else g.integers_in(axes))
+
+
+@importer("Unsqueeze")
+def unsqueeze_1(g: Builder, x: Value, *, axes: list[int]) -> Value:
+    if len(normal_axes(axes, x.rank + len(axes))) < len(axes):
+        raise ModelError(f"axes {axes} repeat an axis")
+    return g.unsqueeze(x, axes)
+
+
+@importer("Unsqueeze", since=13)
+def unsqueeze(g: Builder, x: Value, axes: Value) -> Value:
+    return unsqueeze_1(g, x, axes=g.integers_in(axes))
+
+
+@importer("Transpose")
+def transpose(g: Builder, x: Value, *, perm: list[int] | None = None) -> Value:
+    return g.transpose(x, reversed(range(x.rank)) if perm is None else perm)
+
+
+@importer("Expand")
+def expand(g: Builder, x: Value, shape: Value) -> Value:
+    return g.broadcast(x, g.broadcast_shape(x.shape, [g.as_size(size) for size in g.sizes_in(shape)]))
+
+
+@importer("Tile")
+def tile_1(g: Builder, x: Value, tiles: Value, axis: Value) -> Value:
+    (along,) = g.integers_in(scalar(g, axis))
+    return _tile(g, x, with_item((1,) * x.rank, normal_axis(along, x.rank), one_size(g, tiles)))
+
+
+@importer("Tile", since=6)
+def tile(g: Builder, x: Value, repeats: Value) -> Value:
+    return _tile(g, x, g.sizes_in(repeats))
+
+
+def _tile(g: Builder, x: Value, repeats: Sequence[Dim]) -> Value:
+    if len(repeats) != x.rank:
+        raise ModelError(f"it has {len(repeats)} repeats for {x.rank} axes")
+    single: list[Dim] = []
+    repeated: list[Dim] = []
+    result = []
+    for count, size in zip(repeats, x.shape, strict=True):
+        count = g.as_size(count, "a repeat")
+        single += [size] if count == 1 else [1, size]
+        repeated += [size] if count == 1 else [count, size]
+        result.append(count * size)
+    return g.reshape(g.broadcast(g.reshape(x, single), repeated), result)
+
+
+@importer("DepthToSpace")
+def depth_to_space(g: Builder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    batch, channels, height, width = _image_shape(x, blocksize)
+    depth, block = channels // blocksize**2, (blocksize, blocksize)
+    if mode == "DCR":
+        x = g.transpose(g.reshape(x, (batch, *block, depth, height, width)), (0, 3, 4, 1, 5, 2))
+    else:
+        x = g.transpose(g.reshape(x, (batch, depth, *block, height, width)), (0, 1, 4, 2, 5, 3))
+    return g.reshape(x, (batch, depth, height * blocksize, width * blocksize))
+
+
+@importer("SpaceToDepth")
+def space_to_depth(g: Builder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    batch, channels, height, width = _image_shape(x, blocksize)
+    rows, columns = height // blocksize, width // blocksize
+    x = g.reshape(x, (batch, channels, rows, blocksize, columns, blocksize))
+    x = g.transpose(x, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return g.reshape(x, (batch, channels * blocksize**2, rows, columns))
+
+
+def _image_shape(x: Value, blocksize: int) -> Sequence[Dim]:
+    if x.rank != 4:
+        raise ModelError(f"the input must have rank 4, not {x.rank}")
+    if blocksize < 1:
+        raise ModelError(f"blocksize must be positive, not {blocksize}")
+    return x.shape

@@ -1,0 +1,49 @@
+"""Keeps dimensions simple. Generated code is fast where it can prove that sizes are equal."""
+
+from __future__ import annotations
+
+from graphkiln.errors import ModelError
+from graphkiln.ir import Dim, DType, ReadSizes, Symbol, Value, dims
+from graphkiln.ir.dims import MAX_SIZE
+from graphkiln.ops import Builder
+
+
+def usually(g: Builder, a: Dim, b: Dim) -> bool:
+    """Whether the code may rely on `a <= b`, which all but odd inputs satisfy. A guard then holds it."""
+    if dims.known_le(a, b):
+        return True
+    if dims.is_late(b - a) or dims.known_le(b + 1, a):
+        return False
+    if (gap := g.example_of(g.constant(b - a))) is not None and gap < 0:
+        return False
+    g.require(a, "<=", b, "this code is for a size of {} that is at most {}", a, b, guard=True)
+    return True
+
+
+def settled(g: Builder, size: Dim) -> Dim:
+    """A size, checked not to be negative. One that only running can tell becomes a plain symbol.
+
+    Formulas over such sizes prove nothing, and multiply out to a great length.
+    """
+    size = g.as_size(size)
+    if isinstance(size, Symbol) or not dims.is_late(size):
+        return size
+    known, key = g.scopes[-1].known, (settled, size)
+    if key not in known:
+        symbol = Symbol("size", 0, min(dims.bounds(size)[1], MAX_SIZE), late=True)
+        g.require(size, "<=", MAX_SIZE, "a size of {} is too large", size)
+        g.emit_all(ReadSizes((symbol,)), g.constant([size], DType.INT64))
+        known[key] = (g.constant(symbol),)
+    return one_size(g, known[key][0])
+
+
+def one_size(g: Builder, x: Value) -> Dim:
+    """The only element of an integer tensor, as a dimension."""
+    return g.sizes_in(scalar(g, x))[0]
+
+
+def scalar(g: Builder, x: Value) -> Value:
+    """Exporters often give a vector of one element where ONNX asks for a scalar."""
+    if isinstance(x.tensor.size, int) and x.tensor.size != 1:
+        raise ModelError(f"expected one element, not {x.type}")
+    return g.reshape(x, ())

@@ -1,0 +1,123 @@
+"""A model that has been read and checked, from which modules are built."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from graphkiln.errors import ModelError, NeedsExample
+from graphkiln.frontends.onnx.declarations import Declared, Shapes, pin_shapes
+from graphkiln.frontends.onnx.loading import load_bytes, load_file
+from graphkiln.frontends.onnx.lowering import Frame
+from graphkiln.frontends.onnx.support import survey
+from graphkiln.frontends.onnx.syntax import Parser, function_key, opsets_of
+from graphkiln.frontends.onnx.tensors import TensorReader
+from graphkiln.ir import Dim, DType, Module, Symbol, Type
+from graphkiln.ops import Builder
+from graphkiln.signature import Spec
+
+_UNDECLARED = Spec("void", None)
+
+
+def read_model(
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto, shapes: Shapes | None = None
+) -> Source:
+    if isinstance(model, str | os.PathLike):
+        return Source(load_file(Path(model)), Path(model), shapes)
+    if isinstance(model, bytes | bytearray | memoryview):
+        return Source(load_bytes(memoryview(model), "the model"), None, shapes)
+    if isinstance(model, onnx.ModelProto):
+        return Source(model, None, shapes)
+    raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(model).__name__}")
+
+
+class Source:
+    """It keeps no reference to the protobuf, so each weight is held once."""
+
+    inputs: dict[str, Spec]
+    outputs: dict[str, Spec]  # as declared, which may be wrong: a module's own are right
+    files: list[Path]  # of external data
+    cacheable: bool  # whether the files and options decide the code, which a user's operator would not
+
+    def __init__(self, model: onnx.ModelProto, path: Path | None, shapes: Shapes | None) -> None:
+        tensors = TensorReader(path)
+        implied = {"": 1} if 0 < model.ir_version < 3 else {}  # opsets came with version 3 of the format
+        parser = Parser(tensors, implied | opsets_of(model.opset_import))
+        self._main = parser.graph(model.graph).require_closed()
+        if not self._main.outputs:
+            raise ModelError(f"{path or 'the model'} has no outputs")
+        self._functions = {
+            function_key(function.domain, function.name, function.overload): parser.function(function)
+            for function in model.functions
+        }
+        self.cacheable = not survey(self._main, self._functions).uses_custom
+        self.files = tensors.files
+        declared = {name: self._declaration(name) for name in self._main.inputs}
+        self._declared = declared if shapes is None else pin_shapes(declared, shapes)
+        self.inputs = {name: declared.spec(name) for name, declared in self._declared.items()}
+        for name in self.inputs.keys() & self._main.constants.keys():
+            self.inputs[name] = self.inputs[name]._replace(required=False)
+        self.outputs = {
+            name: output.spec(name) if (output := self._main.declared[name]) else _UNDECLARED
+            for name in self._main.outputs
+        }
+
+    def lower(self, example: Mapping[str, Any] | None = None) -> Module:
+        """The module for the usual inputs, or a variant for inputs like `example`."""
+        g, symbols, values = Builder(), _InputSymbols(), {}
+        for name, declared in self._declared.items():
+            if name in self._main.constants and name not in (example or ()):
+                continue
+            given = None if example is None else example.get(name)
+            if declared.is_tensor and declared.shape is None and example is None:
+                raise NeedsExample(f"the rank of input {name!r} is not declared")
+            values[name] = g.input(symbols.type_of(name, declared, given), name)
+            if example is not None:
+                g.examples[values[name]] = given
+        results = Frame(g, self._functions).run(self._main, values)
+        outputs = dict(zip(self._main.outputs, results, strict=True))
+        return Module(g.finish(list(outputs.values())), tuple(outputs))
+
+    def _declaration(self, name: str) -> Declared:
+        if declared := self._main.declared[name]:
+            return declared
+        if name not in self._main.constants:
+            raise ModelError(f"input {name!r} has no type, or one that is not supported")
+        return Declared(DType.of(self._main.constants[name].dtype))
+
+
+class _InputSymbols:
+    """Axes with the same name share a symbol, unless an example shows that their sizes differ."""
+
+    def __init__(self) -> None:
+        self._shared: dict[tuple[str, int | None], Symbol] = {}
+        self._names: set[str] = set()
+
+    def type_of(self, name: str, declared: Declared, given: Any) -> Type:
+        if not declared.is_tensor:
+            ranks = {getattr(item, "ndim", 0) for item in given or ()} if declared.is_sequence else set()
+            seen = (None,) * max(ranks) if len(ranks) == 1 else None
+            return declared.type_with(seen if ranks else declared.shape)
+        sizes = (None,) * len(declared.shape or ()) if given is None else given.shape
+        shape: list[Dim] = []
+        for position, size in enumerate(sizes):
+            axis = declared.shape[position] if declared.shape else None
+            if isinstance(axis, int):
+                shape.append(axis)
+            elif axis is None or declared.is_optional:
+                shape.append(self._new(axis or f"{name}[{position}]"))
+            else:
+                if (axis, size) not in self._shared:
+                    self._shared[axis, size] = self._new(axis)
+                shape.append(self._shared[axis, size])
+        return declared.type_with(tuple(shape))
+
+    def _new(self, name: str) -> Symbol:
+        while name in self._names:
+            name += "'"
+        self._names.add(name)
+        return Symbol(name)

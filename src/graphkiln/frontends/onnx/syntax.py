@@ -1,0 +1,199 @@
+"""A model as plain Python objects, with its tensors read and its nodes in an order that they can run in."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import onnx
+from onnx import AttributeProto
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.declarations import Declared, read_type
+from graphkiln.frontends.onnx.tensors import TensorReader
+from graphkiln.ir import Array
+
+MAX_NESTING = 48  # of subgraphs and function calls together
+
+FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name, overload
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Stands for an attribute of the call to the enclosing function."""
+
+    name: str
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """A node."""
+
+    key: FunctionKey
+    opset: int
+    label: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+    wanted: tuple[bool, ...] = ()
+
+    @property
+    def domain(self) -> str:
+        return self.key[0]
+
+    @property
+    def operator(self) -> str:
+        return self.key[1]
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [value for value in self.attributes.values() if isinstance(value, Body)]
+
+    def reads(self) -> Iterator[str]:
+        yield from filter(None, self.inputs)
+        for body in self.bodies:
+            yield from body.free
+
+
+@dataclass(eq=False)
+class Body:
+    """A graph, a subgraph or a function. It holds only the nodes that its outputs need."""
+
+    inputs: list[str]
+    outputs: list[str]
+    calls: list[Call]
+    free: dict[str, str]  # each name that it reads from outside, with what reads it
+    constants: dict[str, Array] = field(default_factory=dict)
+    declared: dict[str, Declared | None] = field(default_factory=dict)  # of its inputs and outputs
+    defaults: dict[str, Any] = field(default_factory=dict)  # of a function's attributes
+
+    def require_closed(self) -> Body:
+        for name, reader in self.free.items():
+            raise ModelError(f"{reader} needs {name!r}, which no input, initializer or node provides")
+        return self
+
+
+class Parser:
+    def __init__(self, tensors: TensorReader, opsets: Mapping[str, int]) -> None:
+        self._tensors, self._opsets = tensors, opsets
+
+    def graph(self, graph: onnx.GraphProto, depth: int = 0) -> Body:
+        if depth > MAX_NESTING:
+            raise ModelError(f"subgraphs are nested more than {MAX_NESTING} deep")
+        constants = {tensor.name: self._tensors.dense(tensor) for tensor in graph.initializer}
+        constants |= {tensor.values.name: self._tensors.sparse(tensor) for tensor in graph.sparse_initializer}
+        inputs, outputs = [info.name for info in graph.input], [info.name for info in graph.output]
+        calls = [self._call(node, depth) for node in graph.node]
+        calls, free = _arrange(calls, {*inputs, *constants}, outputs)
+        declared = {info.name: read_type(info.type, info.name) for info in (*graph.output, *graph.input)}
+        return Body(inputs, outputs, calls, free, constants, declared)
+
+    def function(self, function: onnx.FunctionProto) -> Body:
+        inner = Parser(self._tensors, {**self._opsets, **opsets_of(function.opset_import)})
+        inputs, outputs = list(function.input), list(function.output)
+        calls, free = _arrange([inner._call(node, 0) for node in function.node], set(inputs), outputs)
+        defaults = inner.attributes(function.attribute_proto)
+        return Body(inputs, outputs, calls, free, defaults=defaults).require_closed()
+
+    def attributes(self, attributes: Iterable[AttributeProto], depth: int = 0) -> dict[str, Any]:
+        return {attribute.name: self._attribute(attribute, depth) for attribute in attributes}
+
+    def _call(self, node: onnx.NodeProto, depth: int) -> Call:
+        key, outputs = function_key(node.domain, node.op_type, node.overload), tuple(node.output)
+        label = f"{key[1]} {node.name or next(filter(None, outputs), '')!r}"
+        try:
+            attributes = self.attributes(node.attribute, depth)
+        except ModelError as error:
+            raise ModelError(f"{label}: {error}") from None
+        if not key[0] and "" not in self._opsets:
+            raise ModelError(f"{label}: the model names no ONNX opset, so it may be cut short")
+        return Call(key, self._opsets.get(key[0], 1), label, tuple(node.input), outputs, attributes)
+
+    def _attribute(self, attribute: AttributeProto, depth: int) -> Any:
+        if attribute.ref_attr_name:
+            return Reference(attribute.ref_attr_name)
+        match attribute.type:
+            case AttributeProto.INT:
+                return attribute.i
+            case AttributeProto.INTS:
+                return list(attribute.ints)
+            case AttributeProto.FLOAT:
+                return attribute.f
+            case AttributeProto.FLOATS:
+                return list(attribute.floats)
+            case AttributeProto.STRING:
+                return attribute.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return [text.decode(errors="replace") for text in attribute.strings]
+            case AttributeProto.TENSOR:
+                return self._tensors.dense(attribute.t)
+            case AttributeProto.TENSORS:
+                return [self._tensors.dense(tensor) for tensor in attribute.tensors]
+            case AttributeProto.SPARSE_TENSOR:
+                return self._tensors.sparse(attribute.sparse_tensor)
+            case AttributeProto.GRAPH:
+                return self.graph(attribute.g, depth + 1)
+            case AttributeProto.TYPE_PROTO:
+                return read_type(attribute.tp, attribute.name)
+        raise ModelError(f"attribute {attribute.name!r} has no type that an operator takes")
+
+
+def function_key(domain: str, name: str, overload: str = "") -> FunctionKey:
+    return "" if domain == "ai.onnx" else str(domain), str(name), overload
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {function_key(entry.domain, "")[0]: entry.version for entry in imports}
+
+
+def _arrange(calls: list[Call], given: Set[str], outputs: Sequence[str]) -> tuple[list[Call], dict[str, str]]:
+    """The nodes that `outputs` need, in running order, and the names that must come from outside."""
+    producers: dict[str, int] = {}
+    for position, call in enumerate(calls):
+        for name in filter(None, call.outputs):
+            if name in producers or name in given:
+                raise ModelError(f"{call.label} writes {name!r}, which already has a value")
+            producers[name] = position
+    needed = dict.fromkeys(outputs, "the list of outputs")
+    kept = []
+    for call in reversed(_in_order(calls, producers)):
+        call.wanted = tuple(name != "" and name in needed for name in call.outputs)
+        if any(call.wanted):
+            kept.append(call)
+            needed.update(dict.fromkeys(call.reads(), call.label))
+    free = {name: reader for name, reader in needed.items() if name not in producers and name not in given}
+    return kept[::-1], free
+
+
+def _in_order(calls: list[Call], producers: Mapping[str, int]) -> list[Call]:
+    """A topological order that keeps to the file's own wherever it can."""
+    awaited = [{producers[name] for name in call.reads() if name in producers} for call in calls]
+    readers = defaultdict(list)
+    for position, sources in enumerate(awaited):
+        for source in sources:
+            readers[source].append(position)
+    ready = [position for position, sources in enumerate(awaited) if not sources]
+    ordered = []
+    while ready:
+        position = heapq.heappop(ready)
+        ordered.append(calls[position])
+        for reader in readers[position]:
+            awaited[reader].remove(position)
+            if not awaited[reader]:
+                heapq.heappush(ready, reader)
+    if len(ordered) < len(calls):
+        cycle = ", ".join(calls[position].label for position in _cycle(awaited)[:8])
+        raise ModelError(f"nodes depend on each other in a cycle: {cycle}")
+    return ordered
+
+
+def _cycle(awaited: Sequence[Set[int]]) -> list[int]:
+    position = next(position for position, sources in enumerate(awaited) if sources)
+    path: dict[int, int] = {}
+    while position not in path:
+        path[position] = len(path)
+        position = min(awaited[position])
+    return list(path)[path[position] :]
