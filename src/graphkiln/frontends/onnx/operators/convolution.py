@@ -1,0 +1,70 @@
+"""Convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry
+from graphkiln.frontends.onnx.operators.operands import is_given, per_channel, require_rank, spatial_shape
+from graphkiln.frontends.onnx.registry import importer
+from graphkiln.ir import Dim, DType, Value
+from graphkiln.ops import Builder, Conv, ConvTranspose
+from graphkiln.ops.rules import common_dtype, with_item
+
+
+def fit_weights(
+    g: Builder, x: Value, weights: Value, group: int, geometry: Geometry
+) -> tuple[Value, Geometry]:
+    """The weights, typed with a constant kernel, and the geometry that they and the attributes give."""
+    rank = len(spatial_shape(x))
+    leading, depth, *kernel = require_rank(weights, x.rank, "the weights")
+    if group < 1:
+        raise ModelError(f"group is {group}, but must be positive")
+    g.require(leading % group, "==", 0, "{} channels do not divide into {} groups", leading, group)
+    kernel_shape = geometry.kernel_shape or [g.assume(size) for size in kernel]
+    geometry = replace(geometry, kernel_shape=kernel_shape).completed(rank)
+    shape = (leading // group * group, depth, *geometry.kernel_shape)
+    return g.with_shape(weights, shape, "the sizes of the weights and kernel_shape"), geometry
+
+
+def with_channels(g: Builder, x: Value, channels: Dim) -> Value:
+    return g.with_shape(x, with_item(x.shape, 1, channels), "the channels of the input and the weights")
+
+
+def add_bias(g: Builder, y: Value, bias: Value | None) -> Value:
+    return y + per_channel(g, bias, y, "the bias") if is_given(bias) else y
+
+
+def convolve(g: Builder, x: Value, weights: Value, dtype: DType, group: int, geometry: Geometry) -> Value:
+    weights, geometry = fit_weights(g, x, weights, group, geometry)
+    op = Conv(geometry.sliding(g, x.shape[2:]), group, dtype)
+    return g.emit(op, with_channels(g, x, weights.shape[1] * group), weights)
+
+
+@importer("Conv")
+@takes_geometry
+def conv(
+    g: Builder, x: Value, weights: Value, bias: Value | None = None, *, group: int = 1, geometry: Geometry
+) -> Value:
+    dtype = common_dtype(x.tensor, weights.tensor)
+    return g.cast(add_bias(g, convolve(g, x, weights, dtype.wide, group, geometry), bias), dtype)
+
+
+@importer("ConvTranspose")
+@takes_geometry
+def conv_transpose(
+    g: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    group: int = 1,
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    geometry: Geometry,
+) -> Value:
+    weights, geometry = fit_weights(g, x, weights, group, geometry)
+    op = ConvTranspose(geometry.spreading(g, x.shape[2:], output_padding, output_shape), group)
+    return add_bias(g, g.emit(op, with_channels(g, x, weights.shape[0]), weights), bias)

@@ -1,0 +1,143 @@
+"""Pools, and their inverses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import reduce
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry, tap_positions
+from graphkiln.frontends.onnx.operators.operands import is_given, require_rank, spatial_shape
+from graphkiln.frontends.onnx.operators.ordering import is_extreme
+from graphkiln.frontends.onnx.registry import NodeInfo, importer
+from graphkiln.ir import Dim, Shape, Value, dims
+from graphkiln.ops import Builder, Pool, Window
+
+
+def _spatial_axes(x: Value) -> range:
+    return range(2, 2 + len(spatial_shape(x)))
+
+
+def _flat_position(positions: Sequence[Value], space: Shape) -> Value:
+    flat = positions[0]
+    for position, size in zip(positions[1:], space[1:], strict=True):
+        flat = flat * size + position
+    return flat
+
+
+def _all_inside(positions: Sequence[Value], space: Shape) -> Value:
+    return reduce(Value.__and__, ((at >= 0) & (at < size) for at, size in zip(positions, space, strict=True)))
+
+
+@importer("MaxPool")
+@takes_geometry
+def max_pool(
+    g: Builder, x: Value, *, node: NodeInfo, ceil_mode: int = 0, storage_order: int = 0, geometry: Geometry
+) -> list[Value]:
+    window = geometry.completed(len(spatial_shape(x))).sliding(g, x.shape[2:], ceil_mode)
+    y = g.emit(Pool("max", window), x)
+    return [y, _indices_of_maxima(g, x, y, window, storage_order)] if any(node.outputs[1:]) else [y]
+
+
+def _indices_of_maxima(g: Builder, x: Value, y: Value, window: Window, column_major: int) -> Value:
+    """Where in the flattened `x` each window first meets its maximum."""
+    space, taps = x.shape[2:], _spatial_axes(x)
+    area, positions = dims.product(space), tap_positions(g, window)
+    met = g.gather(x, 2, *(g.clip(at, 0, size - 1) for at, size in zip(positions, space, strict=True)))
+    found = is_extreme(g, met, g.unsqueeze(y, taps)) & _all_inside(positions, space)
+    first = g.squeeze(g.reduce("min", g.where(found, _flat_position(positions, space), area), taps), taps)
+    if column_major:
+        place = [first / dims.product(space[axis + 1 :]) % size for axis, size in enumerate(space)]
+        first = _flat_position(place[::-1], space[::-1])
+    return (g.positions(y.shape, 0) * x.shape[1] + g.positions(y.shape, 1)) * area + first
+
+
+@importer("AveragePool")
+@takes_geometry
+def average_pool(
+    g: Builder, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, geometry: Geometry
+) -> Value:
+    geometry, space = geometry.completed(len(spatial_shape(x))), x.shape[2:]
+    window = geometry.sliding(g, space, ceil_mode)
+    sums = g.emit(Pool("add", window), g.widen(x))
+    divisor = g.constant(1, sums.dtype)
+    for axis, size in enumerate(space):
+        before, after = geometry.padding(axis, size) if count_include_pad else (0, 0)
+        divisor = divisor * g.cast(_taps_between(g, window, axis, -before, size + after), sums.dtype)
+    return g.cast(sums / divisor, x.dtype)
+
+
+def _taps_between(g: Builder, window: Window, axis: int, low: Dim, high: Dim) -> Value:
+    """How many taps of each window lie in `low:high` along one axis."""
+    reach = window.overhang((high,) * window.rank)[axis]
+    if dims.known_le(low, -window.before[axis]) and dims.known_le(reach, 0):
+        return g.constant(window.kernel[axis])
+    dilation = window.dilations[axis]
+    starts = g.positions(window.output, axis) * window.strides[axis] - window.before[axis]
+    below_high, below_low = (
+        g.clip((bound + dilation - 1 - starts) / dilation, 0, window.kernel[axis]) for bound in (high, low)
+    )
+    return below_high - below_low
+
+
+def _p_norm(g: Builder, x: Value, p: float, add_up: Callable[[Value], Value]) -> Value:
+    if p <= 0:
+        raise ModelError(f"p is {p}, but must be positive")
+    wide = g.widen(x)
+    if p == 2:
+        return g.cast(g.apply("sqrt", add_up(wide * wide)), x.dtype)
+    return g.cast(g.apply("pow", add_up(g.apply("pow", g.apply("abs", wide), p)), 1 / p), x.dtype)
+
+
+@importer("LpPool")
+@takes_geometry
+def lp_pool(g: Builder, x: Value, *, p: float = 2, ceil_mode: int = 0, geometry: Geometry) -> Value:
+    pool = Pool("add", geometry.completed(len(spatial_shape(x))).sliding(g, x.shape[2:], ceil_mode))
+    return _p_norm(g, x, p, lambda powers: g.emit(pool, powers))
+
+
+@importer("GlobalLpPool")
+def global_lp_pool(g: Builder, x: Value, *, p: float = 2) -> Value:
+    return _p_norm(g, x, p, lambda powers: g.reduce("add", powers, _spatial_axes(x)))
+
+
+@importer("GlobalAveragePool")
+def global_average_pool(g: Builder, x: Value) -> Value:
+    return g.mean(x, _spatial_axes(x))
+
+
+@importer("GlobalMaxPool")
+def global_max_pool(g: Builder, x: Value) -> Value:
+    return g.reduce("max", x, _spatial_axes(x))
+
+
+@importer("MaxUnpool")
+@takes_geometry
+def max_unpool(
+    g: Builder, x: Value, indices: Value, output_shape: Value | None = None, *, geometry: Geometry
+) -> Value:
+    shape = (*x.shape[:2], *geometry.completed(len(spatial_shape(x))).spreading(g, x.shape[2:]).output)
+    if is_given(output_shape):
+        wanted = g.sizes_in(g.with_shape(output_shape, [x.rank], "the length of output_shape and the rank"))
+        shape = tuple(g.as_size(size) for size in wanted)
+    indices = g.flatten(g.with_shape(indices, x.shape, "the sizes of the indices and the input"))
+    return g.reshape(g.scatter(g.full([dims.product(shape)], 0, x.dtype), 0, [indices], g.flatten(x)), shape)
+
+
+@importer("Col2Im")
+@takes_geometry
+def columns_to_image(
+    g: Builder, columns: Value, image_shape: Value, block_shape: Value, *, geometry: Geometry
+) -> Value:
+    batch, rows, _ = require_rank(columns, 3)
+    space = tuple(g.as_size(size) for size in g.sizes_in(image_shape))
+    geometry = replace(geometry, kernel_shape=g.integers_in(block_shape)).completed(len(space))
+    window = geometry.sliding(g, space)
+    channels, area = rows // dims.product(window.kernel), dims.product(space)
+    blocks = g.reshape(columns, (batch, channels, *window.kernel, *window.output))
+    positions = tap_positions(g, window)
+    # Whatever falls in the padding goes to one spare element, which is then dropped.
+    targets = g.where(_all_inside(positions, space), _flat_position(positions, space), area)
+    image = g.scatter(g.full((batch, channels, area + 1), 0, columns.dtype), 2, [targets], blocks, "add")
+    return g.reshape(g.narrow(image, 2, 0, area), (batch, channels, *space))

@@ -1,0 +1,308 @@
+"""GRU, LSTM and RNN: for each direction, one matmul over all the steps and then one recurrence."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.operators import activations
+from graphkiln.frontends.onnx.operators.attribute_groups import grouping
+from graphkiln.frontends.onnx.operators.linear import transposed
+from graphkiln.frontends.onnx.operators.operands import require_rank, require_within
+from graphkiln.frontends.onnx.registry import NodeInfo, importer
+from graphkiln.ir import DType, Value
+from graphkiln.ops import Builder, recur
+from graphkiln.ops.rules import common_dtype
+
+
+def _thresholded_relu(g: Builder, x: Value, *, alpha: float = 1.0) -> Value:
+    return g.where(x >= alpha, x, 0)  # unlike the operator of this name, which tests `>`
+
+
+_ACTIVATIONS: dict[str, Callable[..., Value]] = {
+    "sigmoid": lambda g, x: g.apply("sigmoid", x),
+    "tanh": lambda g, x: g.apply("tanh", x),
+    "relu": activations.relu,
+    "affine": activations.affine,
+    "leakyrelu": activations.leaky_relu,
+    "thresholdedrelu": _thresholded_relu,
+    "scaledtanh": activations.scaled_tanh,
+    "hardsigmoid": activations.hard_sigmoid,
+    "elu": activations.elu,
+    "softsign": activations.softsign,
+    "softplus": activations.softplus,
+}
+_REVERSED = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """The attributes that all three operators have."""
+
+    activations: Sequence[str] = ()
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
+    clip: float = 0.0
+    direction: Literal["forward", "reverse", "bidirectional"] = "forward"
+    hidden_size: int | None = None
+    layout: Literal[0, 1] = 0
+
+
+@dataclass
+class Cell:
+    """One direction of a layer. `step(*states, projected input)` gives the next states, the output first."""
+
+    gates: ClassVar[int]
+    default_activations: ClassVar[tuple[str, ...]]
+    step: ClassVar[Callable[..., tuple[Value, ...]]]
+
+    g: Builder
+    direction: int
+    r: Value  # [hidden, gates * hidden]
+    biases: tuple[Value, Value] | None  # of the input and of the state
+    activations: Sequence[Callable[[Value], Value]]
+    clip: float
+
+    def hoisted_bias(self, of_input: Value, of_state: Value) -> Value:
+        return of_input + of_state
+
+    def part(self, x: Value, gate: int, count: int = 1) -> Value:
+        hidden = self.r.shape[0]
+        return self.g.narrow(x, -1, gate * hidden, count * hidden)
+
+    def times(self, state: Value, weights: Value) -> Value:
+        return self.g.matmul(state, weights, state.dtype)
+
+    def activate(self, which: int, x: Value) -> Value:
+        return self.activations[which](self.g.clip(x, -self.clip, self.clip) if self.clip else x)
+
+
+class PlainCell(Cell):
+    gates, default_activations = 1, ("Tanh",)
+
+    def step(self, h: Value, x: Value) -> tuple[Value, ...]:
+        return (self.activate(0, x + self.times(h, self.r)),)
+
+
+class GruCell(Cell):
+    """The gates are update, reset and candidate."""
+
+    gates, default_activations = 3, ("Sigmoid", "Tanh")
+
+    def step(self, h: Value, x: Value) -> tuple[Value, ...]:
+        update, reset = self.open_gates(x, self.times(h, self.part(self.r, 0, 2)))
+        return self.blend(h, x, update, self.times(reset * h, self.part(self.r, 2)))
+
+    def open_gates(self, x: Value, recurrent: Value) -> list[Value]:
+        return [self.activate(0, self.part(x, gate) + self.part(recurrent, gate)) for gate in (0, 1)]
+
+    def blend(self, h: Value, x: Value, update: Value, recalled: Value) -> tuple[Value, ...]:
+        return ((1 - update) * self.activate(1, self.part(x, 2) + recalled) + update * h,)
+
+
+class LinearBeforeResetCell(GruCell):
+    """The reset gate scales a product and its bias: one matmul serves, but that bias stays in the loop."""
+
+    def hoisted_bias(self, of_input: Value, of_state: Value) -> Value:
+        return self.g.concat([self.part(of_input + of_state, 0, 2), self.part(of_input, 2)], 0)
+
+    def step(self, h: Value, x: Value) -> tuple[Value, ...]:
+        recurrent = self.times(h, self.r)
+        update, reset = self.open_gates(x, recurrent)
+        recalled = self.part(recurrent, 2)
+        return self.blend(
+            h, x, update, reset * (recalled + self.part(self.biases[1], 2) if self.biases else recalled)
+        )
+
+
+@dataclass
+class LstmCell(Cell):
+    """The gates are input, output, forget and candidate."""
+
+    gates, default_activations = 4, ("Sigmoid", "Tanh", "Tanh")
+
+    peepholes: Value | None
+    input_forget: int
+
+    def step(self, h: Value, c: Value, x: Value) -> tuple[Value, ...]:
+        sums = x + self.times(h, self.r)
+
+        def gate(which: int, seen: Value) -> Value:
+            total = self.part(sums, which)
+            if self.peepholes is not None:
+                total = total + seen * self.part(self.peepholes[self.direction], which)
+            return self.activate(0, total)
+
+        admit = gate(0, c)
+        keep = 1 - admit if self.input_forget else gate(2, c)
+        c = keep * c + admit * self.activate(1, self.part(sums, 3))
+        return gate(1, c) * self.activations[2](c), c
+
+
+def _bind_activations(g: Builder, layer: Layer, defaults: Sequence[str]) -> list[list[partial[Value]]]:
+    """The functions of each direction. Each that has an alpha or a beta takes the next one given.
+
+    A list for one direction serves both. Any other short list repeats its last function.
+    """
+    names, count = layer.activations or defaults, len(defaults)
+    for name in names:
+        if name.lower() not in _ACTIVATIONS:
+            raise ModelError(f"unknown activation {name!r}: expected one of {', '.join(_ACTIVATIONS)}")
+    waiting = {"alpha": list(layer.activation_alpha), "beta": list(layer.activation_beta)}
+    bound: list[partial[Value]] = []
+    for position in range(2 * count):
+        if position < len(names):
+            function = partial(_ACTIVATIONS[names[position].lower()], g)
+        else:
+            function = bound[position - count if len(names) == count else -1]
+        takes = inspect.signature(function).parameters
+        bound.append(
+            partial(function, **{k: left.pop(0) for k, left in waiting.items() if left and k in takes})
+        )
+    return [bound[:count], bound[count:]]
+
+
+def _run_cell(
+    g: Builder, cell: Cell, states: list[Value], x: Value, active: Value | None, reverse: bool, stack: bool
+) -> tuple[Value, ...]:
+    """The last states and then, if `stack`, every step's output. Where not `active`, a row stands still."""
+
+    def step(*inputs: Value) -> Sequence[Value]:
+        new = cell.step(*inputs[: len(states) + 1])
+        output = new[0]
+        if active is not None:
+            output = g.where(inputs[-1], output, 0)
+            new = tuple(g.where(inputs[-1], state, old) for state, old in zip(new, inputs, strict=False))
+        return (*new, output) if stack else new
+
+    return recur(g, step, states, [x] if active is None else [x, active], reverse=reverse)
+
+
+def _active_steps(g: Builder, lengths: Value, x: Value) -> Value:
+    steps, batch, _ = x.shape
+    lengths = g.with_shape(g.cast(lengths, DType.INT64), [batch], "the sizes of sequence_lens and the batch")
+    require_within(g, lengths, 0, steps, "a length in sequence_lens")
+    return g.iota(steps)[:, None, None] < lengths[:, None]
+
+
+def _layer(
+    g: Builder,
+    kind: type[Cell],
+    extras: tuple[Any, ...],
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None,
+    lengths: Value | None,
+    initial: Sequence[Value | None],
+    node: NodeInfo,
+    layer: Layer,
+) -> list[Value | None]:
+    if layer.clip < 0:
+        raise ModelError(f"clip is {layer.clip}, but cannot be negative")
+    reversals = _REVERSED[layer.direction]
+    directions, batch_axis = len(reversals), 1 - layer.layout
+    dtype = common_dtype(*(value.tensor for value in (x, w, r, b, *initial) if value is not None))
+
+    depth, (sets, _, hidden) = require_rank(w, 3, "W")[2], require_rank(r, 3, "R")
+    g.same_size(directions, sets, "the counts of directions in direction and in R")
+    if layer.hidden_size is not None:
+        hidden = g.same_size(layer.hidden_size, hidden, "hidden_size and the width of R")
+    width, batch = kind.gates * hidden, require_rank(x, 3, "X")[batch_axis]
+    r = g.with_shape(r, (directions, width, hidden), "the sizes of R and those that its width calls for")
+    w = g.with_shape(w, (directions, width, depth), "the sizes of W and those that R calls for")
+    if b is not None:
+        b = g.widen(g.with_shape(b, (directions, 2 * width), "the sizes of B and those that R calls for"))
+    x = g.move_axis(x, batch_axis, 1)
+
+    def checked(state: Value | None) -> Value:
+        if state is None:
+            return g.full((directions, batch, hidden), 0, dtype.wide)
+        require_rank(state, 3, "an initial state")
+        what = "the sizes of an initial state and those that X and R call for"
+        return g.widen(g.with_shape(g.move_axis(state, batch_axis, 1), (directions, batch, hidden), what))
+
+    states = [checked(state) for state in initial]
+    active = None if lengths is None else _active_steps(g, lengths, x)
+    functions = _bind_activations(g, layer, kind.default_activations)
+
+    cells, projected = [], []
+    for d in range(directions):
+        biases = None if b is None else (g.narrow(b[d], 0, 0, width), g.narrow(b[d], 0, width, width))
+        cells.append(kind(g, d, transposed(g, r[d]), biases, functions[d], layer.clip, *extras))
+        product = g.matmul(x, transposed(g, w[d]), dtype.wide)
+        projected.append(product + cells[d].hoisted_bias(*biases) if biases else product)
+    stack = node.outputs[0]
+    results = [
+        _run_cell(g, cells[d], [state[d] for state in states], projected[d], active, reverse, stack)
+        for d, reverse in enumerate(reversals)
+    ]
+
+    joined = [g.cast(g.stack(parts, -3), dtype) for parts in zip(*results, strict=True)]
+    if layer.layout:
+        joined = [g.move_axis(value, -2, 0) for value in joined]
+    return [joined[-1] if stack else None, *joined[: len(states)]]
+
+
+@importer("RNN")
+@grouping("layer", Layer)
+def rnn(
+    g: Builder,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    *,
+    node: NodeInfo,
+    layer: Layer,
+) -> list[Value | None]:
+    return _layer(g, PlainCell, (), x, w, r, b, lengths, [h], node, layer)
+
+
+@importer("GRU")
+@grouping("layer", Layer)
+def gru(
+    g: Builder,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    *,
+    node: NodeInfo,
+    linear_before_reset: int = 0,
+    layer: Layer,
+) -> list[Value | None]:
+    kind = LinearBeforeResetCell if linear_before_reset else GruCell
+    return _layer(g, kind, (), x, w, r, b, lengths, [h], node, layer)
+
+
+@importer("LSTM")
+@grouping("layer", Layer)
+def lstm(
+    g: Builder,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    c: Value | None = None,
+    peepholes: Value | None = None,
+    *,
+    node: NodeInfo,
+    input_forget: int = 0,
+    layer: Layer,
+) -> list[Value | None]:
+    if peepholes is not None:
+        directions, _, hidden = require_rank(r, 3, "R")
+        what = "the sizes of P and those that R calls for"
+        peepholes = g.widen(g.with_shape(peepholes, (directions, 3 * hidden), what))
+    return _layer(g, LstmCell, (peepholes, input_forget), x, w, r, b, lengths, [h, c], node, layer)
