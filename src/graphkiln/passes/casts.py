@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ml_dtypes
-
 from graphkiln.ir import DType, Node, Value
 from graphkiln.ops import Builder, Cast
 from graphkiln.passes.engine import rewrite
@@ -15,8 +13,7 @@ def is_lossless(source: DType, target: DType) -> bool:
     if target.is_float:
         if source.is_float:
             return source is target or (target.bits >= 32 and target.bits > source.bits)
-        digits = source.bits if source.is_integer else 1
-        return target.bits >= 16 and digits <= ml_dtypes.finfo(target.numpy).nmant + 1
+        return target.bits >= 16 and target.bits >= 2 * source.bits  # half of its bits are digits, or more
     (low, high), (lowest, highest) = source.extremes, target.extremes
     return lowest <= low and high <= highest
 

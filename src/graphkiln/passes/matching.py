@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from graphkiln.ir import Value
-from graphkiln.ops import Broadcast, Elementwise, View
+from graphkiln.ir import Sizes, Value, dims
+from graphkiln.ops import Broadcast, Cast, Elementwise, Reduce, View
 
 
 def function_of(value: Value) -> str | None:
@@ -47,3 +48,32 @@ def unbroadcast(value: Value) -> Value:
     if source and all(have in (1, want) for have, want in zip(source.shape, value.shape, strict=True)):
         return source
     return value
+
+
+def scaling(value: Value) -> tuple[Value, float] | None:
+    """`(x, factor)`, for a float `x` that is multiplied or divided by one finite number other than 0."""
+    function, operands = function_of(value), value.producer.inputs
+    if function not in ("mul", "div") or not value.dtype.is_float:
+        return None
+    for x, constant in either_order(operands) if function == "mul" else [operands]:
+        if (number := uniform(constant)) and math.isfinite(number) and x.type == value.type:
+            return x, number if function == "mul" else 1 / number
+    return None
+
+
+def never_negative(value: Value, depth: int = 8) -> bool:
+    """Whether each element of a float tensor is positive, 0 or NaN. False means "not proved"."""
+    op, operands, function = value.producer.op, value.producer.inputs, function_of(value)
+    if value.data is not None:
+        return not (value.data < 0).any()
+    if isinstance(op, Sizes):
+        return all(dims.known_le(0, size) for size in op.values)
+    if function in ("abs", "exp", "sigmoid", "sqrt") or (function == "mul" and operands[0] is operands[1]):
+        return value.dtype.is_float
+    if depth and function == "max":
+        return any(never_negative(operand, depth - 1) for operand in operands[::-1])
+    is_sum = isinstance(op, Reduce) and op.combine == "add"
+    keeps_sign = is_sum or function in ("add", "mul", "div", "min") or isinstance(op, View | Cast)
+    if not (keeps_sign and value.dtype.is_float and depth):
+        return False
+    return all(never_negative(operand, depth - 1) for operand in operands)

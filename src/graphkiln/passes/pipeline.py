@@ -6,15 +6,36 @@ from collections.abc import Callable
 
 from graphkiln.ir import Graph, Node
 from graphkiln.ops import Builder, Composite
-from graphkiln.passes import casts, views
+from graphkiln.passes import (
+    activations,
+    algebra,
+    attention,
+    casts,
+    concats,
+    indices,
+    normalisation,
+    padding,
+    regrouping,
+    siblings,
+    views,
+    weights,
+)
 from graphkiln.passes.engine import Replacement, RewriteLog, apply_rules, rewrite
 
-TIDYING = (*views.RULES, *casts.RULES)
+TIDYING = (*views.RULES, *casts.RULES, *concats.RULES)
+SIMPLIFYING = (*TIDYING, *algebra.RULES, *indices.RULES, *padding.RULES, *regrouping.RULES)
+RECOVERING = (*activations.RULES, *normalisation.RULES, *attention.RULES)
+
+# Weights change only after recovery, which needs the scales that they would swallow.
+SWEEPS = ((*SIMPLIFYING, *RECOVERING), (*SIMPLIFYING, *RECOVERING, *weights.RULES), siblings.RULES)
 
 
 def optimise(graph: Graph, log: RewriteLog | None = None) -> Graph:
     """The same function, with the same input and output types, after every portable rewrite."""
-    return apply_rules(graph, TIDYING, log)
+    log = log or RewriteLog()
+    for rules in SWEEPS:
+        graph = apply_rules(graph, rules, log)
+    return graph
 
 
 def expand_composites(graph: Graph, keep: Callable[[Node], bool]) -> Graph:

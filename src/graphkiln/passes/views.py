@@ -102,13 +102,21 @@ def broadcast_last(g: Builder, node: Node) -> Value | None:
     return small if small.shape == shape else g.emit(Broadcast(shape), small)
 
 
+def reshape_operand(g: Builder, x: Value, before: Shape, after: Shape) -> Value:
+    """`x`, which broadcasts to `before`, in the smallest form that does the same for its reshape `after`."""
+    if before == after:
+        return x
+    shape = _reshape_under_broadcast(x.shape, before, after)
+    return reshaped(g, g.broadcast(x, before), after) if shape is None else reshaped(g, x, shape)
+
+
 def _reshape_under_broadcast(small: Shape, before: Shape, after: Shape) -> Shape | None:
     """None if an axis that repeats is merged with one that does not."""
     if dims.product(small) == 1:
         return (1,) * len(after)
     if (groups := axis_groups(before, after)) is None:
         return None
-    repeating = set()
+    repeating: set[int] = set()
     for old, new in groups:
         if len({small[axis] == 1 for axis in old}) > 1:
             return None

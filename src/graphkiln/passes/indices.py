@@ -1,0 +1,157 @@
+"""Integer tensors that count along their axes: gathers by them are slices, and comparisons may be known."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphkiln.ir import Array, Dim, DType, Node, Shape, Sizes, Value, dims
+from graphkiln.ops import Builder, Gather, Iota, Reshape, Slice, Transpose
+from graphkiln.ops.indexing import OUT_OF_RANGE
+from graphkiln.passes.engine import rewrite
+from graphkiln.passes.matching import function_of, unbroadcast
+from graphkiln.passes.views import axis_groups, reshaped
+
+_MAX_DEPTH = 8
+_LARGEST_CONSTANT = 2**31  # larger ones could make int64 arithmetic wrap
+
+
+class Ramp(NamedTuple):
+    """The element at a position is `start + sum(position * steps)`. An axis of size 1 has a step of 0."""
+
+    start: Dim
+    steps: Shape
+
+    def times(self, factor: Dim) -> Ramp:
+        return Ramp(self.start * factor, tuple(step * factor for step in self.steps))
+
+    def plus(self, other: Ramp) -> Ramp:
+        return Ramp(
+            self.start + other.start, tuple(a + b for a, b in zip(self.steps, other.steps, strict=True))
+        )
+
+    def lowest(self, shape: Shape) -> Dim:
+        """For a tensor that is not empty."""
+        return self.start + sum(dims.minimum(s, 0) * (n - 1) for s, n in zip(self.steps, shape, strict=True))
+
+
+def as_ramp(value: Value, depth: int = _MAX_DEPTH) -> Ramp | None:
+    op, function = value.producer.op, function_of(value)
+    if value.data is not None and value.dtype.is_integer:
+        return _constant_ramp(value.data)
+    if value.dtype is not DType.INT64 or not depth:
+        return None
+    if isinstance(op, Iota):
+        return Ramp(0, (1,))
+    if isinstance(op, Sizes):
+        return Ramp(op.values[0], (0,) * value.rank) if len(op.values) == 1 else None
+    is_view = isinstance(op, Reshape | Slice | Transpose) or unbroadcast(value) is not value
+    if not (is_view or function in ("add", "sub", "mul")):
+        return None
+    ramps = [ramp for operand in value.producer.inputs if (ramp := as_ramp(operand, depth - 1))]
+    if len(ramps) < len(value.producer.inputs):
+        return None
+    if is_view:
+        return _viewed(ramps[0], value.producer)
+    a, b = ramps
+    if function == "mul":
+        return next((x.times(y.start) for x, y in ((a, b), (b, a)) if set(y.steps) <= {0}), None)
+    return a.plus(b if function == "add" else b.times(-1))
+
+
+def _constant_ramp(data: Array) -> Ramp | None:
+    if not data.size or max(-int(data.min()), int(data.max())) > _LARGEST_CONSTANT:
+        return None
+    steps: list[Any] = []
+    for axis, size in enumerate(data.shape):
+        differences = np.diff(data.astype(np.int64, copy=False), axis=axis)
+        steps.append(differences.item(0) if size > 1 else 0)
+        if (differences != steps[-1]).any():
+            return None
+    return Ramp(int(data.flat[0]), tuple(steps))
+
+
+def _viewed(ramp: Ramp, view: Node) -> Ramp | None:
+    op, shape = view.op, view.output.shape
+    if isinstance(op, Transpose):
+        return Ramp(ramp.start, tuple(ramp.steps[axis] for axis in op.order))
+    if isinstance(op, Slice):
+        start = ramp.start + sum(step * skipped for step, skipped in zip(ramp.steps, op.starts, strict=True))
+        return Ramp(
+            start, tuple(0 if n == 1 else a * b for a, b, n in zip(ramp.steps, op.steps, shape, strict=True))
+        )
+    if not isinstance(op, Reshape):
+        return ramp
+    groups = axis_groups(view.inputs[0].shape, shape)
+    steps: list[Dim] = [0] * len(shape)
+    for old, new in groups or ():
+        if (step := _common_step(ramp, view.inputs[0].shape, old)) is None:
+            return None
+        for axis in reversed(new):
+            steps[axis], step = step, step * shape[axis]
+    return None if groups is None else Ramp(ramp.start, tuple(steps))
+
+
+def _common_step(ramp: Ramp, shape: Shape, axes: list[int]) -> Dim | None:
+    """The step along these axes when they are merged into one, if it is even."""
+    pairs = itertools.pairwise(axes)
+    if any(ramp.steps[outer] != ramp.steps[inner] * shape[inner] for outer, inner in pairs):
+        return None
+    return ramp.steps[axes[-1]] if axes else 1
+
+
+@rewrite(Gather)
+def gather_as_slice(g: Builder, node: Node) -> Value | None:
+    x, *indices = node.inputs
+    runs: list[tuple[Dim, Dim, Dim]] = []
+    varying: list[int] = []
+    checks = []
+    for index, length in zip(indices, x.shape[node.op.axis :], strict=False):
+        if (ramp := as_ramp(index)) is None:
+            return None
+        axes = [axis for axis, step in enumerate(ramp.steps) if step != 0]
+        step = _common_step(ramp, index.shape, axes)
+        if not isinstance(step, int):
+            return None
+        count = dims.product(index.shape[axis] for axis in axes)
+        low, high = (ramp.start, ramp.start + (count - 1) * step)[:: 1 if step > 0 else -1]
+        from_end = not dims.known_le(0, low)
+        if from_end and not dims.known_le(high, -1):
+            return None
+        reach = -low if from_end else high + 1
+        if not dims.known_le(reach, length) and reach != index.tensor.size:
+            reach *= dims.minimum(index.tensor.size, 1)  # no index is out of range if there is none
+        if dims.known_le(length + 1, reach):
+            return None  # an error, but only if a run gets here
+        checks.append((reach, length, low if from_end else high))
+        runs.append((ramp.start + length if from_end else ramp.start, step, count))
+        varying += axes
+    if varying != sorted(set(varying)):
+        return None
+    for reach, length, furthest in checks:
+        g.require(reach, "<=", length, OUT_OF_RANGE, furthest, length)
+    for axis, (start, step, count) in enumerate(runs, node.op.axis):
+        x = g.narrow(x, axis, start, count, step)
+    shape = list(node.output.shape)
+    for axis in set(range(indices[0].rank)).difference(varying):
+        shape[node.op.axis + axis] = 1
+    return g.broadcast(reshaped(g, x, shape), node.output.shape)
+
+
+@rewrite("lt", "le")
+def decide_comparison(g: Builder, node: Node) -> Value | None:
+    """A mask such as `positions >= 0` hides nothing."""
+    a, b = map(as_ramp, node.inputs)
+    if a is None or b is None:
+        return None
+    margin, shape, needed = b.plus(a.times(-1)), node.output.shape, int(node.op.function == "lt")
+    if dims.known_le(needed, margin.lowest(shape)):
+        return g.full(shape, True, DType.BOOL)
+    if dims.known_le(1 - needed, margin.times(-1).lowest(shape)):
+        return g.full(shape, False, DType.BOOL)
+    return None
+
+
+RULES = (gather_as_slice, decide_comparison)

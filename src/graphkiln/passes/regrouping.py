@@ -1,0 +1,81 @@
+"""Undoes the reshapes that exporters put around an operator only to suit its ONNX form.
+
+Group normalisation comes as an instance normalisation of `[batch, groups, -1]`, and a linear layer or an
+old softmax as an operator on a matrix. On the original axes, they fuse with the work around them.
+"""
+
+from __future__ import annotations
+
+from graphkiln.ir import Dim, Node, Shape, Value, dims
+from graphkiln.ops import Elementwise, MatMul, Normalize, Reshape, Softmax
+from graphkiln.passes.engine import Rewriter, rewrite
+from graphkiln.passes.matching import input_of
+from graphkiln.passes.views import axis_groups, reshape_operand, reshaped
+
+_MAX_STEPS = 4  # of elementwise work between the operator and the reshape after it
+
+
+@rewrite(Reshape)
+def compute_on_original_axes(g: Rewriter, node: Node) -> Value | None:
+    (value,) = node.inputs
+    steps: list[Node] = []
+    merged = value.shape
+    while isinstance(value.producer.op, Elementwise) and not g.is_shared(value) and len(steps) < _MAX_STEPS:
+        varying = {operand for operand in value.producer.inputs if operand.data is None}
+        if len(varying) != 1:
+            return None
+        steps.append(value.producer)
+        (value,) = varying
+    core = value.producer
+    if not isinstance(core.op, MatMul | Normalize | Softmax) or g.is_shared(value) or value.shape != merged:
+        return None
+    shape = _finest_shape(merged, node.op.shape)
+    if shape is None or len(shape) <= len(merged) or input_of(core.inputs[0], Reshape) is None:
+        return None
+    if (result := _on_axes(g, core, shape)) is None:
+        return None
+    for step in reversed(steps):
+        operands = (result if x.data is None else reshape_operand(g, x, merged, shape) for x in step.inputs)
+        result = g.emit(step.op, *operands)
+    return reshaped(g, result, node.op.shape)
+
+
+def _on_axes(g: Rewriter, node: Node, shape: Shape) -> Value | None:
+    """What `node` computes, with the axes of its result split to `shape`."""
+    x, op, merged = node.inputs[0], node.op, node.output.shape
+    if isinstance(op, Normalize):
+        groups = axis_groups(merged, shape) or []
+        axes = tuple(axis for old, new in groups if old[0] in op.axes for axis in new)
+        return g.emit(Normalize(axes, op.epsilon, op.centred), reshaped(g, x, shape)) if axes else None
+    if shape[-1] != merged[-1]:
+        return None
+    x = reshaped(g, x, (*shape[:-1], x.shape[-1])) if x.shape[:-1] == merged[:-1] else x
+    if isinstance(op, Softmax):
+        return g.emit(Softmax(len(shape) - 1), x) if op.axis == len(merged) - 1 else None
+    weights = node.inputs[1]
+    if dims.product(weights.shape[:-2]) != 1:
+        return None
+    return g.emit(op, x, reshaped(g, weights, (1,) * (len(shape) - 2) + weights.shape[-2:]))
+
+
+def _finest_shape(a: Shape, b: Shape) -> Shape | None:
+    """The shape that both come from by merging axes. It has the axes of size 1 that `b` has."""
+    rest_a, rest_b = [dim for dim in reversed(a) if dim != 1], list(reversed(b))
+    finest: list[Dim] = []
+    while rest_b:
+        if rest_b[-1] == 1:
+            finest.append(rest_b.pop())
+            continue
+        if not rest_a or 0 in (rest_a[-1], rest_b[-1]):
+            return None
+        for whole, part in (rest_a, rest_b), (rest_b, rest_a):
+            if (quotient := dims.exact_quotient(whole[-1], part[-1])) is not None:
+                finest.append(part.pop())
+                whole[-1:] = [] if quotient == 1 else [quotient]
+                break
+        else:
+            return None
+    return None if rest_a else tuple(finest)
+
+
+RULES = (compute_on_original_axes,)

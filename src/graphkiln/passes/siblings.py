@@ -1,0 +1,85 @@
+"""Merges the linear layers that read one tensor, such as those for queries, keys and values."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from graphkiln.ir import Array, Node, Value, dims
+from graphkiln.ops import Cast, Elementwise, MatMul
+from graphkiln.passes.engine import Rewriter, rewrite
+from graphkiln.passes.matching import either_order, input_of, operands_of
+from graphkiln.passes.weights import per_channel
+
+
+class _Layer(NamedTuple):
+    """A matmul of the graph being copied, with the bias that follows it."""
+
+    product: Node
+    weights: Array
+    bias: Array | None
+    result: Value
+
+
+@rewrite(MatMul, "add")
+def merge_sibling_layers(g: Rewriter, node: Node) -> Value | None:
+    """Each layer's result becomes a slice of the merged one. No other rule may share this one's sweep."""
+    if node.op is not g.original.op:
+        return None
+    products = [node.output] if isinstance(node.op, MatMul) else node.inputs
+    sources = [g.original.output] if isinstance(node.op, MatMul) else g.original.inputs
+    for product, source in zip(products, sources, strict=True):
+        x, source_x = input_of(product, MatMul), input_of(source, MatMul)
+        if x and source_x:
+            if source_x not in g.memo:
+                g.memo[source_x] = _merge_readers(g, source_x, x)
+            return g.memo[source_x].get(g.original.output)
+    return None
+
+
+def _merge_readers(g: Rewriter, source_x: Value, x: Value) -> dict[Value, Value]:
+    """What replaces the result of each layer that has siblings."""
+    families = defaultdict(list)
+    for reader in g.source_users[source_x]:
+        if layer := _as_layer(g, reader):
+            families[reader.op, layer.weights.dtype].append(layer)
+    slices = {}
+    for (op, _), layers in families.items():
+        if len(layers) == 1:
+            continue
+        g.origin = tuple(name for layer in layers for name in layer.product.origin)
+        widths = [layer.weights.shape[-1] for layer in layers]
+        merged = g.matmul(x, g.constant(np.concatenate([layer.weights for layer in layers], -1)), op.dtype)
+        if any(layer.bias is not None for layer in layers):
+            biases = (0 if layer.bias is None else layer.bias.ravel() for layer in layers)
+            merged += np.concatenate(
+                [np.full(*pair, op.dtype.numpy) for pair in zip(widths, biases, strict=True)]
+            )
+        start = 0
+        for layer, width in zip(layers, widths, strict=True):
+            slices[layer.result] = g.narrow(merged, -1, start, width)
+            start += width
+    return slices
+
+
+def _as_layer(g: Rewriter, node: Node) -> _Layer | None:
+    """None if merging would copy shared weights, or put a slice where it costs a pass over memory."""
+    if not isinstance(node.op, MatMul):
+        return None
+    weights, result, bias = node.inputs[1], node.output, None
+    if weights.data is None or g.source_reads[weights] > 1 or dims.product(weights.shape[:-2]) != 1:
+        return None
+    if g.source_reads[result] == len(g.source_users[result]) == 1:
+        total = g.source_users[result][0].outputs
+        for _, shift in either_order(operands_of(total[0], "add")) if total else ():
+            if (elements := per_channel(shift, node)) is not None:
+                result, bias = total[0], elements
+    users = g.source_users[result]
+    if g.source_reads[result] > len(users) or any(isinstance(user.op, Elementwise | Cast) for user in users):
+        return None
+    return _Layer(node, weights.data, bias, result)
+
+
+RULES = (merge_sibling_layers,)
