@@ -9,11 +9,12 @@ from graphkiln.errors import GraphkilnError, InputError, ModelError
 
 if TYPE_CHECKING:
     from graphkiln.api import compile
+    from graphkiln.frontends.onnx.custom import register_operator
     from graphkiln.runtime.program import Program
 
-__all__ = ["GraphkilnError", "InputError", "ModelError", "Program", "compile"]
+__all__ = ["GraphkilnError", "InputError", "ModelError", "Program", "compile", "register_operator"]
 
-_HOMES = {"compile": "api", "Program": "runtime.program"}
+_HOMES = {"compile": "api", "Program": "runtime.program", "register_operator": "frontends.onnx.custom"}
 
 
 def __getattr__(name: str) -> Any:

@@ -50,6 +50,7 @@ class SequenceType:
 
     element: DType | MapType
     shape: tuple[Dim | None, ...] | None = None
+    is_empty: bool = False  # then the first tensor to be added decides the shape
 
     def __str__(self) -> str:
         return f"sequence<{self.element}{'' if self.shape is None else list(self.shape)}>"

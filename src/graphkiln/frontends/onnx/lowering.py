@@ -10,8 +10,8 @@ from typing import Any
 from onnx import defs
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.arguments import signature_of
 from graphkiln.frontends.onnx.schema_functions import function_body
+from graphkiln.frontends.onnx.signatures import signature_of
 from graphkiln.frontends.onnx.support import resolve
 from graphkiln.frontends.onnx.syntax import MAX_NESTING, Body, Call, FunctionKey, Reference
 from graphkiln.frontends.onnx.tensors import MAX_RANK

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.operators.operands import require_rank
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import one_size, scalar, settled, usually
 from graphkiln.frontends.onnx.tensors import element_type
@@ -80,8 +81,7 @@ def _range_length(g: Builder, start: Value, limit: Value, delta: Value) -> Dim:
 
 @importer("EyeLike")
 def eye_like(g: Builder, x: Value, *, k: int = 0, dtype: int | None = None) -> Value:
-    if x.rank != 2:
-        raise ModelError(f"the input must have rank 2, not {x.rank}")
+    require_rank(x, 2)
     return g.cast(g.apply("eq", _diagonals(g, x), k), x.dtype if dtype is None else element_type(dtype))
 
 

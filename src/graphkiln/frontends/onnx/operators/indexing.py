@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.tensors import MAX_RANK
-from graphkiln.ir import Dim, DType, Symbol, Value, dims
+from graphkiln.ir import DType, Symbol, Value, dims
 from graphkiln.ir.dims import MAX_SIZE
 from graphkiln.ir.folding import symbolic_elements
 from graphkiln.ops import Builder, NonZero
@@ -119,7 +119,7 @@ def where(g: Builder, condition: Value, a: Value, b: Value) -> Value:
 @importer("NonZero")
 def non_zero(g: Builder, x: Value) -> Value:
     is_set = ~g.apply("eq", x, "") if x.dtype is DType.STRING else g.cast(x, DType.BOOL)
-    flat = _true_positions(g, g.flatten(is_set))
+    flat = true_positions(g, g.flatten(is_set))
     if not x.rank:
         return g.full((0, *flat.shape), 0, DType.INT64)
     coordinates = []
@@ -132,17 +132,14 @@ def non_zero(g: Builder, x: Value) -> Value:
 @importer("Compress")
 def compress(g: Builder, x: Value, condition: Value, *, axis: int | None = None) -> Value:
     x = g.flatten(x) if axis is None else x
-    return g.gather(x, axis or 0, _true_positions(g, condition))
+    return g.gather(x, axis or 0, true_positions(g, condition))
 
 
-def _true_positions(g: Builder, mask: Value) -> Value:
+def true_positions(g: Builder, mask: Value) -> Value:
     if mask.data is not None and mask.rank == 1 and mask.dtype is DType.BOOL:
         return g.constant(mask.data.nonzero()[0], DType.INT64)
     known, key = g.scopes[-1].known, (NonZero, mask)
     if key not in known:  # selections by one mask then have provably the same size
-        known[key] = g.emit_all(NonZero(count_of(mask.tensor.size)), mask)
+        count = Symbol("count", 0, min(dims.bounds(mask.tensor.size)[1], MAX_SIZE), late=True)
+        known[key] = g.emit_all(NonZero(count), mask)
     return known[key][0]
-
-
-def count_of(most: Dim) -> Symbol:
-    return Symbol("count", 0, min(dims.bounds(most)[1], MAX_SIZE), late=True)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.operators.operands import require_rank
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import one_size, scalar, settled, usually
 from graphkiln.ir import Dim, Value, dims
@@ -146,8 +147,6 @@ def space_to_depth(g: Builder, x: Value, *, blocksize: int, mode: Literal["DCR",
 
 
 def _image_shape(x: Value, blocksize: int) -> Sequence[Dim]:
-    if x.rank != 4:
-        raise ModelError(f"the input must have rank 4, not {x.rank}")
     if blocksize < 1:
         raise ModelError(f"blocksize must be positive, not {blocksize}")
-    return x.shape
+    return require_rank(x, 4)

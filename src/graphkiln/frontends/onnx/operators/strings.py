@@ -1,0 +1,126 @@
+"""Operators on text. They are interpreted."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.registry import importer
+from graphkiln.ir import Array, DType, TensorType, Value
+from graphkiln.ops import Builder
+from graphkiln.ops.opaque import OpenTensor, interpret
+
+
+@importer("StringConcat")
+def string_concat(g: Builder, a: Value, b: Value) -> Value:
+    shape = g.broadcast_shape(_text(a).shape, _text(b).shape)
+    return interpret(g, np.add, [g.broadcast(x, shape) for x in (a, b)], TensorType(DType.STRING, shape))[0]
+
+
+@importer("RegexFullMatch")
+def regex_full_match(g: Builder, x: Value, *, pattern: str) -> Value:
+    if re.search(r"\[:\^?[a-z]+:\]", pattern):  # Python would read it as a set of letters
+        raise ModelError(f"the pattern {pattern!r} has a POSIX class, which is not supported")
+    try:
+        regex = re.compile(pattern, re.ASCII)  # as in RE2, `\w` and `\d` are ASCII
+    except (re.error, RecursionError) as error:
+        raise ModelError(f"cannot use the pattern {pattern!r}: {error}") from None
+    matches = np.frompyfunc(lambda text: regex.fullmatch(text) is not None, 1, 1)
+    return interpret(g, matches, [_text(x)], TensorType(DType.BOOL, x.shape))[0]
+
+
+@importer("StringSplit")
+def string_split(g: Builder, x: Value, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Value, ...]:
+    def split(texts: Array) -> tuple[Array, Array]:
+        rows = [text.split(delimiter or None, maxsplit) for text in texts.flat]
+        width = max(map(len, rows), default=0)
+        padded = np.array([row + [""] * (width - len(row)) for row in rows], object)
+        return padded.reshape(*texts.shape, width), np.reshape([len(row) for row in rows], texts.shape)
+
+    pieces, counts = OpenTensor(DType.STRING, (*x.shape, None)), TensorType(DType.INT64, x.shape)
+    return interpret(g, split, [_text(x)], pieces, counts)
+
+
+@importer("StringNormalizer")
+def string_normalizer(
+    g: Builder,
+    x: Value,
+    *,
+    case_change_action: Literal["NONE", "LOWER", "UPPER"] = "NONE",
+    is_case_sensitive: int = 0,
+    stopwords: Sequence[str] = (),
+) -> Value:
+    if x.rank not in (1, 2):
+        raise ModelError(f"the input must have rank 1 or 2, not {x.rank}")
+    row = (1,) * (x.rank - 1)
+    x = g.with_shape(_text(x), (*row, x.shape[-1]), "the number of rows and 1")
+    change: Any = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}[case_change_action]
+    key: Any = str if is_case_sensitive else str.lower
+    dropped = set(map(key, stopwords))
+
+    def normalise(words: Array) -> Array:
+        kept = [change(word) for word in words.flat if key(word) not in dropped]
+        return np.array(kept or [""], object).reshape(*row, -1)
+
+    return interpret(g, normalise, [x], OpenTensor(DType.STRING, (*row, None)))[0]
+
+
+@importer("TfIdfVectorizer")
+def tf_idf(
+    g: Builder,
+    x: Value,
+    *,
+    mode: Literal["TF", "IDF", "TFIDF"],
+    min_gram_length: int,
+    max_gram_length: int,
+    max_skip_count: int,
+    ngram_counts: list[int],
+    ngram_indexes: list[int],
+    pool_int64s: Sequence[int] = (),
+    pool_strings: Sequence[str] = (),
+    weights: Sequence[float] = (),
+) -> Value:
+    pool = pool_strings if x.dtype is DType.STRING else pool_int64s
+    if x.rank not in (1, 2) or not pool:
+        raise ModelError("it needs an input of rank 1 or 2, and a pool of the input's type")
+    grams = list(_pooled_grams(pool, ngram_counts))
+    if len(grams) != len(ngram_indexes) or min(ngram_indexes) < 0:
+        raise ModelError(f"ngram_indexes must have a place for each of the {len(grams)} n-grams")
+    columns, width = dict(zip(grams, ngram_indexes, strict=True)), max(ngram_indexes) + 1
+    lengths = range(max(min_gram_length, 1), min(max_gram_length, len(ngram_counts)) + 1)
+
+    def count(tokens: Array) -> Array:
+        rows = np.atleast_2d(tokens).tolist()
+        counts = np.zeros((len(rows), width), np.float32)
+        for row, totals in zip(rows, counts, strict=True):
+            found = [columns[gram] for gram in _grams(row, lengths, max_skip_count) if gram in columns]
+            np.add.at(totals, found, 1)
+        return counts.reshape(*tokens.shape[:-1], width)
+
+    (counts,) = interpret(g, count, [x], TensorType(DType.FLOAT32, (*x.shape[:-1], width)))
+    counts = g.apply("min", counts, 1) if mode == "IDF" else counts
+    return counts * np.array(weights[:width], np.float32) if weights and mode != "TF" else counts
+
+
+def _pooled_grams(pool: Sequence[Hashable], starts: Sequence[int]) -> Iterator[tuple[Hashable, ...]]:
+    """The pool holds the 1-grams, then the 2-grams, and so on. `starts` says where each kind begins."""
+    for length, (start, end) in enumerate(zip(starts, [*starts[1:], len(pool)], strict=True), 1):
+        if not 0 <= start <= end <= len(pool) or (end - start) % length:
+            raise ModelError(f"ngram_counts {list(starts)} do not suit a pool of {len(pool)}")
+        yield from (tuple(pool[at : at + length]) for at in range(start, end, length))
+
+
+def _grams(tokens: list[Hashable], lengths: range, max_skip: int) -> Iterator[tuple[Hashable, ...]]:
+    for length in lengths:
+        for stride in range(1, min(max_skip, len(tokens)) + 2) if length > 1 else [1]:
+            yield from zip(*(tokens[offset * stride :] for offset in range(length)), strict=False)
+
+
+def _text(x: Value) -> Value:
+    if x.dtype is not DType.STRING:
+        raise ModelError(f"expected strings, not {x.dtype}")
+    return x
