@@ -59,6 +59,7 @@ def _random_step(g, x, choose):
         lambda: g.slice(x, axis, choose.choice([None, 1, -2]), None, choose.choice([1, 2, -1])),
         lambda: g.concat([x, -x], axis),
         lambda: g.gather(x, axis, g.iota(size)[:: choose.choice([1, 2, -1])]),
+        lambda: g.stack([x, -x], axis),
         lambda: x + x,
     ])()  # fmt: skip
 
@@ -80,6 +81,13 @@ def test_a_slice_of_one_part_skips_the_concat():
     types = tensor(N), tensor(4), tensor(M)
     assert_becomes(lambda g, *parts: g.narrow(g.concat(parts, 0), 0, N, 4), lambda g, a, b, c: b, *types)
     assert_stays(lambda g, *parts: g.narrow(g.concat(parts, 0), 0, 0, 4), *types)
+
+
+def test_stacked_parts_that_move_side_by_side_are_one_concat():
+    def function(g, *parts):
+        return g.reshape(g.transpose(g.stack(parts, 1), [0, 2, 1, 3]), (N, M, 8))
+
+    assert_becomes(function, lambda g, *parts: g.concat(parts, 2), tensor(N, M, 4), tensor(N, M, 4))
 
 
 def test_nested_concats_flatten_only_along_one_axis():

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from graphkiln.ir import Node, Shape, Value, dims
 from graphkiln.ops import Attention, Builder, Cast, Elementwise, MatMul, Reshape, Softmax, View, attend
@@ -144,18 +146,26 @@ def share_repeated_operands(g: Rewriter, node: Node) -> Value | None:
     k, v, *operands = _unrepeated(k), _unrepeated(v), *map(unbroadcast, operands)
     if (q, k, v, *operands) == node.inputs:
         return None
+    rebatched = partial(_rebatched, g, before=before, after=after)
+    q = g.broadcast(rebatched(q), (*after, *q.shape[-2:]))
+    result = rebuild_attention(g, node.op, [q, k, v, *map(rebatched, operands)], rebatched)
+    return reshaped(g, result, node.output.shape)
+
+
+def rebuild_attention(
+    g: Builder, op: Attention, inputs: Sequence[Value], refit: Callable[[Value], Value]
+) -> Value:
+    """The same attention on inputs of other shapes. `refit` gives its constants the shapes to match."""
+    q, k, v, *operands = inputs
 
     def adjust(scores: Value) -> Value:
-        graph = node.op.adjust
-        rebatched = (_rebatched(g, operand, before, after) for operand in operands)
-        copies = dict(zip(graph.inputs, [scores, *rebatched], strict=True))
-        for step in graph.nodes:
+        copies = dict(zip(op.adjust.inputs, [scores, *operands], strict=True))
+        for step in op.adjust.nodes:
             (result,) = g.copy(step, [copies[x] for x in step.inputs])
-            copies[step.output] = result if step.inputs else _rebatched(g, result, before, after)
-        return copies[graph.outputs[0]]
+            copies[step.output] = result if step.inputs else refit(result)
+        return copies[op.adjust.outputs[0]]
 
-    q = g.broadcast(_rebatched(g, q, before, after), (*after, *q.shape[-2:]))
-    return reshaped(g, attend(g, q, k, v, adjust, zero_nan=node.op.zero_nan), node.output.shape)
+    return attend(g, q, k, v, adjust, zero_nan=op.zero_nan)
 
 
 def _unrepeated(x: Value) -> Value:

@@ -6,9 +6,11 @@ import bisect
 import itertools
 
 from graphkiln.ir import Node, Value, dims
-from graphkiln.ops import Concat, Slice
+from graphkiln.ops import Concat, Reshape, Slice, Transpose
 from graphkiln.ops.rules import with_item
 from graphkiln.passes.engine import Rewriter, rewrite
+from graphkiln.passes.matching import input_of
+from graphkiln.passes.views import axis_groups, reshaped
 
 _MAX_PARTS = 64  # flattening a long chain one link at a time would take quadratic time
 
@@ -44,4 +46,24 @@ def slice_one_part(g: Rewriter, node: Node) -> Value | None:
     )
 
 
-RULES = (flatten_concats, slice_one_part)
+@rewrite(Reshape, Transpose)
+def concat_in_final_shape(g: Rewriter, node: Node) -> Value | None:
+    """For parts that were stacked, and then moved side by side, as the directions of a recurrence are."""
+    (x,), op = node.inputs, node.op
+    parts = x.producer.inputs
+    if not isinstance(x.producer.op, Concat) or g.is_shared(x):
+        return None
+    axis = x.producer.op.axis
+    if not all(part.shape[axis] == 1 and input_of(part, Reshape) for part in parts):
+        return None
+    if isinstance(op, Transpose):
+        moved = [g.transpose(part, op.order) for part in parts]
+        return g.concat(moved, op.order.index(axis)) if input_of(moved[0], Reshape) else None
+    for old, new in axis_groups(x.shape, op.shape) or ():
+        if old[0] == axis and len(new) == 1:
+            shape = with_item(op.shape, new[0], dims.product(x.shape[inner] for inner in old[1:]))
+            return g.concat([reshaped(g, part, shape) for part in parts], new[0])
+    return None
+
+
+RULES = (flatten_concats, slice_one_part, concat_in_final_shape)

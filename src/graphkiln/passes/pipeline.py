@@ -13,6 +13,7 @@ from graphkiln.passes import (
     casts,
     concats,
     indices,
+    narrowing,
     normalisation,
     padding,
     regrouping,
@@ -26,8 +27,12 @@ TIDYING = (*views.RULES, *casts.RULES, *concats.RULES)
 SIMPLIFYING = (*TIDYING, *algebra.RULES, *indices.RULES, *padding.RULES, *regrouping.RULES)
 RECOVERING = (*activations.RULES, *normalisation.RULES, *attention.RULES)
 
-# Weights change only after recovery, which needs the scales that they would swallow.
-SWEEPS = ((*SIMPLIFYING, *RECOVERING), (*SIMPLIFYING, *RECOVERING, *weights.RULES), siblings.RULES)
+# Recovery has a sweep to itself first, since folding scales and moving slices would break up its patterns.
+SWEEPS = (
+    (*SIMPLIFYING, *RECOVERING),
+    (*SIMPLIFYING, *RECOVERING, *weights.RULES, *narrowing.RULES),
+    siblings.RULES,
+)
 
 
 def optimise(graph: Graph, log: RewriteLog | None = None) -> Graph:

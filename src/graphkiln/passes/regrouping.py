@@ -47,9 +47,10 @@ def _on_axes(g: Rewriter, node: Node, shape: Shape) -> Value | None:
         groups = axis_groups(merged, shape) or []
         axes = tuple(axis for old, new in groups if old[0] in op.axes for axis in new)
         return g.emit(Normalize(axes, op.epsilon, op.centred), reshaped(g, x, shape)) if axes else None
-    if shape[-1] != merged[-1]:
+    original = x.producer.inputs[0].shape
+    if shape[-1] != merged[-1] or x.shape[:-1] != merged[:-1] or original[: len(shape) - 1] != shape[:-1]:
         return None
-    x = reshaped(g, x, (*shape[:-1], x.shape[-1])) if x.shape[:-1] == merged[:-1] else x
+    x = reshaped(g, x, (*shape[:-1], x.shape[-1]))
     if isinstance(op, Softmax):
         return g.emit(Softmax(len(shape) - 1), x) if op.axis == len(merged) - 1 else None
     weights = node.inputs[1]
