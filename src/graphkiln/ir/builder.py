@@ -15,9 +15,9 @@ from graphkiln.ir.dims import Dim, Expr, Symbol
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.folding import fold
 from graphkiln.ir.graph import Graph, Node, Origin, Value
-from graphkiln.ir.interpreter import run_graph
+from graphkiln.ir.interpreter import bind_sizes, run_graph
 from graphkiln.ir.intrinsics import Constant, Require, Sizes
-from graphkiln.ir.op import Array, Op, symbols_in
+from graphkiln.ir.op import Array, Bindings, Op, symbols_in
 from graphkiln.ir.types import Type
 
 _MERGED_CONSTANT_BYTES = 256
@@ -179,6 +179,12 @@ class GraphBuilder:
         """What `value` is for the example inputs: None if there are none, or it differs between trips."""
         if not self.examples:
             return None
+        if value.data is not None:
+            return value.data
+        if isinstance(op := value.producer.op, Sizes) and op.uses <= set(self.scopes[0].binds):
+            sizes: Bindings = {}  # spares a walk over the whole graph
+            bind_sizes(op.uses, list(self.examples), list(self.examples.values()), sizes)
+            return op.run(sizes, ())
         nodes = [node for scope in self.scopes for node in scope.nodes]
         graph = Graph(tuple(self.examples), nodes, (value,), tuple(self.scopes[0].binds))
         graph = graph.pruned(keep_checks=False)

@@ -12,6 +12,7 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 MAX_SIZE = 2**48
+MAX_FORMULA_LENGTH = 48  # a longer expression is worked out at run time, since proofs on it would be slow
 
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
@@ -30,6 +31,7 @@ class Expr:
     low: int
     high: int
     symbols: frozenset[Symbol]
+    length = 1  # the number of symbols, constants and calls when it is written out
 
     @cached_property
     def _hash(self) -> int:
@@ -110,6 +112,7 @@ class Call(Atom):
         super().__init__((2, function.__name__, sort_key(a), sort_key(b)), low, high)
         self.function, self.a, self.b = function, a, b
         self.symbols = symbols_of(a) | symbols_of(b)
+        self.length = 1 + length_of(a) + length_of(b)
 
     def __repr__(self) -> str:
         if self.function is floor_div:
@@ -123,6 +126,7 @@ class Polynomial(Expr):
         self.terms = dict(sorted(terms.items(), key=lambda term: _monomial_key(term[0]), reverse=True))
         self.key = (3, tuple((_monomial_key(monomial), factor) for monomial, factor in self.terms.items()))
         self.symbols = frozenset().union(*(atom.symbols for monomial in terms for atom in monomial))
+        self.length = sum(sum(atom.length for atom in monomial) or 1 for monomial in terms)
         self.low = self.high = 0
         for monomial, coefficient in terms.items():
             low = high = coefficient
@@ -146,6 +150,10 @@ def terms_of(dim: Dim) -> Terms:
 
 def symbols_of(dim: Dim) -> frozenset[Symbol]:
     return dim.symbols if isinstance(dim, Expr) else frozenset()
+
+
+def length_of(dim: Dim) -> int:
+    return dim.length if isinstance(dim, Expr) else 1
 
 
 def is_late(dim: Dim) -> bool:

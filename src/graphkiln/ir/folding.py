@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.ir.dims import MAX_FORMULA_LENGTH, Dim, length_of
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.graph import Node, Value
 from graphkiln.ir.interpreter import run_node
@@ -57,7 +58,14 @@ def _fold_symbolic(node: Node) -> list[Array] | None:
     if any(array is None for array in inputs):
         return None
     elements = node.op.evaluate_symbolic(*inputs)
-    return None if elements is None else [np.asarray(elements, object)]
+    if elements is None:
+        return None
+    array = np.asarray(elements, object)
+    return [array] if node.op.moves_data or all(map(_is_short, array.flat)) else None
+
+
+def _is_short(dim: Dim) -> bool:
+    return length_of(dim) <= MAX_FORMULA_LENGTH
 
 
 def _bytes(value: Value) -> int:

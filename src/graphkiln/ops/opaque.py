@@ -44,8 +44,8 @@ class Opaque(Op):
 
 
 @dataclass(frozen=True)
-class Foreign(Opaque):
-    """A user's function. It may keep state, so it is called on every run."""
+class Stateful(Opaque):
+    """A function that may keep state, such as a user's, so it is called on every run."""
 
     pure = False
 

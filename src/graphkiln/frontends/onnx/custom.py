@@ -13,7 +13,7 @@ from graphkiln.frontends.onnx.registry import CUSTOM, Importer
 from graphkiln.frontends.onnx.syntax import function_key
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
-from graphkiln.ops.opaque import Foreign, OpenTensor, interpret
+from graphkiln.ops.opaque import OpenTensor, Stateful, interpret
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -53,6 +53,6 @@ def _interpreted(function: Callable[..., Any], type_rule: Callable[..., Any]) ->
             returned = function(*(next(views) if given else None for given in is_given), **attributes)
             return tuple(returned) if isinstance(ruled, list) else returned
 
-        return interpret(g, call, [value for value in inputs if value], *results, kind=Foreign)
+        return interpret(g, call, [value for value in inputs if value], *results, kind=Stateful)
 
     return import_node

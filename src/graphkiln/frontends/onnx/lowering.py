@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,10 +13,12 @@ from onnx import defs
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.schema_functions import function_body
 from graphkiln.frontends.onnx.signatures import signature_of
+from graphkiln.frontends.onnx.sizes import with_short_sizes
 from graphkiln.frontends.onnx.support import resolve
 from graphkiln.frontends.onnx.syntax import MAX_NESTING, Body, Call, FunctionKey, Reference
 from graphkiln.frontends.onnx.tensors import MAX_RANK
 from graphkiln.ir import DType, TensorType, Value
+from graphkiln.ir.dims import MAX_SIZE
 from graphkiln.ops import Builder
 
 # What an importer raises when lists that should match in length do not, or a number makes no sense.
@@ -59,7 +62,7 @@ class Frame:
             results += [None] * (len(call.outputs) - len(results))
             for name, wanted, value in zip(call.outputs, call.wanted, results, strict=False):
                 if wanted:
-                    self.names[name] = _named(value, name)
+                    self.names[name] = _checked(self.g, value, name)
         except ModelError as error:
             raise type(error)(_explain(call, inputs, str(error))) from None
         except _MALFORMED as error:
@@ -122,11 +125,15 @@ class Subgraph:
         return "a graph"
 
 
-def _named(value: Value | None, name: str) -> Value:
+def _checked(g: Builder, value: Value | None, name: str) -> Value:
     if not isinstance(value, Value):
         raise ModelError(f"it gives no value for its output {name!r}")
-    if isinstance(value.type, TensorType) and value.rank > MAX_RANK:
-        raise ModelError(f"its output {name!r} has rank {value.rank}, over the limit of {MAX_RANK}")
+    if isinstance(value.type, TensorType):
+        if value.rank > MAX_RANK:
+            raise ModelError(f"its output {name!r} has rank {value.rank}, over the limit of {MAX_RANK}")
+        if math.prod(size for size in value.shape if isinstance(size, int) and size) > MAX_SIZE:
+            raise ModelError(f"its output {name!r} is {value.type}, over the limit of {MAX_SIZE} elements")
+        value = with_short_sizes(g, value)
     value.name = value.name or name
     return value
 

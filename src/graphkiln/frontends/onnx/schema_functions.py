@@ -10,6 +10,7 @@ import onnx
 from onnx import defs, helper, numpy_helper
 
 from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.support import KNOWN_OPSETS
 from graphkiln.frontends.onnx.syntax import Body, Call, Parser
 from graphkiln.frontends.onnx.tensors import TensorReader
 from graphkiln.ir import Value
@@ -25,8 +26,11 @@ def function_body(
     function = onnx.FunctionProto.FromString(_serialised(schema, call, inputs, attributes))
     if not function.node:
         raise ModelError("the operator is not defined for these inputs and attributes")
-    del function.output[len(call.outputs) :]
-    parser = Parser(TensorReader(), {call.domain: call.opset})
+    # A body may not compute the outputs that the node skips, so one that it does compute stands in for them.
+    stand_in = function.output[call.wanted.index(True)]
+    pairs = zip(function.output, call.wanted, strict=False)
+    function.output[:] = [name if wanted else stand_in for name, wanted in pairs]
+    parser = Parser(TensorReader(), KNOWN_OPSETS | {call.domain: call.opset})
     body = parser.function(function)
     body.defaults = parser.attributes(
         a.default_value for a in schema.attributes.values() if a.default_value.type

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.tensors import MAX_RANK
 from graphkiln.ir import Dim, DType, ReadSizes, Symbol, Value, dims
 from graphkiln.ir.dims import MAX_SIZE
 from graphkiln.ops import Builder
@@ -26,15 +27,32 @@ def settled(g: Builder, size: Dim) -> Dim:
     Formulas over such sizes prove nothing, and multiply out to a great length.
     """
     size = g.as_size(size)
-    if isinstance(size, Symbol) or not dims.is_late(size):
-        return size
-    known, key = g.scopes[-1].known, (settled, size)
+    return _as_symbol(g, size) if dims.is_late(size) and not isinstance(size, Symbol) else size
+
+
+def _as_symbol(g: Builder, size: Dim) -> Dim:
+    known, key = g.scopes[-1].known, (_as_symbol, size)
     if key not in known:
         symbol = Symbol("size", 0, min(dims.bounds(size)[1], MAX_SIZE), late=True)
         g.require(size, "<=", MAX_SIZE, "a size of {} is too large", size)
         g.emit_all(ReadSizes((symbol,)), g.constant([size], DType.INT64))
         known[key] = (g.constant(symbol),)
     return one_size(g, known[key][0])
+
+
+def with_short_sizes(g: Builder, x: Value) -> Value:
+    """`x`, with a symbol for each size whose formula has grown long. Each further node might double it."""
+    for axis, size in enumerate(x.shape):
+        if dims.length_of(size) > dims.MAX_FORMULA_LENGTH:
+            x = g.narrow(x, axis, 0, _as_symbol(g, size))
+    return x
+
+
+def axis_values(g: Builder, x: Value) -> list[Dim]:
+    """The elements of a tensor that has one for each axis of another, such as a shape."""
+    if isinstance(x.tensor.size, int) and x.tensor.size > MAX_RANK:
+        raise ModelError(f"a rank of {x.tensor.size} is over the limit of {MAX_RANK}")
+    return g.sizes_in(x)
 
 
 def one_size(g: Builder, x: Value) -> Dim:

@@ -14,7 +14,7 @@ from graphkiln.errors import ModelError
 from graphkiln.ir import Array, DType
 
 MAX_RANK = 32
-MAX_SPARSE_ELEMENTS = 1 << 31
+MAX_SPARSE_BYTES = 1 << 31  # once it is made dense
 
 _ELEMENT_TYPES = {
     code: DType.of(helper.tensor_dtype_to_np_dtype(code)) for code in helper.get_all_tensor_dtypes()
@@ -44,10 +44,8 @@ class TensorReader:
     def sparse(self, tensor: SparseTensorProto) -> Array:
         values, indices, shape = self.dense(tensor.values), self.dense(tensor.indices), tuple(tensor.dims)
         try:
-            if _count(shape) > MAX_SPARSE_ELEMENTS:
-                raise ValueError(
-                    f"its shape {list(shape)} is over the limit of {MAX_SPARSE_ELEMENTS} elements"
-                )
+            if _count(shape) * values.itemsize > MAX_SPARSE_BYTES:
+                raise ValueError(f"its shape {list(shape)} is over the limit of {MAX_SPARSE_BYTES} bytes")
             if values.shape != indices.shape[:1] or (indices < 0).any():
                 raise ValueError("its indices do not suit its values")
             dense = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)

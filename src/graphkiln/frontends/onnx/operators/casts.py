@@ -62,6 +62,9 @@ def convert(g: Builder, x: Value, dtype: DType, saturate: int = 1, rounding: Rou
     if dtype.is_float and dtype.bits == 8 and saturate:
         largest = float(ml_dtypes.finfo(dtype.numpy).max)
         x = g.clip(g.widen(x) if x.dtype.is_float else g.cast(x, DType.FLOAT32), -largest, largest)
+    if x.dtype.is_float and dtype.is_integer and dtype.bits < 8:
+        low, high = dtype.extremes  # ONNX leaves the result open outside these, and `ml_dtypes` gives 0
+        x = g.where((g.widen(x) > low - 1) & (g.widen(x) < high + 1), g.widen(x), 0)
     if (
         x.dtype.is_float
         and dtype in (DType.INT64, DType.INT32)

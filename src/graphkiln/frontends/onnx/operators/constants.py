@@ -6,8 +6,8 @@ import numpy as np
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.operands import require_rank
-from graphkiln.frontends.onnx.registry import importer
-from graphkiln.frontends.onnx.sizes import one_size, scalar, settled, usually
+from graphkiln.frontends.onnx.registry import NodeInfo, importer
+from graphkiln.frontends.onnx.sizes import axis_values, one_size, scalar, settled, usually
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import Array, Dim, DType, Value, dims
 from graphkiln.ops import Builder
@@ -42,7 +42,7 @@ def constant(
 @importer("ConstantOfShape")
 def constant_of_shape(g: Builder, shape: Value, *, value: Array | None = None) -> Value:
     fill = g.constant(0, DType.FLOAT32) if value is None else scalar(g, g.constant(value))
-    return g.full([g.as_size(size) for size in g.sizes_in(shape)], fill, fill.dtype)
+    return g.full([g.as_size(size) for size in axis_values(g, shape)], fill, fill.dtype)
 
 
 @importer("Shape")
@@ -101,11 +101,14 @@ def zero(g: Builder, dtype: DType) -> Value:
 
 
 @importer("OneHot")
-def one_hot(g: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+def one_hot(
+    g: Builder, indices: Value, depth: Value, values: Value, *, node: NodeInfo, axis: int = -1
+) -> Value:
     classes = g.as_size(one_size(g, g.cast(depth, DType.INT64)), "the depth")
     axis = normal_axis(axis, indices.rank + 1)
     indices = g.unsqueeze(g.cast(indices, DType.INT64), [axis])
     positions = g.positions([classes if at == axis else 1 for at in range(indices.rank)], axis)
     values = g.with_shape(g.flatten(values), [2], "the number of values and 2")
-    is_hot = g.apply("eq", g.where(indices < 0, indices + classes, indices), positions)
-    return g.where(is_hot, values[1], values[0])
+    if node.opset >= 11:
+        indices = g.where(indices < 0, indices + classes, indices)
+    return g.where(g.apply("eq", indices, positions), values[1], values[0])

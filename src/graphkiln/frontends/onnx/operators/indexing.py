@@ -11,9 +11,10 @@ from graphkiln.ir import DType, Symbol, Value, dims
 from graphkiln.ir.dims import MAX_SIZE
 from graphkiln.ir.folding import symbolic_elements
 from graphkiln.ops import Builder, NonZero
+from graphkiln.ops.functions import NUMBERS
 from graphkiln.ops.rules import normal_axis, with_item
 
-Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min"]
+Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 @importer("Gather")
@@ -55,9 +56,20 @@ def scatter_nd(
 
 
 def _scatter(g: Builder, x: Value, indices: list[Value], updates: Value, reduction: Reduction) -> Value:
+    if reduction == "mean":
+        return _scatter_mean(g, x, indices, updates)
     if x.dtype is DType.BOOL and reduction in ("add", "mul"):
         reduction = "max" if reduction == "add" else "min"
     return g.scatter(x, 0, indices, updates, None if reduction == "none" else reduction)
+
+
+def _scatter_mean(g: Builder, x: Value, indices: list[Value], updates: Value) -> Value:
+    if x.dtype.kind not in NUMBERS or updates.dtype is not x.dtype:
+        raise ModelError("a mean needs data and updates of one numeric type")
+    wide = {"float": DType.FLOAT64, "signed": DType.INT64, "unsigned": DType.UINT64}[x.dtype.kind]
+    total = g.scatter(g.cast(x, wide), 0, indices, g.cast(updates, wide), "add")
+    count = g.scatter(g.full(x.shape, 1, wide), 0, indices, g.full(updates.shape, 1, wide), "add")
+    return g.cast((total if wide.is_float else total - total % count) / count, x.dtype)  # integers round down
 
 
 def _along(g: Builder, x: Value, indices: Value, axis: int) -> list[Value]:

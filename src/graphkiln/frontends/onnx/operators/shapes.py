@@ -9,7 +9,7 @@ from typing import Literal
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.operands import require_rank
 from graphkiln.frontends.onnx.registry import importer
-from graphkiln.frontends.onnx.sizes import one_size, scalar, settled, usually
+from graphkiln.frontends.onnx.sizes import axis_values, one_size, scalar, settled, usually
 from graphkiln.ir import Dim, Value, dims
 from graphkiln.ops import Builder
 from graphkiln.ops.rules import normal_axes, normal_axis, with_item
@@ -27,7 +27,7 @@ def reshape_1(g: Builder, x: Value, *, shape: list[int]) -> Value:
 
 @importer("Reshape", since=5)
 def reshape(g: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    return _reshape(g, x, g.sizes_in(shape), copy_zeros=not allowzero)
+    return _reshape(g, x, axis_values(g, shape), copy_zeros=not allowzero)
 
 
 def _reshape(g: Builder, x: Value, requested: Sequence[Dim], *, copy_zeros: bool) -> Value:
@@ -98,7 +98,7 @@ def transpose(g: Builder, x: Value, *, perm: list[int] | None = None) -> Value:
 
 @importer("Expand")
 def expand(g: Builder, x: Value, shape: Value) -> Value:
-    return g.broadcast(x, g.broadcast_shape(x.shape, [g.as_size(size) for size in g.sizes_in(shape)]))
+    return g.broadcast(x, g.broadcast_shape(x.shape, [g.as_size(size) for size in axis_values(g, shape)]))
 
 
 @importer("Tile")
@@ -109,7 +109,7 @@ def tile_1(g: Builder, x: Value, tiles: Value, axis: Value) -> Value:
 
 @importer("Tile", since=6)
 def tile(g: Builder, x: Value, repeats: Value) -> Value:
-    return _tile(g, x, g.sizes_in(repeats))
+    return _tile(g, x, axis_values(g, repeats))
 
 
 def _tile(g: Builder, x: Value, repeats: Sequence[Dim]) -> Value:

@@ -10,7 +10,7 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.constants import zero
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import scalar, settled, usually
-from graphkiln.ir import Dim, Operand, Value, dims
+from graphkiln.ir import Dim, DType, Operand, Value, dims
 from graphkiln.ir.dims import MAX_SIZE
 from graphkiln.ops import Builder
 from graphkiln.ops.rules import normal_axis, with_item
@@ -55,7 +55,7 @@ def _slice(
 def _slice_axis(g: Builder, x: Value, axis: int, start: Dim, end: Dim, step: Dim) -> Value:
     length = x.shape[axis]
     if isinstance(step, int) and step > 0:
-        first, last = _position(g, start, length), _position(g, end, length)
+        first, last = _position(g, start, length, is_end=False), _position(g, end, length, is_end=True)
         if first is not None and last is not None and _ordered(g, first, last):
             return g.narrow(x, axis, first, dims.ceil_div(last - first, step), min(step, MAX_SIZE))
     if step == -1 and start == -1 and isinstance(end, int) and end <= -MAX_SIZE:
@@ -66,15 +66,18 @@ def _slice_axis(g: Builder, x: Value, axis: int, start: Dim, end: Dim, step: Dim
     return x
 
 
-def _position(g: Builder, index: Dim, length: Dim) -> Dim | None:
-    """Where an end of a forward slice falls, if that needs no clamping at run time."""
+def _position(g: Builder, index: Dim, length: Dim, *, is_end: bool) -> Dim | None:
+    """Where a bound of a forward slice falls, if that needs no clamping at run time.
+
+    A fixed window, as in `x[-100:]`, is often longer than the axis. A trim, as in `x[100:]`, seldom is.
+    """
     if isinstance(index, int):
         if isinstance(length, int):
             return dims.clamp(index + length * (index < 0), 0, length)
         if abs(index) >= MAX_SIZE or (abs(index) >= _FAR and usually(g, length, abs(index))):
             return length if index > 0 else 0
-        distance = abs(index)
-        is_inside = dims.known_le(distance, length) or (distance == 1 and usually(g, 1, length))
+        is_window = abs(index) > 1 and (index > 0) == is_end
+        is_inside = dims.known_le(abs(index), length) if is_window else usually(g, abs(index), length)
         return index + length * (index < 0) if is_inside else None
     if dims.known_le(index, 0):
         return length + index if usually(g, index, -1) and usually(g, -index, length) else None
@@ -103,7 +106,7 @@ def split_1(
     axis: int = 0,
     split: list[int] | None = None,
 ) -> list[Value]:
-    if given := g.sizes_in(sizes) if sizes else split:
+    if given := g.sizes_in(g.cast(sizes, DType.INT64)) if sizes else split:
         return _split_for(g, x, axis, given, node)
     return _split_for(
         g, x, axis, [x.shape[normal_axis(axis, x.rank)] // len(node.outputs)] * len(node.outputs), node
