@@ -7,6 +7,7 @@ from graphkiln.ops.composite import Composite
 from graphkiln.ops.control import If, Loop
 from graphkiln.ops.detection import NonMaxSuppression, RoiAlign
 from graphkiln.ops.elementwise import Bitcast, Cast, Elementwise, Iota
+from graphkiln.ops.entropy import Entropy
 from graphkiln.ops.functions import FUNCTIONS
 from graphkiln.ops.indexing import Gather, Scatter
 from graphkiln.ops.matmul import MatMul
@@ -14,12 +15,14 @@ from graphkiln.ops.normalisation import Normalize, Softmax
 from graphkiln.ops.recurrence import Recurrence, recur
 from graphkiln.ops.reductions import Cumulative, Reduce, Sort
 from graphkiln.ops.selection import NonZero
+from graphkiln.ops.trees import Forest, TreeEnsemble
 from graphkiln.ops.views import Broadcast, Reshape, Slice, Transpose, View
 from graphkiln.ops.windows import Conv, ConvTranspose, Pool, Window
 
 __all__ = [
     "FUNCTIONS", "Attention", "Bitcast", "Broadcast", "Builder", "Cast", "Composite", "Concat", "Conv",
-    "ConvTranspose", "Cumulative", "Elementwise", "Gather", "If", "Iota", "Loop", "MatMul",
-    "NonMaxSuppression", "NonZero", "Normalize", "Pad", "Pool", "Recurrence", "Reduce", "Reshape", "RoiAlign",
-    "Scatter", "Slice", "Softmax", "Sort", "Transpose", "View", "Window", "attend", "recur",
+    "ConvTranspose", "Cumulative", "Elementwise", "Entropy", "Forest", "Gather", "If", "Iota", "Loop",
+    "MatMul", "NonMaxSuppression", "NonZero", "Normalize", "Pad", "Pool", "Recurrence", "Reduce", "Reshape",
+    "RoiAlign", "Scatter", "Slice", "Softmax", "Sort", "Transpose", "TreeEnsemble", "View", "Window",
+    "attend", "recur",
 ]  # fmt: skip
