@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, Literal, TypeAlias
 
+from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.operands import along_channels, as_float, broadcast_into
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.ir import Value
@@ -127,3 +128,27 @@ def affine(g: Builder, x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Va
 @activation("ScaledTanh")
 def scaled_tanh(g: Builder, x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
     return g.apply("tanh", x * beta) * alpha
+
+
+_BY_NAME: dict[str, Callable[..., Value]] = {
+    "affine": affine,
+    "elu": elu,
+    "hardsigmoid": hard_sigmoid,
+    "hardswish": hard_swish,
+    "leakyrelu": leaky_relu,
+    "relu": relu,
+    "scaledtanh": scaled_tanh,
+    "selu": selu,
+    "sigmoid": lambda g, x: g.apply("sigmoid", x),
+    "softplus": softplus,
+    "softsign": softsign,
+    "tanh": lambda g, x: g.apply("tanh", x),
+    "thresholdedrelu": thresholded_relu,
+}
+
+
+def by_name(name: str) -> Callable[..., Value]:
+    """For the operators that name an activation in an attribute."""
+    if name.lower() not in _BY_NAME:
+        raise ModelError(f"unknown activation {name!r}: expected one of {', '.join(_BY_NAME)}")
+    return _BY_NAME[name.lower()]

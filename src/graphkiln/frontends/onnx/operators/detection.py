@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.operands import is_given, require_rank
+from graphkiln.frontends.onnx.operators.operands import is_given, require_rank, require_within
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
-from graphkiln.frontends.onnx.sizes import scalar
+from graphkiln.frontends.onnx.sizes import one_size, scalar, settled
 from graphkiln.ir import DType, Symbol, Value
 from graphkiln.ops import Builder, NonMaxSuppression, RoiAlign
 from graphkiln.ops.detection import MAX_SAMPLES
@@ -82,3 +83,33 @@ def non_max_suppression(
         setting(iou_threshold, 0, DType.FLOAT32),
         setting(score_threshold, math.nan, DType.FLOAT32),
     )
+
+
+@importer("MaxRoiPool")
+def max_roi_pool(
+    g: Builder, x: Value, rois: Value, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+) -> Value:
+    """Every bin reads as many pixels as the largest has, repeating its last one to make up the number."""
+    if len(pooled_shape) != 2 or min(pooled_shape) < 1:
+        raise ModelError("pooled_shape must be two positive sizes")
+    batch, _, *space = require_rank(x, 4)
+    count, _ = require_rank(rois, 2, "rois")
+    rois = g.widen(g.with_shape(rois, (count, 5), "the sizes of rois and of a list of regions"))
+    images, scaled = g.cast(rois[:, 0], DType.INT64), rois * spatial_scale
+    require_within(g, images, 0, batch - 1, "a batch index")
+    corners = g.apply("sign", scaled) * g.apply("floor", g.apply("abs", scaled) + 0.5)
+
+    shape, indices, empty = (count, *pooled_shape, 1, 1), [], []
+    for axis, (bins, size) in enumerate(zip(pooled_shape, space, strict=True)):
+        start, end = (corners[:, column - axis, None, None, None, None] for column in (2, 4))
+        step = g.apply("max", end - start + 1, 1) / bins
+        at = g.cast(g.positions(shape, 1 + axis), rois.dtype)
+        edges = g.apply("floor", at * step), g.apply("ceil", (at + 1) * step)
+        low, high = (g.clip(g.cast(start + edge, DType.INT64), 0, size) for edge in edges)
+        taps = settled(g, one_size(g, g.apply("max", g.reduce("max", high - low, range(5)), 0)))
+        offsets = g.positions((1, 1, 1, taps, taps), 3 + axis)
+        indices.append(g.clip(low + offsets, 0, g.apply("max", high - 1, 0)))
+        empty.append(high <= low)
+    met = g.gather(g.move_axis(x, 1, -1), 0, images[:, None, None, None, None], *indices)
+    y = g.where((empty[0] | empty[1])[..., None], 0, g.reduce("max", met, [3, 4]))
+    return g.move_axis(g.squeeze(y, [3, 4]), -1, 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import one_size
-from graphkiln.ir import Dim, Value
+from graphkiln.ir import Value
 from graphkiln.ops import Builder, Sort
 from graphkiln.ops.reductions import Combiner
 from graphkiln.ops.rules import normal_axis
@@ -36,16 +36,14 @@ def arg_extreme(
     return found if keepdims else g.squeeze(found, [axis])
 
 
-@importer("TopK")
-def top_k(g: Builder, x: Value, *, k: Dim, axis: int = -1, largest: int = 1) -> tuple[Value, Value]:
-    axis, k = normal_axis(axis, x.rank), g.as_size(k, "k")
-    g.require(k, "<=", x.shape[axis], "k is {}, but the axis has only {} elements", k, x.shape[axis])
-    positions = g.emit(Sort(axis, k, descending=bool(largest)), x)
+@importer("TopK", since=10)
+def top_k(g: Builder, x: Value, k: Value, *, axis: int = -1, largest: int = 1) -> tuple[Value, Value]:
+    axis, count = normal_axis(axis, x.rank), g.as_size(one_size(g, k), "k")
+    g.require(count, "<=", x.shape[axis], "k is {}, but the axis has only {} elements", count, x.shape[axis])
+    positions = g.emit(Sort(axis, count, descending=bool(largest)), x)
     return g.take_along(x, axis, positions), positions
 
 
-@importer("TopK", since=10)
-def top_k_of_input(
-    g: Builder, x: Value, k: Value, *, axis: int = -1, largest: int = 1
-) -> tuple[Value, Value]:
-    return top_k(g, x, k=one_size(g, k), axis=axis, largest=largest)
+@importer("TopK")
+def top_k_by_attribute(g: Builder, x: Value, *, k: int, axis: int = -1) -> tuple[Value, Value]:
+    return top_k(g, x, g.constant(k), axis=axis)

@@ -18,24 +18,6 @@ from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder, recur
 from graphkiln.ops.rules import common_dtype
 
-
-def _thresholded_relu(g: Builder, x: Value, *, alpha: float = 1.0) -> Value:
-    return g.where(x >= alpha, x, 0)  # unlike the operator of this name, which tests `>`
-
-
-_ACTIVATIONS: dict[str, Callable[..., Value]] = {
-    "sigmoid": lambda g, x: g.apply("sigmoid", x),
-    "tanh": lambda g, x: g.apply("tanh", x),
-    "relu": activations.relu,
-    "affine": activations.affine,
-    "leakyrelu": activations.leaky_relu,
-    "thresholdedrelu": _thresholded_relu,
-    "scaledtanh": activations.scaled_tanh,
-    "hardsigmoid": activations.hard_sigmoid,
-    "elu": activations.elu,
-    "softsign": activations.softsign,
-    "softplus": activations.softplus,
-}
 _REVERSED = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
@@ -149,14 +131,12 @@ def _bind_activations(g: Builder, layer: Layer, defaults: Sequence[str]) -> list
     A list for one direction serves both. Any other short list repeats its last function.
     """
     names, count = layer.activations or defaults, len(defaults)
-    for name in names:
-        if name.lower() not in _ACTIVATIONS:
-            raise ModelError(f"unknown activation {name!r}: expected one of {', '.join(_ACTIVATIONS)}")
+    functions = [partial(activations.by_name(name), g) for name in names]
     waiting = {"alpha": list(layer.activation_alpha), "beta": list(layer.activation_beta)}
     bound: list[partial[Value]] = []
     for position in range(2 * count):
         if position < len(names):
-            function = partial(_ACTIVATIONS[names[position].lower()], g)
+            function = functions[position]
         else:
             function = bound[position - count if len(names) == count else -1]
         takes = inspect.signature(function).parameters

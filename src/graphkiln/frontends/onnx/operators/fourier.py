@@ -1,0 +1,192 @@
+"""Fourier transforms in n log n steps, composed from primitives.
+
+A known length is split into factors, each small enough to be a matrix product. Any other length, and a
+large prime, becomes a convolution (Bluestein's algorithm), done by transforms whose length is a power of 2.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.operators.linear import transposed
+from graphkiln.frontends.onnx.operators.loops import repeat
+from graphkiln.frontends.onnx.operators.operands import is_given, require_rank
+from graphkiln.frontends.onnx.registry import importer
+from graphkiln.frontends.onnx.sizes import one_size, settled
+from graphkiln.ir import Dim, DType, Value, dims
+from graphkiln.ops import Builder
+from graphkiln.ops.rules import normal_axis
+
+_LARGEST_MATRIX = 64
+
+
+class Complex(NamedTuple):
+    real: Value
+    imaginary: Value
+
+    def map(self, function: Callable[[Value], Value]) -> Complex:
+        return Complex(function(self.real), function(self.imaginary))
+
+    def times(self, other: Complex, product: Callable[[Value, Value], Value] = Value.__mul__) -> Complex:
+        (a, b), (c, d) = self, other
+        return Complex(product(a, c) - product(b, d), product(a, d) + product(b, c))
+
+    def conjugate(self) -> Complex:
+        return Complex(self.real, -self.imaginary)
+
+
+def _roots(g: Builder, powers: Value, order: Dim | Value, dtype: DType) -> Complex:
+    """`exp(-2 pi i * powers / order)`, and exactly 0 where a part should be."""
+    powers, whole = powers % order, g.operand(order, DType.INT64)
+    angles = g.cast(powers, DType.FLOAT64) * -math.tau / g.cast(whole, DType.FLOAT64)
+    on_real_axis, on_an_axis = (g.apply("eq", powers * parts % whole, 0) for parts in (2, 4))
+    real = g.where(on_an_axis ^ on_real_axis, 0, g.apply("cos", angles))
+    return Complex(g.cast(real, dtype), g.cast(g.where(on_real_axis, 0, g.apply("sin", angles)), dtype))
+
+
+def _transform(g: Builder, z: Complex) -> Complex:
+    """Of each row of a matrix."""
+    (rows, n), dtype = z.real.shape, z.real.dtype
+    if not isinstance(n, int):
+        return _by_convolution(g, z)
+    if n <= _LARGEST_MATRIX:
+        return z.times(_roots(g, g.iota(n)[:, None] * g.iota(n), n, dtype), g.matmul)
+    p = max(factor for factor in range(1, min(math.isqrt(n), _LARGEST_MATRIX) + 1) if n % factor == 0)
+    if p == 1:
+        return _by_convolution(g, z)
+    q = n // p
+
+    def columns_transformed(z: Complex, height: int, width: int) -> Complex:
+        z = z.map(
+            lambda x: g.reshape(transposed(g, g.reshape(x, (rows, height, width))), (rows * width, height))
+        )
+        return _transform(g, z).map(lambda x: g.reshape(x, (rows, width, height)))
+
+    z = columns_transformed(z, p, q).times(_roots(g, g.iota(q)[:, None] * g.iota(p), n, dtype))
+    return columns_transformed(z, q, p).map(lambda x: g.reshape(transposed(g, x), (rows, n)))
+
+
+def _by_halving(g: Builder, z: Complex, stages: Value) -> Complex:
+    """Stockham's radix-2 transform, as a loop, for a length of `2 ** stages` that only a run knows."""
+    n = z.real.shape[1]
+
+    def stage(level: Value, *parts: Value) -> list[Value]:
+        at, span = g.iota(n), g.apply("shl", 1, level)
+        source = g.apply("shr", at, level + 1) * span + (at & (span - 1))
+        even, odd = (Complex(*(g.gather(x, 1, source + shift) for x in parts)) for shift in (0, n // 2))
+        odd = odd.times(_roots(g, at, span * 2, z.real.dtype))
+        return [g.constant(True), even.real + odd.real, even.imaginary + odd.imaginary]
+
+    return Complex(*repeat(g, stages, stage, z, set()))
+
+
+def _by_convolution(g: Builder, z: Complex) -> Complex:
+    """In float64, since the detour loses digits."""
+    n, dtype = z.real.shape[1], z.real.dtype
+    is_short = g.apply("shl", 1, g.iota(62)) < 2 * n - 1
+    stages = g.reshape(g.reduce("add", g.cast(is_short, DType.INT64), [0]), ())
+    m = settled(g, one_size(g, g.apply("shl", 1, stages)))
+
+    def transform(z: Complex) -> Complex:
+        return _transform(g, z) if isinstance(m, int) else _by_halving(g, z, stages)
+
+    def chirp(at: Value) -> Complex:
+        return _roots(g, (at * at)[None], 2 * n, DType.FLOAT64)
+
+    z = z.map(lambda x: g.cast(x, DType.FLOAT64)).times(chirp(g.iota(n)))
+    z = z.map(lambda x: g.with_shape(g.pad(x, (0, 0), (0, m - n)), (x.shape[0], m)))
+    kernel = chirp(g.apply("min", g.iota(m), m - g.iota(m))).conjugate()
+    convolved = transform(transform(z).times(transform(kernel)).conjugate()).conjugate()
+    z = convolved.map(lambda x: g.narrow(x, 1, 0, n) / m).times(chirp(g.iota(n)))
+    return z.map(lambda x: g.cast(x, dtype))
+
+
+def _resized(g: Builder, x: Value, length: Dim) -> Value:
+    return g.pad(x, (0, 0), (0, length - x.shape[1]))
+
+
+def _fourier(g: Builder, x: Value, length: Dim, inverse: int, onesided: int) -> Value:
+    """Along the last axis but one. The last holds a real part, and perhaps an imaginary one."""
+    *leading, given, parts = x.shape
+    g.require(1, "<=", length, "the length of the transform is {}, but must be positive", length)
+    if (parts := g.assume(parts)) not in (1, 2):
+        raise ModelError(f"the last axis must have size 1 or 2, not {parts}")
+    rows = g.reshape(g.widen(x), (dims.product(leading), given, parts))
+    z = Complex(rows[..., 0], rows[..., 1] if parts == 2 else g.full(rows.shape[:2], 0, rows.dtype))
+    half = length // 2 + 1
+    if inverse and onesided:
+        at = g.iota(length)
+        z = z.map(lambda x: g.gather(_resized(g, x, half), 1, g.apply("min", at, length - at)))
+        z = Complex(z.real, g.where(at < half, z.imaginary, -z.imaginary))
+    z = z.map(lambda x: _resized(g, x, length))
+    z = _transform(g, z.conjugate()).conjugate().map(lambda x: x / length) if inverse else _transform(g, z)
+    y = g.stack(z[:1] if inverse and onesided else z, 2)
+    if onesided and not inverse:
+        y = g.narrow(y, 1, 0, half)
+    return g.reshape(y, (*leading, *y.shape[1:]))
+
+
+@importer("DFT")
+def dft(
+    g: Builder,
+    x: Value,
+    dft_length: Value | None = None,
+    *,
+    axis: int = 1,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Value:
+    axis = normal_axis(axis, x.rank)
+    if axis == x.rank - 1:
+        raise ModelError("axis cannot be the last one, which holds real and imaginary parts")
+    length = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
+    if is_given(dft_length):
+        length = settled(g, one_size(g, dft_length))
+    y = _fourier(g, g.move_axis(x, axis, -2), length, inverse, onesided)
+    return g.cast(g.move_axis(y, -2, axis), x.dtype)
+
+
+@importer("DFT", since=20)
+def dft_along_input(
+    g: Builder,
+    x: Value,
+    dft_length: Value | None = None,
+    axis: Value | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Value:
+    along = g.assume(one_size(g, axis)) if is_given(axis) else -2
+    return dft(g, x, dft_length, axis=along, inverse=inverse, onesided=onesided)
+
+
+@importer("STFT")
+def short_time_dft(
+    g: Builder,
+    signal: Value,
+    frame_step: Value,
+    window: Value | None = None,
+    frame_length: Value | None = None,
+    *,
+    onesided: int = 1,
+) -> Value:
+    signal = signal[..., None] if signal.rank == 2 else signal  # as PyTorch exports it
+    length = samples = require_rank(signal, 3, "the signal")[1]
+    if is_given(frame_length):
+        length = settled(g, one_size(g, frame_length))
+    if is_given(window):
+        (width,) = require_rank(window, 1, "the window")
+        length = (
+            g.same_size(length, width, "frame_length and the window's") if is_given(frame_length) else width
+        )
+    step = one_size(g, frame_step)
+    g.require(1, "<=", step, "frame_step is {}, but must be positive", step)
+    g.require(length, "<=", samples, "a frame of {} is longer than the signal, of {}", length, samples)
+    starts = g.iota(settled(g, (samples - length) // step + 1)) * step
+    frames = g.widen(g.gather(signal, 1, starts[:, None] + g.iota(length)))
+    if is_given(window):
+        frames = frames * g.widen(g.with_shape(window, [length]))[:, None]
+    return g.cast(_fourier(g, frames, length, 0, onesided), signal.dtype)
