@@ -93,12 +93,15 @@ class Atom(Expr):
 class Symbol(Atom):
     """A size, or an integer that sets one. Two symbols are different even if their names agree.
 
-    A `late` symbol gets its value while the graph runs, and not from the shapes of its inputs.
+    A `late` symbol gets its value while the graph runs, and not from the shapes of its inputs. It is
+    `steady` if those shapes decide it all the same, by arithmetic that a dimension cannot express.
     """
 
-    def __init__(self, name: str, low: int = 0, high: int = MAX_SIZE, *, late: bool = False) -> None:
+    def __init__(
+        self, name: str, low: int = 0, high: int = MAX_SIZE, *, late: bool = False, steady: bool = False
+    ) -> None:
         super().__init__((1, next(_serials)), low, high)
-        self.name, self.late = name, late
+        self.name, self.late, self.steady = name, late, steady or not late
         self.symbols = frozenset([self])
 
     def __repr__(self) -> str:
@@ -158,6 +161,10 @@ def length_of(dim: Dim) -> int:
 
 def is_late(dim: Dim) -> bool:
     return any(symbol.late for symbol in symbols_of(dim))
+
+
+def depends_on_data(dim: Dim) -> bool:
+    return not all(symbol.steady for symbol in symbols_of(dim))
 
 
 def bounds(dim: Dim) -> tuple[int, int]:

@@ -88,13 +88,13 @@ class Builder(GraphBuilder):
             return a
         if isinstance(a, int):
             return a
-        if dims.is_late(a) or dims.is_late(b):
+        if dims.depends_on_data(a) or dims.depends_on_data(b):
             return dims.maximum(a, b) * dims.minimum(dims.minimum(a, b), 1)
         return b if self.assume(dims.equal(a, 1), 0) else a
 
     def _differ_by_broadcast(self, a: Dim, b: Dim) -> bool:
         """False if the code may rely on `a == b`, which is the usual case. A guard then holds it."""
-        if dims.is_late(a) or dims.is_late(b) or dims.equal(a, b) == 0:
+        if dims.depends_on_data(a) or dims.depends_on_data(b) or dims.equal(a, b) == 0:
             return True
         if self.example_of(self.constant(a - b)):
             return True

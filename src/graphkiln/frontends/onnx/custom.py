@@ -26,8 +26,8 @@ def register_operator(
     The function is `f(g, *inputs, **attributes)`, and composes the operator with the builder `g`.
 
     With a `type_rule` it is `f(*arrays, **attributes)`, which NumPy runs. The rule gets objects with
-    a `dtype` and a `shape` in place of the arrays. It returns `(dtype, shape)`, or a list of these for several
-    outputs, with None for a size that depends on the data.
+    a `dtype` and a `shape` in place of the arrays. It returns `(dtype, shape)`, or a list of these for
+    several outputs, with None for a size that depends on the data.
     """
 
     def register(function: F) -> F:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 
@@ -34,7 +34,7 @@ class Declared:
     def is_tensor(self) -> bool:
         return isinstance(self.element, DType) and not self.is_sequence
 
-    def type_with(self, shape: tuple[int, ...] | tuple[object, ...] | None) -> Type:
+    def type_with(self, shape: tuple[Any, ...] | None) -> Type:
         """The IR's type, given the dimensions of a tensor. A sequence's type keeps only the rank."""
         type: TensorType | SequenceType
         if self.is_sequence:
@@ -42,7 +42,7 @@ class Declared:
         elif isinstance(self.element, MapType):
             return self.element
         else:
-            type = TensorType(self.element, shape or ())  # type: ignore[arg-type]
+            type = TensorType(self.element, shape or ())
         return OptionalType(type) if self.is_optional else type
 
     def spec(self, name: str) -> Spec:
@@ -88,7 +88,8 @@ def pin_shapes(inputs: Mapping[str, Declared], shapes: Shapes) -> dict[str, Decl
     """Apply a user's `shapes`. A size given for a named axis also holds where they leave that name open."""
     if not isinstance(shapes, Mapping):
         raise InputError(f"`shapes` must be a dict of input names, not a {type(shapes).__name__}")
-    pinned, by_name = dict(inputs), {}
+    pinned = dict(inputs)
+    by_name: dict[str, Axis] = {}
     for name, shape in shapes.items():
         if name not in inputs or not inputs[name].is_tensor:
             known = ", ".join(repr(name) for name, declared in inputs.items() if declared.is_tensor)

@@ -38,7 +38,7 @@ def load_bytes(contents: memoryview, name: str, form: str = "protobuf") -> onnx.
     model = onnx.ModelProto()
     try:
         if form == "protobuf":
-            model.ParseFromString(contents)  # type: ignore[arg-type]
+            model.ParseFromString(contents)
         else:
             model = onnx.load_model_from_string(str(contents, "utf-8-sig"), form)
     except _DAMAGE as error:

@@ -48,7 +48,7 @@ def _serialised(
         stored = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
         node.attribute.append(
             helper.make_attribute(name, stored, attr_type=int(schema.attributes[name].type))
-        )  # type: ignore[arg-type]
+        )
     version = _version(schema.context_dependent_function_opset_versions, call)
     types = [_type_proto(value).SerializeToString() for value in inputs]
     try:

@@ -9,11 +9,15 @@ from graphkiln.ir.dims import MAX_SIZE
 from graphkiln.ops import Builder
 
 
-def usually(g: Builder, a: Dim, b: Dim) -> bool:
-    """Whether the code may rely on `a <= b`, which all but odd inputs satisfy. A guard then holds it."""
+def usually(g: Builder, a: Dim, b: Dim, *, for_any_data: bool = False) -> bool:
+    """Whether the code may rely on `a <= b`, which all but odd inputs satisfy. A guard then holds it.
+
+    Sizes that depend on data take odd values all the time, so they need `for_any_data`, and no variant
+    relies on them.
+    """
     if dims.known_le(a, b):
         return True
-    if dims.is_late(b - a) or dims.known_le(b + 1, a):
+    if dims.known_le(b + 1, a) or (dims.depends_on_data(b - a) and (g.examples or not for_any_data)):
         return False
     if (gap := g.example_of(g.constant(b - a))) is not None and gap < 0:
         return False
@@ -22,18 +26,20 @@ def usually(g: Builder, a: Dim, b: Dim) -> bool:
 
 
 def settled(g: Builder, size: Dim) -> Dim:
-    """A size, checked not to be negative. One that only running can tell becomes a plain symbol.
+    """A size, checked not to be negative. One that depends on data becomes a plain symbol.
 
     Formulas over such sizes prove nothing, and multiply out to a great length.
     """
     size = g.as_size(size)
-    return _as_symbol(g, size) if dims.is_late(size) and not isinstance(size, Symbol) else size
+    return _as_symbol(g, size) if dims.depends_on_data(size) and not isinstance(size, Symbol) else size
 
 
 def _as_symbol(g: Builder, size: Dim) -> Dim:
     known, key = g.scopes[-1].known, (_as_symbol, size)
     if key not in known:
-        symbol = Symbol("size", 0, min(dims.bounds(size)[1], MAX_SIZE), late=True)
+        symbol = Symbol(
+            "size", 0, min(dims.bounds(size)[1], MAX_SIZE), late=True, steady=not dims.depends_on_data(size)
+        )
         g.require(size, "<=", MAX_SIZE, "a size of {} is too large", size)
         g.emit_all(ReadSizes((symbol,)), g.constant([size], DType.INT64))
         known[key] = (g.constant(symbol),)

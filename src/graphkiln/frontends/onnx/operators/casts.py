@@ -60,7 +60,7 @@ def convert(g: Builder, x: Value, dtype: DType, saturate: int = 1, rounding: Rou
     if dtype is DType.FLOAT8_E8M0:
         return _to_power_of_two(g, x, saturate, rounding)
     if dtype.is_float and dtype.bits == 8 and saturate:
-        largest = float(ml_dtypes.finfo(dtype.numpy).max)
+        largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
         x = g.clip(g.widen(x) if x.dtype.is_float else g.cast(x, DType.FLOAT32), -largest, largest)
     if x.dtype.is_float and dtype.is_integer and dtype.bits < 8:
         low, high = dtype.extremes  # ONNX leaves the result open outside these, and `ml_dtypes` gives 0
@@ -92,7 +92,7 @@ def _format(numbers: Array) -> Array:
             return f"{number:.8g}"
         return "NaN" if math.isnan(number) else str(number).upper()
 
-    return np.frompyfunc(spell, 1, 1)(numbers)
+    return np.asarray(np.frompyfunc(spell, 1, 1)(numbers), object)
 
 
 def _parse(g: Builder, x: Value, dtype: DType) -> Value:

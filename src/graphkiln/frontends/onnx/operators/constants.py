@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.operators.casts import convert
 from graphkiln.frontends.onnx.operators.operands import require_rank
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import axis_values, one_size, scalar, settled, usually
@@ -75,7 +76,7 @@ def _range_length(g: Builder, start: Value, limit: Value, delta: Value) -> Dim:
         length = dims.ceil_div((end - first) * sign, step * sign)
     else:
         span = g.cast(limit - start, DType.FLOAT64)
-        length = one_size(g, g.cast(g.apply("ceil", span / g.cast(delta, DType.FLOAT64)), DType.INT64))
+        length = one_size(g, convert(g, g.apply("ceil", span / g.cast(delta, DType.FLOAT64)), DType.INT64))
     return length if usually(g, 0, length) else settled(g, dims.maximum(length, 0))
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from graphkiln.frontends.onnx.operators.randomness import uniform
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import scalar
 from graphkiln.ir import Array, DType, TensorType, Value
 from graphkiln.ops import Builder
-from graphkiln.ops.opaque import Stateful, interpret
+from graphkiln.ops.opaque import interpret
 
 
 @importer("Dropout")
@@ -24,17 +25,22 @@ def dropout(
     training: Value | None = None,
     *,
     node: NodeInfo,
-    seed: int = 0,
+    seed: int | None = None,
 ) -> list[Value]:
     if training is None or (training.data is not None and not training.data.any()):
         return dropout_1(g, x, node=node)
-    share = 0.5 if ratio is None else g.cast(scalar(g, ratio), DType.FLOAT64)
-    share = g.where(scalar(g, training), g.operand(share, DType.FLOAT64), 0)
-    generator = np.random.RandomState(seed % 2**32)  # the one that ONNX's own tests draw from
-
-    def draw(like: Array) -> Array:
-        return generator.uniform(size=like.shape)
-
-    kept = interpret(g, draw, [x], TensorType(DType.FLOAT64, x.shape), kind=Stateful)[0] >= share
+    draws = uniform(g, x.shape, None) if seed is None else _seeded_draws(g, x, seed)
+    share = g.constant(0.5) if ratio is None else scalar(g, ratio)
+    share = g.where(scalar(g, training), g.cast(share, draws.dtype), 0)
+    kept = draws >= share
     scaled = g.widen(x) * g.cast(kept, x.dtype.wide) * g.cast(1 / (1 - share), x.dtype.wide)
     return [g.cast(scaled, x.dtype), kept]
+
+
+def _seeded_draws(g: Builder, x: Value, seed: int) -> Value:
+    """A seed asks for a mask that can be reproduced, so it selects the generator of ONNX's reference."""
+
+    def draw(like: Array) -> Array:
+        return np.asarray(np.random.RandomState(seed % 2**32).uniform(size=like.shape))
+
+    return interpret(g, draw, [x], TensorType(DType.FLOAT64, x.shape))[0]

@@ -130,7 +130,7 @@ def where(g: Builder, condition: Value, a: Value, b: Value) -> Value:
 
 @importer("NonZero")
 def non_zero(g: Builder, x: Value) -> Value:
-    is_set = ~g.apply("eq", x, "") if x.dtype is DType.STRING else g.cast(x, DType.BOOL)
+    is_set = ~g.apply("eq", x, g.constant("", x.dtype)) if x.dtype is DType.STRING else g.cast(x, DType.BOOL)
     flat = true_positions(g, g.flatten(is_set))
     if not x.rank:
         return g.full((0, *flat.shape), 0, DType.INT64)

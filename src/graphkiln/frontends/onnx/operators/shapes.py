@@ -35,7 +35,7 @@ def _reshape(g: Builder, x: Value, requested: Sequence[Dim], *, copy_zeros: bool
     for axis, (size, old) in enumerate(zip(requested, x.shape, strict=False)) if copy_zeros else ():
         if size == 0:
             sizes[axis] = old
-        elif dims.exact_quotient(old, size) is None and not usually(g, 1, size):  # else a 0 would copy a 0
+        elif not _copies_nothing(g, size, old):
             sizes[axis] = dims.select(dims.equal(size, 0), old, size)
     unsure = [axis for axis, size in enumerate(sizes) if size not in x.shape and not usually(g, 0, size)]
     for axis in unsure:
@@ -50,6 +50,14 @@ def _reshape(g: Builder, x: Value, requested: Sequence[Dim], *, copy_zeros: bool
                 inferred if size == -1 else settled(g, dims.select(dims.less(size, 0), inferred, size))
             )
     return g.reshape(x, sizes)
+
+
+def _copies_nothing(g: Builder, size: Dim, old: Dim) -> bool:
+    """Whether a computed size is never a 0 that stands for another size. Models seldom mean it to be."""
+    is_literal = dims.known_le(size, -1) or dims.exact_quotient(old, size) is not None
+    if is_literal or (dims.depends_on_data(size) and not dims.known_le(0, size)):
+        return is_literal
+    return usually(g, dims.minimum(old, 1), size, for_any_data=True)
 
 
 def _quotient(have: Sequence[Dim], want: Sequence[Dim]) -> Dim:

@@ -32,7 +32,7 @@ def slice_(
     g: Builder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
     along = None if axes is None else g.integers_in(axes)
-    return _slice(g, x, g.sizes_in(starts), g.sizes_in(ends), along, steps and g.sizes_in(steps))
+    return _slice(g, x, g.sizes_in(starts), g.sizes_in(ends), along, g.sizes_in(steps) if steps else None)
 
 
 def _slice(
@@ -61,7 +61,7 @@ def _slice_axis(g: Builder, x: Value, axis: int, start: Dim, end: Dim, step: Dim
     if step == -1 and start == -1 and isinstance(end, int) and end <= -MAX_SIZE:
         return g.narrow(x, axis, length - 1, length, -1)
     x = g.slice(x, axis, start, end, step)
-    if any(map(dims.is_late, (start, end, step))):
+    if any(map(dims.depends_on_data, (start, end, step))):
         x = g.narrow(x, axis, 0, settled(g, x.shape[axis]))
     return x
 
@@ -180,7 +180,7 @@ def pad(
     mode: PadMode = "constant",
 ) -> Value:
     fill = zero(g, x.dtype) if value is None or value.tensor.size == 0 else scalar(g, value)
-    return _pad(g, x, g.sizes_in(pads), axes and g.integers_in(axes), mode, fill)
+    return _pad(g, x, g.sizes_in(pads), g.integers_in(axes) if axes else None, mode, fill)
 
 
 def _pad(
@@ -201,7 +201,7 @@ def _pad(
 def _pad_with(g: Builder, x: Value, before: Sequence[Dim], after: Sequence[Dim], fill: Operand) -> Value:
     x = g.pad(x, before, after, fill)
     for axis, amounts in enumerate(zip(before, after, strict=True)):
-        if any(map(dims.is_late, amounts)):
+        if any(map(dims.depends_on_data, amounts)):
             x = g.narrow(x, axis, 0, settled(g, x.shape[axis]))
     return x
 
