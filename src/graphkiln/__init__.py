@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING, Any
 from graphkiln.errors import GraphkilnError, InputError, ModelError
 
 if TYPE_CHECKING:
+    from graphkiln import vespa
     from graphkiln.api import compile
     from graphkiln.frontends.onnx.custom import register_operator
     from graphkiln.runtime.program import Program
 
-__all__ = ["GraphkilnError", "InputError", "ModelError", "Program", "compile", "register_operator"]
+__all__ = ["GraphkilnError", "InputError", "ModelError", "Program", "compile", "register_operator", "vespa"]
 
 _HOMES = {"compile": "api", "Program": "runtime.program", "register_operator": "frontends.onnx.custom"}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "vespa":
+        return importlib.import_module("graphkiln.vespa")
     if name not in _HOMES:
         raise AttributeError(f"module 'graphkiln' has no attribute {name!r}")
     return getattr(importlib.import_module(f"graphkiln.{_HOMES[name]}"), name)

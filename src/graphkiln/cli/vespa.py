@@ -1,0 +1,127 @@
+"""`graphkiln vespa`: export a model as ranking expressions, and evaluate ranking expressions."""
+
+from __future__ import annotations
+
+import json
+import re
+import timeit
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from graphkiln.errors import InputError
+
+app = typer.Typer(
+    help="Turn ONNX models into Vespa ranking expressions, and run rank profiles.", no_args_is_help=True
+)
+
+Several = list[str] | None
+Types = Annotated[
+    Several,
+    typer.Option("--type", metavar="FEATURE=TYPE", help="The type of a feature that no file declares."),
+]
+
+
+@app.command()
+def export(
+    model: Annotated[Path, typer.Argument(help="An ONNX file.")],
+    folder: Annotated[Path, typer.Argument(help="The application package, new or existing.")],
+    shapes: Annotated[
+        Several, typer.Option("--shape", metavar="INPUT=1,16", help="Pin an input's axes.")
+    ] = None,
+    bind: Annotated[
+        Several,
+        typer.Option(
+            metavar="INPUT=EXPRESSION",
+            help="Read an input from an attribute, an expression, or scalar features in square brackets.",
+        ),
+    ] = None,
+    types: Types = None,
+    outputs: Annotated[Several, typer.Option("--output", help="Export only these outputs.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The profile's name; by default, the model file's.")
+    ] = None,
+    schema: Annotated[str | None, typer.Option(help="The schema that gets the profile.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")] = False,
+    check: Annotated[bool, typer.Option(help="Load the export, and compare it with the model.")] = True,
+) -> None:
+    """Write an ONNX model as a rank profile and its constant files."""
+    from graphkiln import vespa
+
+    with warnings.catch_warnings(action="ignore"):
+        result = vespa.export(
+            model,
+            folder,
+            {key: _shape(text) for key, text in _pairs(shapes, "--shape").items()},
+            bind=_pairs(bind, "--bind"),
+            inputs=_pairs(types, "--type"),
+            outputs=outputs or None,
+            name=name,
+            schema=schema,
+            overwrite=overwrite,
+            check=check,
+        )
+    typer.echo(f"Wrote {result.profile} and {len(result.files) - 1} other file(s)")
+    for key, source in result.inputs.items():
+        typer.echo(f"  input {key}: {source}")
+    for key, function in result.outputs.items():
+        typer.echo(f"  output {key}: function {function}")
+    for warning in result.warnings:
+        typer.echo(f"warning: {warning}", err=True)
+
+
+@app.command("eval")
+def evaluate(
+    source: Annotated[str, typer.Argument(help="A .profile or .sd file, or an expression.")],
+    inputs: Annotated[
+        Several,
+        typer.Option(
+            "--input",
+            metavar="FEATURE=VALUE",
+            help="A number, a literal tensor, Vespa's JSON, or a .json or .npy file.",
+        ),
+    ] = None,
+    features: Annotated[
+        Path | None, typer.Option(help="A JSON object with a value for each feature.")
+    ] = None,
+    types: Types = None,
+    outputs: Annotated[
+        Several,
+        typer.Option("--output", help="A phase, a function or an expression; by default, the phases."),
+    ] = None,
+    profile: Annotated[str | None, typer.Option(help="Which of a schema's rank profiles.")] = None,
+    batch: Annotated[
+        Several, typer.Option(metavar="FEATURE", help="A feature that has a value for each document.")
+    ] = None,
+    time: Annotated[bool, typer.Option("--time", help="Also report how long a run takes.")] = False,
+    target: Annotated[str, typer.Option(help="cpu, or ref for the NumPy interpreter.")] = "cpu",
+    threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None,
+) -> None:
+    """Compute a rank profile or an expression, and print the results as Vespa's JSON."""
+    from graphkiln.options import Options
+    from graphkiln.vespa._evaluate import Evaluation, read_features, read_value
+
+    given = read_features(features) if features else {}
+    given |= {feature: read_value(text) for feature, text in _pairs(inputs, "--input").items()}
+    options = Options(target, threads)
+    evaluation = Evaluation(
+        source, given, _pairs(types, "--type"), outputs or None, profile, batch or (), options
+    )
+    typer.echo(json.dumps(evaluation.results()))
+    if time:
+        runs, seconds = timeit.Timer(lambda: evaluation.program.run(evaluation.inputs)).autorange()
+        typer.echo(f"{seconds / runs * 1e6:,.1f} microseconds a run, over {runs} runs", err=True)
+
+
+def _pairs(texts: Several, option: str) -> dict[str, str]:
+    if malformed := [text for text in texts or () if "=" not in text]:
+        raise InputError(f"{option} takes NAME=VALUE, not {malformed[0]!r}")
+    return {name.strip(): value.strip() for name, value in (text.split("=", 1) for text in texts or ())}
+
+
+def _shape(text: str) -> list[int]:
+    if not re.fullmatch(r"[\[(]?[0-9x, ]*[\])]?", text):
+        raise InputError(f"a shape is sizes with commas between them, such as 1,16, not {text!r}")
+    return [int(size) for size in re.findall(r"[0-9]{1,18}", text)]

@@ -1,0 +1,1 @@
+"""Reads Vespa's ranking expressions and rank profiles, and lowers them to the IR."""

@@ -1,0 +1,237 @@
+"""Vespa's tensor functions. A function's annotations say how each argument is read.
+
+`Tensor` is an expression, `str` is a name, and `Names` is a name or several in brackets.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.vespa import cellwise, reductions
+from graphkiln.frontends.vespa.cellwise import apply
+from graphkiln.frontends.vespa.tensors import (
+    Sizes,
+    Tensor,
+    common_sizes,
+    from_sorted,
+    hidden_sizes,
+    hide,
+    index_along,
+    reveal,
+    scalar,
+    spread,
+    stored,
+    to_sorted,
+)
+from graphkiln.frontends.vespa.types import SCALAR, Type, cell_named, joined
+from graphkiln.ir import Array, DType, TensorType
+from graphkiln.ops import Builder
+from graphkiln.ops.opaque import Stateful, interpret
+
+MAX_LITERAL_CELLS = 2**26
+
+Names: TypeAlias = Sequence[str]
+Function = TypeVar("Function", bound=Callable[..., Tensor])
+
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {}
+
+
+def builtin(name: str = "") -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        FUNCTIONS[name or function.__name__] = function
+        return function
+
+    return register
+
+
+def require_scalar(x: Tensor, what: str) -> Tensor:
+    if x.type != SCALAR:
+        raise ModelError(f"{what} must be a scalar, not {x.type}")
+    return x
+
+
+@builtin()
+def reduce(g: Builder, x: Tensor, aggregator: str, *dimensions: str) -> Tensor:
+    return reductions.reduce(g, x, aggregator, dimensions)
+
+
+def _aggregate(aggregator: str) -> Callable[..., Tensor]:
+    def function(g: Builder, x: Tensor, *dimensions: str) -> Tensor:
+        return reduce(g, x, aggregator, *dimensions)
+
+    return function
+
+
+def _mark(aggregator: str) -> Callable[..., Tensor]:
+    def function(g: Builder, x: Tensor, *dimensions: str) -> Tensor:
+        return apply(g, "==", x, reduce(g, x, aggregator, *dimensions))
+
+    return function
+
+
+FUNCTIONS.update({name: _aggregate(name) for name in reductions.AGGREGATORS if name not in cellwise.BINARY})
+FUNCTIONS.update(argmax=_mark("max"), argmin=_mark("min"))
+
+
+@builtin("if")
+def choose(g: Builder, condition: Tensor, a: Tensor, b: Tensor, hint: Tensor | None = None) -> Tensor:
+    if hint and (hint.axes or hint.value.data is None or not 0 <= float(hint.value.data) <= 1):
+        raise ModelError("the fourth argument of 'if' is a probability: a number from 0 to 1")
+    return cellwise.choose(g, reduce(g, condition, "sum"), a, b)
+
+
+@builtin()
+def switch(g: Builder, subject: Tensor, *branches: Tensor) -> Tensor:
+    *cases, result = branches
+    for case, then in reversed(list(zip(cases[::2], cases[1::2], strict=True))):
+        result = choose(g, apply(g, "==", subject, case), then, result)
+    return result
+
+
+@builtin()
+def rename(g: Builder, x: Tensor, old: Names, new: Names) -> Tensor:
+    if len(old) != len(new):
+        raise ModelError(f"cannot rename {len(old)} dimension(s) to {len(new)}")
+    x.type.require(old)
+    names = dict(zip(old, new, strict=True))
+    type = Type.of(x.type.cell, ((names.get(name, name), size) for name, size in x.type.dimensions))
+    factors = tuple(factor.relabelled(names, factor.type) for factor in x.factors)
+    return Tensor(x.value, x.relabelled(names, type).axes, type, factors)
+
+
+@builtin()
+def concat(g: Builder, a: Tensor, b: Tensor, dimension: str) -> Tensor:
+    lengths = [x.type.sizes.get(dimension, 1) for x in (a, b)]
+    others = joined(*(x.type.without([dimension] if dimension in x.type.names else []) for x in (a, b)))
+    cells = {x.type.cell for x in (a, b) if x.type.dimensions} or {"double"}
+    cell = cells.pop() if len(cells) == 1 else "double" if "double" in cells else "float"
+    type = Type.of(cell, [*others.dimensions, (dimension, sum(lengths))])
+    sizes = common_sizes([a, b]) | {dimension: sum(lengths)}
+    parts = [
+        spread(g, Tensor(g.cast(stored(g, x.value, cell), type.dtype), x.axes), sizes | {dimension: length})
+        for x, length in zip((a, b), lengths, strict=True)
+    ]
+    return Tensor(g.concat(parts, list(sizes).index(dimension)), tuple(sizes), type)
+
+
+@builtin()
+def cell_cast(g: Builder, x: Tensor, cell: str) -> Tensor:
+    if cell_named(cell) != "double" and x.type == SCALAR:
+        raise ModelError(f"a scalar is always a double, and cannot be cast to {cell}")
+    if cell == x.type.cell:
+        return x
+    return Tensor(stored(g, x.value, cell), x.axes, Type.of(cell, x.type.dimensions))
+
+
+@builtin()
+def expand(g: Builder, x: Tensor, dimension: str) -> Tensor:
+    return apply(g, "*", x, Tensor(scalar(g, 1).value, (), Type.of("int8", [(dimension, 1)])))
+
+
+@builtin()
+def matmul(g: Builder, a: Tensor, b: Tensor, dimension: str) -> Tensor:
+    return reduce(g, apply(g, "*", a, b), "sum", dimension)
+
+
+@builtin()
+def xw_plus_b(g: Builder, x: Tensor, w: Tensor, b: Tensor, dimension: str) -> Tensor:
+    return apply(g, "+", matmul(g, x, w, dimension), b)
+
+
+@builtin()
+def l1_normalize(g: Builder, x: Tensor, dimension: str) -> Tensor:
+    return apply(g, "/", x, reduce(g, x, "sum", dimension))
+
+
+@builtin()
+def l2_normalize(g: Builder, x: Tensor, dimension: str) -> Tensor:
+    return apply(g, "/", x, apply(g, "sqrt", matmul(g, x, x, dimension)))
+
+
+@builtin()
+def softmax(g: Builder, x: Tensor, dimension: str) -> Tensor:
+    return l1_normalize(g, apply(g, "exp", x), dimension)
+
+
+@builtin()
+def euclidean_distance(g: Builder, a: Tensor, b: Tensor, dimension: str) -> Tensor:
+    for x in a, b:
+        x.type.require([dimension])
+    gap = apply(g, "-", a, b)
+    return apply(g, "sqrt", matmul(g, gap, gap, dimension))
+
+
+@builtin()
+def cosine_similarity(g: Builder, a: Tensor, b: Tensor, dimension: str) -> Tensor:
+    squares = apply(g, "*", matmul(g, a, a, dimension), matmul(g, b, b, dimension))
+    return apply(g, "/", matmul(g, a, b, dimension), apply(g, "sqrt", squares))
+
+
+@builtin()
+def unpack_bits(g: Builder, x: Tensor, cell: str = "float", order: str = "big") -> Tensor:
+    if x.type.cell != "int8":
+        raise ModelError(f"unpack_bits needs int8 cells, not {x.type}")
+    if order not in ("big", "little"):
+        raise ModelError(f"the order of bits is big or little, not {order!r}")
+    *others, (last, size) = x.type.dimensions
+    outer = hidden_sizes(x)
+    shifts = np.arange(8)[:: -1 if order == "big" else 1]
+    bits = g.apply("shr", g.cast(to_sorted(g, x, outer), DType.UINT8)[..., None], shifts) & 1
+    return from_sorted(g, bits, Type.of(cell_named(cell), [*others, (last, 8 * size)]), outer)
+
+
+@builtin()
+def cell_order(g: Builder, x: Tensor, order: str) -> Tensor:
+    if order not in ("max", "min"):
+        raise ModelError(f"cells are ordered by max or min, not {order!r}")
+    type, outer = joined(x.type), hidden_sizes(x)
+    cells = g.reshape(g.cast(to_sorted(g, x, outer), type.dtype), [*outer.values(), math.prod(type.shape)])
+    places = reductions.ranks(g, -cells if order == "max" else cells)
+    return from_sorted(g, stored(g, places, type.cell), type, outer)
+
+
+def pattern(g: Builder, name: str, type: Type, documents: Sizes) -> Tensor:
+    """`range`, `diag` or `random`."""
+    if name == "random":
+        shape = (*documents.values(), *type.shape)
+        (noise,) = interpret(g, _noise, [g.constant(shape)], TensorType(DType.FLOAT64, shape), kind=Stateful)
+        return from_sorted(g, stored(g, noise, type.cell), type, documents)
+    axes = hide(type)
+    first, *others = (index_along(g, axes[name], size) for name, size in type.dimensions)
+    cells = first if name == "range" else scalar(g, 1)
+    for index in others:
+        cells = (
+            apply(g, "+", cells, index)
+            if name == "range"
+            else apply(g, "&&", cells, apply(g, "==", first, index))
+        )
+    return reveal(g, cells, axes, type)
+
+
+def _noise(shape: Array) -> Array:
+    return np.random.default_rng().random(tuple(shape))
+
+
+def from_cells(
+    g: Builder, type: Type, numbers: Mapping[int, float], computed: Mapping[int, Tensor]
+) -> Tensor:
+    """A literal tensor, from some of its cells by position. The rest are 0."""
+    if (count := math.prod(type.shape)) > MAX_LITERAL_CELLS:
+        raise ModelError(f"{type} is past the limit of {MAX_LITERAL_CELLS} cells for a literal")
+    known = np.zeros(count)
+    known[list(numbers)] = list(numbers.values())
+    outer = hidden_sizes(*computed.values())
+    parts, start = [], 0
+    for position in [*sorted(computed), count]:
+        if start < position:
+            parts.append(g.broadcast(g.constant(known[start:position]), [*outer.values(), position - start]))
+        if position < count:
+            cell = require_scalar(computed[position], "a cell")
+            parts.append(g.cast(spread(g, cell, outer), DType.FLOAT64)[..., None])
+        start = position + 1
+    return from_sorted(g, stored(g, g.concat(parts, -1), type.cell), type, outer)

@@ -1,0 +1,235 @@
+"""Type-checks expressions and builds their graph, in one walk."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.vespa import cellwise, functions, models, ranking, syntax  # noqa: F401
+from graphkiln.frontends.vespa.calls import Expansion, argument_kinds, require_count
+from graphkiln.frontends.vespa.features import Features
+from graphkiln.frontends.vespa.functions import FUNCTIONS, require_scalar
+from graphkiln.frontends.vespa.parser import literal_index, parse
+from graphkiln.frontends.vespa.printer import feature_name
+from graphkiln.frontends.vespa.profile import Function, OnnxModel
+from graphkiln.frontends.vespa.scopes import Argument, Scope
+from graphkiln.frontends.vespa.slicing import peek
+from graphkiln.frontends.vespa.steps import Steps, each
+from graphkiln.frontends.vespa.syntax import (
+    Call,
+    Expression,
+    Lambda,
+    Literal,
+    Operation,
+    bare_name,
+    ungrouped,
+)
+from graphkiln.frontends.vespa.tensors import Tensor, hide, index_along, reveal, scalar
+from graphkiln.frontends.vespa.types import CELLS, SCALAR, joined
+from graphkiln.ir import Value
+
+_LAMBDA_ARITY = {"map": 1, "map_subspaces": 1, "join": 2, "merge": 2}
+_PHASE_FEATURES = {"firstPhase": "first-phase", "secondPhase": "second-phase"}
+_MODEL_FEATURES = ("onnx", "onnxModel")
+
+RESERVED = frozenset({
+    *FUNCTIONS, *cellwise.UNARY, *cellwise.BINARY, *_LAMBDA_ARITY, *_PHASE_FEATURES, *_MODEL_FEATURES,
+    "attribute", "case", "constant", "default", "diag", "f", "false", "filter_subspaces", "in", "query",
+    "random", "range", "rankingExpression", "tensor", "top", "true", *CELLS,
+})  # fmt: skip
+
+
+class Lowering:
+    def __init__(self, features: Features, reader: models.ModelReader) -> None:
+        self.g, self.features, self.profile, self.reader = features.g, features, features.profile, reader
+        self._expansion = Expansion(self.profile.functions)
+        self._results: dict[Function, Tensor | None] = {}
+        self._models: dict[OnnxModel, tuple[list[Tensor], dict[str, Value]] | None] = {}
+
+    def phase(self, name: str) -> Steps[Tensor]:
+        phase = self.profile.phases[name]
+        with phase.text.blamed():
+            return require_scalar((yield self._once(phase, name)), name)
+
+    def lower(self, node: Expression, scope: Scope) -> Steps[Tensor]:
+        g = self.g
+        with node.at.blamed():
+            match node:
+                case Literal():
+                    return scalar(g, node.value)
+                case Operation(operator="in", operands=[value, *items]):
+                    numbers = [item.value for item in items if isinstance(item, Literal)]
+                    return cellwise.is_in(g, (yield self.lower(value, scope)), numbers)
+                case Operation():
+                    return cellwise.apply(g, node.operator, *(yield self._all(node.operands, scope)))
+                case syntax.Group(items=[inner]):
+                    return (yield self.lower(inner, scope))
+                case Call():
+                    return (yield self._call(node, scope))
+                case syntax.Slice():
+                    return (yield self._slice(node, scope))
+                case syntax.Generate():
+                    axes = hide(node.type)
+                    indices = {name: index_along(g, axes[name], size) for name, size in node.type.dimensions}
+                    cells = yield self.lower(node.body, scope.extended(indices))
+                    return reveal(g, require_scalar(cells, "a generated cell"), axes, node.type)
+                case syntax.Pattern():
+                    return functions.pattern(g, node.name, node.type, self.features.documents)
+                case syntax.Cells():
+                    known = {at: cell.value for at, cell in node.cells.items() if isinstance(cell, Literal)}
+                    others = {at: cell for at, cell in node.cells.items() if at not in known}
+                    computed = yield self._all(list(others.values()), scope)
+                    return functions.from_cells(g, node.type, known, dict(zip(others, computed, strict=True)))
+            raise ModelError(f"{'a lambda' if isinstance(node, Lambda) else 'a list'} is not a value")
+
+    def _all(self, nodes: Sequence[Expression], scope: Scope) -> Steps[list[Tensor]]:
+        return each(self.lower(node, scope) for node in nodes)
+
+    def _call(self, node: Call, scope: Scope) -> Steps[Tensor]:
+        name, arguments = node.name, node.arguments
+        if bare_name(node) and (bound := scope.names.get(name)):
+            if isinstance(bound, Tensor):
+                return bound
+            bound.tensor = bound.tensor or (yield self.lower(bound.expression, bound.scope))
+            assert bound.tensor
+            return bound.tensor
+        if arguments and not node.output:
+            if name in _LAMBDA_ARITY:
+                return (yield self._with_lambda(node, scope))
+            if name in cellwise.UNARY or name in cellwise.BINARY:
+                return (yield self._cellwise(node, scope))
+            if name in FUNCTIONS:
+                return (yield self._builtin(node, scope))
+        if scope.is_closed:
+            raise ModelError(f"a lambda sees only its own parameters, and {feature_name(node)} is not one")
+        return (yield self._reference(node, scope))
+
+    def _cellwise(self, node: Call, scope: Scope) -> Steps[Tensor]:
+        arity = 1 if node.name in cellwise.UNARY else 2
+        require_count(node.name, len(node.arguments), arity, arity)
+        first = yield self.lower(node.arguments[0], scope)
+        if node.name in ("max", "min") and bare_name(scope.passed(node.arguments[1])) in first.type.names:
+            return functions.reduce(self.g, first, node.name, scope.name(node.arguments[1]))
+        return cellwise.apply(self.g, node.name, first, *(yield self._all(node.arguments[1:], scope)))
+
+    def _builtin(self, node: Call, scope: Scope) -> Steps[Tensor]:
+        arguments: list[object] = []
+        for kind, argument in zip(
+            argument_kinds(node.name, len(node.arguments)), node.arguments, strict=True
+        ):
+            if kind.startswith("Tensor"):
+                arguments.append((yield self.lower(argument, scope)))
+            else:
+                arguments.append(scope.name(argument) if kind == "str" else scope.several_names(argument))
+        return FUNCTIONS[node.name](self.g, *arguments)
+
+    def _with_lambda(self, node: Call, scope: Scope) -> Steps[Tensor]:
+        arity = _LAMBDA_ARITY[node.name]
+        require_count(node.name, len(node.arguments), arity + 1, arity + 1)
+        *operands, function = node.arguments
+        if not isinstance(function, Lambda) or len(function.parameters) != arity:
+            raise function.at.error(f"{node.name} needs a lambda of the form f({'x,y'[: 2 * arity - 1]})(..)")
+        tensors = dict(zip(function.parameters, (yield self._all(operands, scope)), strict=True))
+        types = [tensor.type for tensor in tensors.values()]
+        if node.name == "map_subspaces":
+            return (yield self.lower(function.body, Scope(tensors, is_closed=True)))
+        if node.name == "merge" and types[0].dimensions != types[1].dimensions:
+            raise ModelError(f"merge needs the same dimensions, not {types[0]} and {types[1]}")
+        if plain := _single_operation(function):
+            name, parts = plain
+            return cellwise.apply(self.g, name, *(yield self._all(parts, Scope(tensors, is_closed=True))))
+        type = joined(*types)
+        axes = hide(type)
+        cells = {name: tensor.relabelled(axes, SCALAR) for name, tensor in tensors.items()}
+        result = yield self.lower(function.body, Scope(cells, is_closed=True))
+        return reveal(self.g, require_scalar(result, "a lambda's result"), axes, type)
+
+    def _slice(self, node: syntax.Slice, scope: Scope) -> Steps[Tensor]:
+        x = yield self.lower(node.tensor, scope)
+        names = [name for name, _ in node.address]
+        if names == [""]:
+            if len(names := x.type.names) != 1:
+                raise ModelError(f"an index with no dimension's name needs one dimension, not {x.type}")
+            is_short = True
+        else:
+            x.type.require(names)
+            is_short = False
+        address = {}
+        for name, (_, index) in zip(names, node.address, strict=True):
+            is_label = bare_name(index) or (isinstance(index, Literal) and index.text.isdecimal())
+            if isinstance(index, syntax.Group) or (is_short and not is_label):
+                address[name] = require_scalar((yield self.lower(index, scope)), "an index")
+            else:
+                address[name] = scalar(self.g, literal_index(index, name, x.type))
+        return peek(self.g, x, address)
+
+    def _reference(self, node: Call, scope: Scope) -> Steps[Tensor]:
+        """One of the profile's functions, phases or models, or else a feature."""
+        profile, name, arguments = self.profile, node.name, node.arguments
+        if (
+            name == "rankingExpression"
+            and len(arguments) == 1
+            and bare_name(arguments[0]) in profile.functions
+        ):
+            name, arguments = scope.name(arguments[0]), ()
+        function = None if node.output else profile.functions.get(name)
+        if function and (function.parameters or not arguments):  # else a feature such as bm25(title) is meant
+            require_count(name, len(arguments), len(function.parameters), len(function.parameters))
+            if not arguments:
+                return (yield self._once(function, f"function {name}"))
+            if not scope.is_call:
+                yield self._expansion.admit(name)
+            bound = {
+                key: Argument(each, scope) for key, each in zip(function.parameters, arguments, strict=True)
+            }
+            return (yield self.lower(function.body, Scope(bound, is_call=True)))
+        feature = feature_name(scope.feature(node))
+        if feature not in self.features.given:
+            if _PHASE_FEATURES.get(feature) in profile.phases:
+                return (yield self.phase(_PHASE_FEATURES[feature]))
+            if name in _MODEL_FEATURES and arguments and profile.root:
+                return (yield self._model_output(scope.feature(node)))
+            if f"constant({feature})" in profile.features:
+                feature = f"constant({feature})"
+        return self.features.read(feature)
+
+    def _once(self, function: Function, what: str) -> Steps[Tensor]:
+        if function not in self._results:
+            self._results[function] = None
+            self._results[function] = yield self.lower(function.body, Scope())
+        if (result := self._results[function]) is None:
+            raise ModelError(f"{what} calls itself")
+        return result
+
+    def _model_output(self, node: Call) -> Steps[Tensor]:
+        name, *rest = (feature_name(argument).strip("\"'") for argument in node.arguments)
+        if isinstance(node.arguments[0], Literal):
+            self.profile.models.setdefault(name, OnnxModel(name))
+        if (model := self.profile.models.get(name)) is None or not model.file:
+            raise ModelError(f"there is no onnx-model {name} with a file")
+        if model not in self._models:
+            self._models[model] = None
+            path, inputs = self.profile.path(model.file), {}
+            for key in self.reader.input_names(path):
+                source = model.inputs.get(key) or model.inputs.get(models.identifier(key))
+                reference = parse(source) if source else Call(node.at, models.identifier(key))
+                inputs[key] = yield self.lower(reference, Scope())
+            self._models[model] = list(inputs.values()), models.run_model(self.g, self.reader, path, inputs)
+        if (done := self._models[model]) is None:
+            raise ModelError(f"onnx-model {name} reads its own output")
+        outputs = {model.outputs.get(key, models.identifier(key)): value for key, value in done[1].items()}
+        wanted = node.output[1:] or (models.identifier(rest[-1]) if rest else next(iter(outputs)))
+        if wanted not in outputs:
+            raise ModelError(f"onnx-model {name} has no output {wanted}; it has {', '.join(outputs)}")
+        return models.as_tensor(self.g, outputs[wanted], done[0])
+
+
+def _single_operation(function: Lambda) -> tuple[str, Sequence[Expression]] | None:
+    """One operation on all the parameters, which Vespa too computes in the cells' own type."""
+    match ungrouped(function.body):
+        case Operation(operator=name, operands=parts) | Call(name=name, arguments=parts, output=""):
+            table = {1: cellwise.UNARY, 2: cellwise.BINARY}.get(len(parts), {})
+            read = {bare_name(part) for part in parts if not isinstance(part, Literal)}
+            if name in table and read == set(function.parameters):
+                return name, parts
+    return None

@@ -1,0 +1,175 @@
+"""Turns the text of a ranking expression into a syntax tree."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken, v_args
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.vespa import syntax
+from graphkiln.frontends.vespa.source import Span
+from graphkiln.frontends.vespa.syntax import Call, Expression, Literal, Operation, bare_name
+from graphkiln.frontends.vespa.types import Type, written_dimensions
+
+_TRUTHS = {"true": 1.0, "false": 0.0}
+
+_parsing: ContextVar[Span] = ContextVar("parsing")  # lark shares one transformer between all parses
+
+Address = tuple[tuple[str, Expression], ...]
+
+
+class _Written(NamedTuple):
+    """A tensor type, with its dimensions' names in the order that they were written."""
+
+    at: Span
+    type: Type
+    order: list[str]
+
+
+def parse(span: Span) -> Expression:
+    text = span.whole[span.start : span.end].rstrip()
+    outer = _parsing.set(span)
+    try:
+        tree: Any = _parser().parse(text)
+    except UnexpectedToken as error:
+        if error.token.type == "$END":
+            raise span.part(span.start + len(text), span.end).error("the expression ends too soon") from None
+        raise _at(error.token).error(f"unexpected {error.token[:40]!r}") from None
+    except UnexpectedCharacters as error:
+        at = span.part(span.start + (error.pos_in_stream or 0), span.end)
+        raise at.error(f"unexpected {error.char!r}") from None
+    finally:
+        _parsing.reset(outer)
+    return tree
+
+
+def literal_index(node: Expression, name: str, type: Type) -> int:
+    """A dense dimension's label, which is an integer inside it."""
+    if not (isinstance(node, Literal) and node.text.strip("\"'").isdecimal()):
+        raise node.at.error(f"dimension {name!r} takes an integer, or an expression in round brackets")
+    if (index := float(node.text.strip("\"'"))) >= type.sizes[name]:
+        raise node.at.error(f"index {node.text} is outside dimension {name!r} of {type}")
+    return int(index)
+
+
+@cache
+def _parser() -> Lark:
+    return Lark.open("grammar.lark", __file__, parser="lalr", transformer=_Tree())
+
+
+def _at(token: Token) -> Span:
+    span = _parsing.get()
+    start = span.start + (token.start_pos or 0)
+    return span.part(start, start + len(token))
+
+
+def _written(token: Token, text: str) -> _Written:
+    with _at(token).blamed():
+        cell, dimensions = written_dimensions(text)
+        if not dimensions:
+            raise ModelError("a tensor needs a dimension; write a scalar as a number")
+        return _Written(_at(token), Type.of(cell, dimensions), [name for name, _ in dimensions])
+
+
+@v_args(inline=True)
+class _Tree(Transformer[Token, Any]):
+    """A method for each rule of the grammar."""
+
+    def number(self, token: Token) -> Expression:
+        return Literal(_at(token), str(token), float(token))
+
+    def string(self, token: Token) -> Expression:
+        return Literal(_at(token), str(token), syntax.string_value(re.sub(r"\\(.)", r"\1", token[1:-1])))
+
+    def name(self, token: Token, output: Token | None) -> Expression:
+        if token in _TRUTHS and not output:
+            return Literal(_at(token), str(token), _TRUTHS[token])
+        return self.call(token, None, output)
+
+    def query(self, token: Token) -> Expression:
+        return Call(_at(token), "query", (self.name(token, None),))
+
+    def call(self, name: Token, arguments: Sequence[Expression] | None, output: Token | None) -> Expression:
+        return Call(_at(name), str(name), tuple(arguments or ()), "".join((output or "").split()))
+
+    def function(self, name: Token, parameters: Sequence[Expression] | None, body: Expression) -> Expression:
+        names = tuple(filter(None, map(bare_name, parameters or ())))
+        if name != "f" or len(set(names)) < len(parameters or ()):
+            raise _at(name).error("a lambda is written f(x,y)(..), with distinct names for its parameters")
+        return syntax.Lambda(_at(name), names, body)
+
+    def infix(self, left: Expression, operator: Token, right: Expression) -> Expression:
+        return Operation(_at(operator), str(operator), (left, right))
+
+    def prefix(self, operator: Token, operand: Expression) -> Expression:
+        if operator == "-" and isinstance(operand, Literal) and operand.text[0].isdigit():
+            return Literal(_at(operator), f"-{operand.text}", -operand.value)
+        return Operation(_at(operator), str(operator), (operand,))
+
+    def membership(self, value: Expression, operator: Token, items: Sequence[Expression]) -> Expression:
+        for item in items:
+            if not isinstance(item, Literal):
+                raise item.at.error("the list after 'in' holds only numbers and strings")
+        return Operation(_at(operator), "in", (value, *items))
+
+    def group(self, bracket: Token, items: Sequence[Expression]) -> Expression:
+        return syntax.Group(_at(bracket), tuple(items))
+
+    def switch(self, keyword: Token, subject: Expression, *rest: Any) -> Expression:
+        *cases, default = rest
+        return Call(_at(keyword), "switch", (subject, *(part for case in cases for part in case), default))
+
+    def index(self, tensor: Expression, index: Expression) -> Expression:
+        return syntax.Slice(index.at, tensor, (("", index),))
+
+    def slice(self, tensor: Expression, address: Address) -> Expression:
+        return syntax.Slice(address[0][1].at, tensor, address)
+
+    def type(self, token: Token) -> _Written:
+        return _written(token, token)
+
+    def pattern(self, token: Token) -> Expression:
+        name = re.split(r"\W", token)[0]
+        return syntax.Pattern(_at(token), name, _written(token, "tensor" + token.removeprefix(name)).type)
+
+    def generate(self, written: _Written, body: Expression) -> Expression:
+        return syntax.Generate(written.at, written.type, body)
+
+    def listed(self, written: _Written, nested: tuple[Any, ...]) -> Expression:
+        at, type, order = written
+        cells: list[Expression] = []
+        pending: list[Any] = [nested]
+        while pending:
+            if isinstance(item := pending.pop(), tuple):
+                pending.extend(reversed(item))
+            else:
+                cells.append(item)
+        if len(cells) != math.prod(type.shape):
+            raise at.error(f"{type} has {math.prod(type.shape)} cells, but the list has {len(cells)}")
+        positions = np.arange(len(cells)).reshape(type.shape).transpose(list(map(type.names.index, order)))
+        return syntax.Cells(at, type, dict(zip(positions.ravel().tolist(), cells, strict=True)))
+
+    def addressed(self, written: _Written, *entries: tuple[Address, Expression] | None) -> Expression:
+        at, type, _ = written
+        cells = {}
+        for address, value in filter(None, entries):
+            if sorted(name for name, _ in address) != list(type.names):
+                raise address[0][1].at.error(f"a cell's address names each dimension of {type} once")
+            indices = [literal_index(dict(address)[name], name, type) for name in type.names]
+            cells[int(np.ravel_multi_index(indices, type.shape))] = value
+        return syntax.Cells(at, type, cells)
+
+    def label(self, name: Token, index: Expression) -> tuple[str, Expression]:
+        return str(name), index
+
+    def items(self, *parts: Any) -> tuple[Any, ...]:
+        return parts
+
+    address = case = cell = row = items

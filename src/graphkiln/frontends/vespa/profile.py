@@ -1,0 +1,102 @@
+"""What a rank profile defines. The parts stay as text until an output needs them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.vespa.parser import parse
+from graphkiln.frontends.vespa.printer import feature_name
+from graphkiln.frontends.vespa.source import Span, path_inside
+from graphkiln.frontends.vespa.syntax import Call, Expression
+
+PHASES = ("first-phase", "second-phase", "global-phase")
+SCHEMA_FOLDERS = ("schemas", "searchdefinitions")
+
+
+@dataclass(frozen=True, eq=False)
+class Feature:
+    """An input, an attribute or a constant."""
+
+    name: str
+    type: str = "double"
+    value: Span | None = None  # a literal, or "file: ..."
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A function or a phase."""
+
+    text: Span
+    parameters: tuple[str, ...] = ()
+
+    @cached_property
+    def body(self) -> Expression:
+        if (name := file_named(self.text)) is None:
+            return parse(self.text)
+        here, name = Path(self.text.name), name.removesuffix(".expression") + ".expression"
+        with self.text.blamed():
+            beside = path_inside(application_root(here), here.parent, name)
+            in_schemas = path_inside(application_root(here), schema_folder(here), name)
+            return parse(Span.read(in_schemas if in_schemas.exists() else beside))
+
+
+@dataclass(frozen=True, eq=False)
+class OnnxModel:
+    file: str
+    inputs: dict[str, Span] = field(default_factory=dict)  # what each of the model's inputs reads
+    outputs: dict[str, str] = field(default_factory=dict)  # the profile's names for its outputs
+
+
+@dataclass
+class Profile:
+    root: Path | None = None  # the application's folder; a lone expression has none
+    features: dict[str, Feature] = field(default_factory=dict)
+    functions: dict[str, Function] = field(default_factory=dict)
+    phases: dict[str, Function] = field(default_factory=dict)
+    models: dict[str, OnnxModel] = field(default_factory=dict)
+
+    @property
+    def tables(self) -> tuple[dict[str, Any], ...]:
+        return self.features, self.functions, self.phases, self.models
+
+    def update(self, other: Profile) -> None:
+        for mine, theirs in zip(self.tables, other.tables, strict=True):
+            mine.update(theirs)
+
+    def declare(self, types: Mapping[str, str]) -> None:
+        """Add features by their types. They keep the caller's spelling as the names of inputs."""
+        for name, type in types.items():
+            if not isinstance(type, str):
+                raise ModelError(f"the type of {name} is text such as 'tensor<float>(x[3])', not {type!r}")
+            self.features[canonical_feature(name)] = Feature(name, type)
+
+    def path(self, name: str) -> Path:
+        if self.root is None:
+            raise ModelError("only a rank profile can read files")
+        return path_inside(self.root, self.root, name)
+
+
+def canonical_feature(text: str) -> str:
+    node = parse(Span.of(text, repr(text))) if isinstance(text, str) else None
+    if not isinstance(node, Call):
+        raise ModelError(f"{text!r} is not the name of a feature, such as query(q) or attribute(price)")
+    return feature_name(node)
+
+
+def file_named(value: Span) -> str | None:
+    keyword, colon, name = value.text.partition(":")
+    return name.strip().strip("\"'") if colon and keyword.strip() == "file" else None
+
+
+def schema_folder(path: Path) -> Path:
+    return next((folder for folder in path.absolute().parents if folder.name in SCHEMA_FOLDERS), path.parent)
+
+
+def application_root(path: Path) -> Path:
+    folder = schema_folder(path)
+    return folder.parent if folder.name in SCHEMA_FOLDERS else folder

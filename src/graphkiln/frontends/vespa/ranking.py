@@ -1,0 +1,102 @@
+"""The functions that rank profiles add to the language: a transformer's inputs, and scores across hits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.vespa import functions
+from graphkiln.frontends.vespa.cellwise import apply, choose
+from graphkiln.frontends.vespa.functions import builtin, require_scalar
+from graphkiln.frontends.vespa.reductions import ranks
+from graphkiln.frontends.vespa.slicing import peek
+from graphkiln.frontends.vespa.tensors import DOCUMENTS, Tensor, hide, index_along, reveal, scalar
+from graphkiln.frontends.vespa.types import Type
+from graphkiln.ir import DType, Value
+from graphkiln.ops import Builder
+
+_BERT_START, _BERT_SEPARATOR = 101, 102
+_USUAL_RANK_OFFSET = 60
+
+
+class _Tokens:
+    """The layout `start, first.., separator, second.., separator, 0..` of sequences padded with zeros."""
+
+    def __init__(self, g: Builder, length: Tensor, sequences: Sequence[Tensor]) -> None:
+        size = length.value.data
+        if size is None or length.axes or not float(size).is_integer():
+            raise ModelError("the length of a token sequence must be a fixed whole number")
+        if any(len(x.type.dimensions) != 1 for x in sequences):
+            raise ModelError("a token sequence must have one dimension")
+        self.g, self.type = g, Type.of("float", [("d0", 1), ("d1", int(size))])
+        self.axes = hide(self.type)
+        self.position = index_along(g, self.axes["d1"], int(size))
+        self.starts = [scalar(g, 1)]  # of each sequence, and then of the padding
+        for x in sequences:
+            used = functions.reduce(g, apply(g, ">", x, scalar(g, 0)), "sum")
+            self.starts.append(apply(g, "+", self.starts[-1], apply(g, "+", used, scalar(g, 1))))
+
+    def before(self, end: Tensor) -> Tensor:
+        return apply(self.g, "<", self.position, end)
+
+    def tensor(self, cells: Tensor) -> Tensor:
+        return reveal(self.g, cells, self.axes, self.type)
+
+
+@builtin("customTokenInputIds")
+def custom_token_ids(
+    g: Builder, start: Tensor, separator: Tensor, length: Tensor, first: Tensor, *others: Tensor
+) -> Tensor:
+    tokens = _Tokens(g, length, [first, *others])
+    ids = scalar(g, 0)
+    for x, begin, end in reversed(
+        list(zip([first, *others], tokens.starts, tokens.starts[1:], strict=False))
+    ):
+        own = peek(g, x, {x.type.names[0]: apply(g, "-", tokens.position, begin)})
+        closed = choose(g, tokens.before(apply(g, "-", end, scalar(g, 1))), own, separator)
+        ids = choose(g, tokens.before(end), closed, ids)
+    return tokens.tensor(choose(g, tokens.before(tokens.starts[0]), start, ids))
+
+
+@builtin("tokenInputIds")
+def token_ids(g: Builder, length: Tensor, first: Tensor, *others: Tensor) -> Tensor:
+    return custom_token_ids(g, scalar(g, _BERT_START), scalar(g, _BERT_SEPARATOR), length, first, *others)
+
+
+@builtin("tokenTypeIds")
+def token_types(g: Builder, length: Tensor, first: Tensor, *others: Tensor) -> Tensor:
+    tokens = _Tokens(g, length, [first, *others])
+    return tokens.tensor(apply(g, "-", tokens.before(tokens.starts[-1]), tokens.before(tokens.starts[1])))
+
+
+@builtin("tokenAttentionMask")
+def attention_mask(g: Builder, length: Tensor, first: Tensor, *others: Tensor) -> Tensor:
+    tokens = _Tokens(g, length, [first, *others])
+    return tokens.tensor(tokens.before(tokens.starts[-1]))
+
+
+def _scores(g: Builder, x: Tensor) -> Value:
+    if require_scalar(x, "a score").axes != (DOCUMENTS,):
+        raise ModelError(
+            "this function compares documents, so its argument must depend on a feature in `batch`"
+        )
+    return g.cast(x.value, DType.FLOAT64)
+
+
+@builtin()
+def normalize_linear(g: Builder, x: Tensor) -> Tensor:
+    scores = _scores(g, x)
+    low, high = g.reduce("min", scores, [0]), g.reduce("max", scores, [0])
+    return Tensor(g.where(low < high, (scores - low) / (high - low), 0.5), x.axes)
+
+
+@builtin()
+def reciprocal_rank(g: Builder, x: Tensor, offset: Tensor | None = None) -> Tensor:
+    place = Tensor(ranks(g, -_scores(g, x)) + 1, x.axes)
+    return apply(g, "/", scalar(g, 1), apply(g, "+", place, offset or scalar(g, _USUAL_RANK_OFFSET)))
+
+
+@builtin()
+def reciprocal_rank_fusion(g: Builder, first: Tensor, *others: Tensor) -> Tensor:
+    return reduce(partial(apply, g, "+"), (reciprocal_rank(g, x) for x in (first, *others)))

@@ -1,0 +1,75 @@
+"""Stretches of text that know where they came from, for errors with a line and a column."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphkiln.errors import ModelError
+
+STRING = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
+
+_STRING_OR_COMMENT = re.compile(rf"{STRING}|(#[^\r\n]*)")
+
+
+class LocatedError(ModelError):
+    """An error whose message already says where it is."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Span:
+    """`whole[start:end]`, where `whole` is a file or an expression with its comments blanked out."""
+
+    name: str
+    whole: str
+    start: int
+    end: int
+
+    @staticmethod
+    def of(text: str, name: str = "") -> Span:
+        blanked = _STRING_OR_COMMENT.sub(lambda found: " " * len(found[1]) if found[1] else found[0], text)
+        return Span(name, blanked, 0, len(blanked))
+
+    @staticmethod
+    def read(path: Path) -> Span:
+        try:
+            return Span.of(path.read_text(encoding="utf-8-sig"), str(path))
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+    @property
+    def text(self) -> str:
+        return self.whole[self.start : self.end].strip()
+
+    def part(self, start: int, end: int) -> Span:
+        """The offsets count from the start of the whole text."""
+        return Span(self.name, self.whole, start, end)
+
+    def error(self, cause: object) -> LocatedError:
+        line = self.whole.count("\n", 0, self.start) + 1
+        column = self.start - self.whole.rfind("\n", 0, self.start)
+        return LocatedError(f"{self.name}{', ' if self.name else ''}line {line}, column {column}: {cause}")
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Errors in this block that have no place of their own get this one."""
+        try:
+            yield
+        except LocatedError:
+            raise
+        except ModelError as error:
+            raise self.error(error) from None
+
+
+def path_inside(root: Path, folder: Path, name: str) -> Path:
+    """`folder / name`, which may not lead out of the application at `root`."""
+    try:
+        path = (folder / name).resolve()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ModelError(f"cannot read {name!r}: {error}") from None
+    if not path.is_relative_to(root.resolve()):
+        raise ModelError(f"{name!r} leads outside the application's folder, {root}")
+    return path

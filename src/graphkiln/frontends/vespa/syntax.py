@@ -1,0 +1,119 @@
+"""The syntax tree of a ranking expression."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+
+from graphkiln.frontends.vespa.source import Span
+from graphkiln.frontends.vespa.types import Type
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Expression:
+    at: Span
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Literal(Expression):
+    """A number, a truth or a string."""
+
+    text: str
+    value: float
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Call(Expression):
+    """A name, a feature, or a call of a function. Which of them it is depends on the scope."""
+
+    name: str
+    arguments: tuple[Expression, ...] = ()
+    output: str = ""  # with its leading dot
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Operation(Expression):
+    """A prefix or infix operator. The operands of `in` are a value and then the list's items."""
+
+    operator: str
+    operands: tuple[Expression, ...]
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Group(Expression):
+    """Brackets around an expression, or around the names that `rename` takes."""
+
+    items: tuple[Expression, ...]
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Lambda(Expression):
+    parameters: tuple[str, ...]
+    body: Expression
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Slice(Expression):
+    """The short form `t[i]` has "" for the dimension's name."""
+
+    tensor: Expression
+    address: tuple[tuple[str, Expression], ...]
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Generate(Expression):
+    type: Type
+    body: Expression
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Pattern(Expression):
+    """`range`, `diag` or `random`."""
+
+    name: str
+    type: Type
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Cells(Expression):
+    """A literal tensor, by each cell's row-major position in the sorted dimensions. The others are 0."""
+
+    type: Type
+    cells: dict[int, Expression]
+
+
+def children(node: Expression) -> tuple[Expression, ...]:
+    match node:
+        case Call(arguments=parts) | Operation(operands=parts) | Group(items=parts):
+            return parts
+        case Lambda() | Generate():
+            return (node.body,)
+        case Slice():
+            return (node.tensor, *(index for _, index in node.address))
+        case Cells():
+            return tuple(node.cells.values())
+    return ()
+
+
+def descendants(node: Expression) -> list[Expression]:
+    """The node and all below it."""
+    found = [node]
+    for each in found:
+        found.extend(children(each))
+    return found
+
+
+def bare_name(node: Expression) -> str | None:
+    return node.name if isinstance(node, Call) and not (node.arguments or node.output) else None
+
+
+def ungrouped(node: Expression) -> Expression:
+    while isinstance(node, Group) and len(node.items) == 1:
+        node = node.items[0]
+    return node
+
+
+def string_value(text: str) -> float:
+    """The number that stands for a string. It is a hash, so only `==` and `in` make sense of it."""
+    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=6).digest()
+    return float(int.from_bytes(digest))

@@ -1,0 +1,118 @@
+"""Vespa's types: a cell type and a set of named dimensions."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from graphkiln.errors import ModelError
+from graphkiln.ir import DType
+
+CELLS = {"double": DType.FLOAT64, "float": DType.FLOAT32, "bfloat16": DType.BFLOAT16, "int8": DType.INT8}
+MAX_RANK = 24
+MAX_CELLS = 2**40
+
+Dimensions: TypeAlias = Sequence[tuple[str, int]]
+
+_TYPE = re.compile(r"tensor\s*(?:<\s*(\w+)\s*>\s*)?\((.*)\)", re.DOTALL)
+_DIMENSION = re.compile(r"\s*([\w@$]+)\s*(?:\[\s*(\d{0,18})\s*\]|(\{\s*\}))\s*", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    """Build one with `Type.of`, which sorts and checks the dimensions."""
+
+    cell: str = "double"
+    dimensions: tuple[tuple[str, int], ...] = ()
+
+    @staticmethod
+    def of(cell: str, dimensions: Iterable[tuple[str, int]]) -> Type:
+        ordered = tuple(sorted(dimensions))
+        if not ordered:
+            return SCALAR
+        type = Type(cell, ordered)
+        if len(type.sizes) < len(ordered):
+            raise ModelError(f"{type} has a dimension twice")
+        if min(type.shape) < 1:
+            raise ModelError(f"{type} has an empty dimension")
+        if len(ordered) > MAX_RANK or math.prod(type.shape) > MAX_CELLS:
+            raise ModelError(f"{type} is past the limit of {MAX_RANK} dimensions and 2^40 cells")
+        return type
+
+    @staticmethod
+    def parse(text: str) -> Type:
+        return SCALAR if text.strip() == "double" else Type.of(*written_dimensions(text))
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(self.dimensions)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.dimensions)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size for _, size in self.dimensions)
+
+    @property
+    def dtype(self) -> DType:
+        return CELLS[self.cell]
+
+    def without(self, names: Sequence[str]) -> Type:
+        self.require(names)
+        return Type.of(self.cell, (pair for pair in self.dimensions if pair[0] not in names))
+
+    def require(self, names: Sequence[str]) -> None:
+        for position, name in enumerate(names):
+            if name not in self.names:
+                raise ModelError(f"{self} has no dimension {name!r}")
+            if name in names[:position]:
+                raise ModelError(f"dimension {name!r} is named twice")
+
+    def __str__(self) -> str:
+        if not self.dimensions:
+            return "double"
+        cell = "" if self.cell == "double" else f"<{self.cell}>"
+        return f"tensor{cell}({','.join(f'{name}[{size}]' for name, size in self.dimensions)})"
+
+
+SCALAR = Type()
+
+
+def joined(*types: Type) -> Type:
+    """The result of a map or a join. Its cells are at least floats, and a scalar does not widen them."""
+    sizes: dict[str, int] = {}
+    for type in types:
+        for name, size in type.dimensions:
+            if sizes.setdefault(name, size) != size:
+                raise ModelError(
+                    f"dimension {name!r} has size {sizes[name]} in one operand, and {size} in {type}"
+                )
+    is_double = any(type.cell == "double" and type.dimensions for type in types)
+    return Type.of("double" if is_double else "float", sizes.items())
+
+
+def cell_named(name: str) -> str:
+    if name not in CELLS:
+        raise ModelError(f"unknown cell type {name!r}; choose from {', '.join(CELLS)}")
+    return name
+
+
+def written_dimensions(text: str) -> tuple[str, Dimensions]:
+    """The cell type and the dimensions of a tensor type, in the order that they are written."""
+    whole = _TYPE.fullmatch(text.strip())
+    parts = [_DIMENSION.fullmatch(part) for part in whole[2].split(",")] if whole and whole[2].strip() else []
+    matches = [part for part in parts if part]
+    if not whole or len(matches) < len(parts):
+        raise ModelError(f"{text!r} is not a type such as double or tensor<float>(x[3],y[4])")
+    for name, size, mapped in (match.groups() for match in matches):
+        if mapped:
+            kind = "mixed" if "[" in text else "sparse"
+            raise ModelError(f"{text} is a {kind} tensor; only dense tensors are supported")
+        if not size:
+            raise ModelError(f"dimension {name!r} of {text} needs a size")
+    return cell_named(whole[1] or "double"), [(match[1], int(match[2])) for match in matches]

@@ -1,0 +1,137 @@
+"""Reads the values of tensors, from Vespa's JSON forms and from its literal form."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import lz4.frame
+import numpy as np
+
+from graphkiln.errors import ModelError
+from graphkiln.frontends.vespa import syntax
+from graphkiln.frontends.vespa.functions import MAX_LITERAL_CELLS
+from graphkiln.frontends.vespa.parser import parse
+from graphkiln.frontends.vespa.source import Span
+from graphkiln.frontends.vespa.tensors import stored
+from graphkiln.frontends.vespa.types import SCALAR, Type
+from graphkiln.ir import Array, DType
+from graphkiln.ops import Builder
+
+MAX_UNPACKED_BYTES = 2**31
+
+_HEX_CELLS = {"double": ">u8", "float": ">u4", "bfloat16": ">u2", "int8": "u1"}
+_CHUNK_BYTES = 2**24
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(_unpacked(path) if path.suffix == ".lz4" else path.read_bytes())
+    except (OSError, ValueError, RuntimeError, EOFError) as error:
+        raise ModelError(f"cannot read {path} as JSON: {getattr(error, 'strerror', error)}") from None
+
+
+def from_json(document: Any, type: Type) -> Array:
+    """Values, nested, flat or in hexadecimal; cells with their addresses; or either inside an object."""
+    try:
+        if isinstance(document, dict):
+            if "type" in document and Type.parse(document["type"].replace("tensor()", "double")) != type:
+                raise ValueError(f"its type is {document['type']}")
+            if "values" not in document and "cells" not in document:
+                raise ValueError('it has neither "values" nor "cells"')
+            document = document.get("values", document.get("cells"))
+        if isinstance(document, str) and type != SCALAR:
+            return _from_hex(document, type)
+        if isinstance(document, list) and all(isinstance(cell, dict) for cell in document):
+            return _from_cells(document, type)
+        return _from_values(document, type)
+    except KeyError as error:
+        raise ModelError(f"expected {type}, but a cell has no {error}") from None
+    except (ValueError, TypeError, AttributeError, OverflowError) as error:
+        raise ModelError(f"expected {type}, but {error}") from None
+
+
+def from_literal(text: str, type: Type) -> Array:
+    """A number, a string, or a tensor such as `[1, 2]`, `{{x:0}: 1}` or `tensor(x[2]):[1, 2]`."""
+    text = text.strip()
+    if len(text) > 1 and text[0] == text[-1] in "\"'":
+        text = text[1:-1].strip()
+    if type == SCALAR:
+        try:
+            return np.array(float({"true": "1", "false": "0"}.get(text, text)))
+        except ValueError:
+            if is_typed_literal(text) or re.match(r"[\[{]|[-+.,\d\s]*$", text):
+                raise ModelError(f"expected a number or a string, not {text[:40]!r}") from None
+            return np.array(syntax.string_value(text))
+    if re.fullmatch(r"[0-9A-Fa-f]+", text):
+        return from_json(text, type)
+    literal = parse(Span.of(text if is_typed_literal(text) else f"{type}:{text}", "its value"))
+    if not isinstance(literal, syntax.Cells) or literal.type.dimensions != type.dimensions:
+        raise ModelError(f"expected a literal {type}")
+    cells = _zeros(type)
+    for position, cell in literal.cells.items():
+        if not isinstance(cell, syntax.Literal):
+            raise cell.at.error("expected a number")
+        cells.flat[position] = cell.value
+    return _narrowed(cells, type)
+
+
+def is_typed_literal(text: str) -> bool:
+    return bool(re.match(r"\s*tensor\s*[<(]", text))
+
+
+def _unpacked(path: Path) -> bytearray:
+    text = bytearray()
+    with lz4.frame.open(path) as stream:
+        while chunk := stream.read(_CHUNK_BYTES):
+            text += chunk
+            if len(text) > MAX_UNPACKED_BYTES:
+                raise ValueError("it unpacks to more than 2 GiB")
+    return text
+
+
+def _from_values(values: Any, type: Type) -> Array:
+    try:
+        array = np.array(values)
+    except ValueError:
+        raise ValueError("its rows differ in length") from None
+    if array.dtype == object and any(cell is None for cell in array.flat):
+        raise ValueError("it holds null")
+    if array.shape not in (type.shape, (math.prod(type.shape),)):
+        raise ValueError(f"its values have shape {list(array.shape)}")
+    return _narrowed(array.astype(np.float64).reshape(type.shape), type)
+
+
+def _from_cells(cells: list[dict[str, Any]], type: Type) -> Array:
+    array = _zeros(type)
+    for cell in cells:
+        address = cell["address"]
+        index = tuple(int(str(address[name])) for name in type.names)
+        if len(address) != len(index) or not all(0 <= i < n for i, n in zip(index, type.shape, strict=True)):
+            raise ValueError(f"it has a cell at {address}")
+        array[index] = float(cell["value"])
+    return _narrowed(array, type)
+
+
+def _from_hex(digits: str, type: Type) -> Array:
+    bits = np.dtype(_HEX_CELLS[type.cell])
+    if len(digits) != (needed := 2 * bits.itemsize * math.prod(type.shape)):
+        raise ValueError(f"it has {len(digits)} hexadecimal digits, not {needed}")
+    cells = np.frombuffer(bytes.fromhex(digits), bits).astype(bits.newbyteorder("="))
+    return cells.view(type.dtype.numpy).reshape(type.shape)
+
+
+def _zeros(type: Type) -> Array:
+    if math.prod(type.shape) > MAX_LITERAL_CELLS:
+        raise ModelError(f"{type} is past the limit of {MAX_LITERAL_CELLS} cells for a list of cells")
+    return np.zeros(type.shape)
+
+
+def _narrowed(numbers: Array, type: Type) -> Array:
+    g = Builder()
+    cells = g.cast(stored(g, g.constant(numbers, DType.FLOAT64), type.cell), type.dtype).data
+    assert cells is not None, "a result no larger than its operand is always folded"
+    return cells

@@ -1,0 +1,88 @@
+"""Decides what each input of an exported model reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from graphkiln.errors import InputError, ModelError
+from graphkiln.frontends.vespa.lowering import RESERVED
+from graphkiln.frontends.vespa.parser import parse
+from graphkiln.frontends.vespa.printer import feature_name, format_expression
+from graphkiln.frontends.vespa.profile import Feature, Profile
+from graphkiln.frontends.vespa.ranker import Ranker
+from graphkiln.frontends.vespa.source import Span
+from graphkiln.frontends.vespa.syntax import Call, Operation, bare_name, descendants, ungrouped
+from graphkiln.frontends.vespa.types import Type
+from graphkiln.ir import Module, Value
+from graphkiln.ops.rules import concrete
+from graphkiln.targets.vespa.identifiers import Identifiers
+from graphkiln.targets.vespa.terms import cell_of
+from graphkiln.targets.vespa.translate import Source, axis_names, require_numbers
+from graphkiln.vespa._programs import OnnxReader
+
+Binding: TypeAlias = str | Sequence[str]
+
+
+@dataclass
+class Bindings:
+    sources: dict[str, Source] = field(default_factory=dict)  # by the model's input
+    features: dict[str, Type] = field(default_factory=dict)  # all that the sources read
+    words: set[str] = field(default_factory=lambda: set(RESERVED))  # that a function's name would hide
+    modules: dict[str, Module] = field(default_factory=dict)  # that compute the sources from the features
+
+
+def bind_inputs(inputs: Sequence[Value], bind: Mapping[str, Binding], known: Profile) -> Bindings:
+    """`known` has the features whose types are already set, and gets those that are set here."""
+    names = [value.name for value in inputs]
+    if unknown := [name for name in bind if name not in names]:
+        raise InputError(
+            f"`bind` names {unknown[0]!r}, but the model's inputs are {', '.join(map(repr, names))}"
+        )
+    bindings, identifiers = Bindings(), Identifiers()
+    for value in sorted(inputs, key=lambda value: value.name not in bind):
+        if value.tensor.size == 0:
+            continue
+        try:
+            require_numbers(value.dtype)
+            identifiers.reserve(name.removeprefix("query(").removesuffix(")") for name in bindings.features)
+            binding = bind[value.name] if value.name in bind else f"query({identifiers.new(value.name)})"
+            _bind(bindings, value, binding, known)
+        except ModelError as error:
+            raise ModelError(f"input {value.name!r}: {error}") from None
+    bindings.sources = {name: bindings.sources[name] for name in names if name in bindings.sources}
+    return bindings
+
+
+def _bind(bindings: Bindings, value: Value, binding: Binding, known: Profile) -> None:
+    shape = concrete(value.shape)
+    natural = Type.of(cell_of(value.dtype), zip(axis_names(value.rank), shape, strict=True))
+    node = ungrouped(parse(Span.of(_expression(binding, natural))))
+    is_feature = isinstance(node, Call) and node.name in ("attribute", "query") and not node.output
+    text = feature_name(node) if is_feature else format_expression(node)
+    if is_feature and text not in known.features:
+        known.features[text] = Feature(text, str(natural))
+    lowered = Ranker(known, {value.name: f"({text})"}, (), OnnxReader()).lower()
+    (type,) = lowered.output_types.values()
+    sizes, needed = ([size for size in each if size > 1] for each in (type.shape, shape))
+    if sizes not in (needed, [math.prod(shape)]):
+        raise ModelError(
+            f"it has shape {list(shape)}, but {text} is {type}; `inputs` gives features their types"
+        )
+    text = f"({text})" if isinstance(node, Operation) else text
+    bindings.sources[value.name] = Source(text, type.cell, type.dimensions, is_feature)
+    bindings.modules[value.name] = lowered.module
+    bindings.features |= {name: lowered.input_types[name] for name in lowered.module.inputs}
+    bindings.words.update(filter(None, map(bare_name, descendants(node))) if not is_feature else ())
+
+
+def _expression(binding: Binding, type: Type) -> str:
+    """A list, or text in square brackets, gives the cells of a literal tensor."""
+    if not isinstance(binding, Sequence) or not all(isinstance(cell, str) for cell in binding):
+        raise ModelError(f"bind it to an expression or to a list of them, not to {binding!r}")
+    text = binding.strip() if isinstance(binding, str) else f"[{', '.join(binding)}]"
+    if not text.startswith("["):
+        return text
+    return f"{type}:{text}" if type.dimensions else text.removeprefix("[").removesuffix("]")

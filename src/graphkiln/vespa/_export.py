@@ -1,0 +1,177 @@
+"""From an ONNX model to a rank profile in an application package."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from graphkiln.errors import GraphkilnError, InputError, ModelError
+from graphkiln.frontends.vespa.profile import Profile
+from graphkiln.frontends.vespa.schema import read_declarations
+from graphkiln.ir import Module, Value
+from graphkiln.targets.vespa.flatten import flatten
+from graphkiln.targets.vespa.folder import Package
+from graphkiln.targets.vespa.identifiers import Identifiers
+from graphkiln.targets.vespa.precision import precision_warnings
+from graphkiln.targets.vespa.script import write_script
+from graphkiln.targets.vespa.translate import translate
+from graphkiln.vespa._bindings import Binding, Bindings, bind_inputs
+from graphkiln.vespa._verify import verify
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+Model: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto"
+Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
+
+_USUAL_SCHEMA = "doc"
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+
+
+@dataclass(frozen=True)
+class Export:
+    profile: Path
+    inputs: dict[str, str]  # the feature or expression that each of the model's inputs reads
+    outputs: dict[str, str]  # the function that computes each of its outputs
+    files: list[Path]
+    warnings: list[str]
+
+
+def export(
+    model: Model,
+    folder: str | os.PathLike[str],
+    shapes: Shapes | None = None,
+    *,
+    bind: Mapping[str, Binding] | None = None,
+    inputs: Mapping[str, str] | None = None,
+    outputs: Sequence[str] | None = None,
+    name: str | None = None,
+    schema: str | None = None,
+    overwrite: bool = False,
+    check: bool = True,
+) -> Export:
+    """Write a model as the rank profile `schemas/<schema>/<name>.profile`, with its constants, in `folder`.
+
+    `shapes` pins the inputs' axes; a leading batch axis is 1 by default. An input is a query feature unless
+    `bind` maps it to an attribute, an expression, or a list of scalar features. `inputs` gives the types of
+    the features in those expressions, where the schema does not. `outputs` picks some of the model's.
+    """
+    folder, stem = Path(folder), Path(model).stem if isinstance(model, str | os.PathLike) else "model"
+    name = _checked_name(name or Identifiers(["default", "unranked"]).new(stem))
+    schema = _checked_name(schema or _only_schema(folder))
+    schema_path = Path("schemas", f"{schema}.sd")
+    known = read_declarations(folder / schema_path) if (folder / schema_path).exists() else None
+    module = _with_outputs(_pinned_module(model, shapes), outputs)
+
+    declared = Profile(folder, dict(known.features) if known else {})
+    declared.declare(inputs or {})
+    bindings = bind_inputs(module.graph.inputs, bind or {}, declared)
+    package, functions, notes = _package(module, bindings, schema, name)
+    files = dict(package.files())
+    if known is None:
+        files[schema_path] = package.schema_text()
+    else:
+        notes += [
+            f"{schema_path} needs 'field {field} type {type}' as an attribute"
+            for field, type in package.fields.items()
+            if type != "double" and f"attribute({field})" not in known.features
+        ]
+    if not overwrite and (existing := [path for path in files if os.path.lexists(folder / path)]):
+        raise GraphkilnError(f"{folder / existing[0]} exists; choose another name, or ask to overwrite it")
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as staging:
+            _write(Path(staging), files)
+            if check:
+                verify(module, staging / package.profile_path, bindings, functions)
+            for path in files:
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                os.replace(staging / path, folder / path)
+    except OSError as error:
+        raise GraphkilnError(f"cannot write to {folder}: {error.strerror}") from None
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    sources = {key: source.text for key, source in bindings.sources.items()}
+    return Export(folder / package.profile_path, sources, functions, [folder / path for path in files], notes)
+
+
+def _checked_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise InputError(f"{name!r} cannot name a profile or a schema: use letters, digits and underscores")
+    return name
+
+
+def _only_schema(folder: Path) -> str:
+    names = sorted(path.stem for path in folder.glob("schemas/*.sd"))
+    if len(names) > 1:
+        raise InputError(f"{folder} has several schemas; say which gets the profile: {', '.join(names)}")
+    return names[0] if names else _USUAL_SCHEMA
+
+
+def _pinned_module(model: Model, shapes: Shapes | None) -> Module:
+    from graphkiln.frontends.onnx import read_model
+
+    source = read_model(model, shapes)
+    specs = {name: spec for name, spec in source.inputs.items() if spec.required or spec.kind != "tensor"}
+    batch = {spec.shape[0] for spec in specs.values() if spec.shape and isinstance(spec.shape[0], str)}
+    pinned = {}
+    for name, spec in specs.items():
+        if spec.kind != "tensor":
+            raise ModelError(f"input {name!r} is {spec}, and Vespa has only tensors")
+        pinned[name] = [1 if axis in batch else axis for axis in spec.shape or ()]
+        if spec.shape is None or not all(isinstance(axis, int) for axis in pinned[name]):
+            raise ModelError(f"input {name!r} is {spec}, and Vespa needs fixed sizes; pin them with `shapes`")
+    return (read_model(model, pinned) if batch else source).lower()
+
+
+def _with_outputs(module: Module, names: Sequence[str] | None) -> Module:
+    if names is None:
+        return module
+    values = dict(zip(module.output_names, module.graph.outputs, strict=True))
+    if not names or any(name not in values for name in names):
+        raise InputError(f"`outputs` is {names!r}, but the model's are {', '.join(map(repr, values))}")
+    chosen = {name: values[name] for name in names}
+    return Module(replace(module.graph, outputs=tuple(chosen.values())).pruned(), tuple(chosen))
+
+
+def _package(
+    module: Module, bindings: Bindings, schema: str, name: str
+) -> tuple[Package, dict[str, str], list[str]]:
+    """The package, the function for each output, and the warnings."""
+    graph = flatten(module.graph)
+    results = dict(zip(module.output_names, graph.outputs, strict=True))
+    if empty := [key for key, value in results.items() if value.tensor.size == 0]:
+        raise ModelError(f"output {empty[0]!r} is empty, and Vespa has no empty dense tensors")
+    terms = dict(zip(results, translate(graph, bindings.sources), strict=True))
+    script, functions = write_script(terms, name, bindings.words)
+
+    types = {feature: str(type) for feature, type in bindings.features.items()}
+    queries = {feature: type for feature, type in types.items() if feature.startswith("query(")}
+    fields = {
+        found[1]: types[found[0]] for key in types if (found := re.fullmatch(r"attribute\((\w+)\)", key))
+    }
+    notes = precision_warnings(graph)
+    if len(queries) == len(types):
+        notes.append("nothing depends on the document, so all get one score; bind an input to an attribute")
+    scored = next((key for key, value in results.items() if _is_score(value)), None)
+    shown = [function for key, function in functions.items() if key != scored]
+    score = None if scored is None else f"sum({functions[scored]})"
+    return Package(schema, name, script, queries, fields, score, shown), functions, notes
+
+
+def _is_score(value: Value) -> bool:
+    return value.dtype.is_float and value.tensor.size == 1
+
+
+def _write(folder: Path, files: Mapping[Path, Iterable[str]]) -> None:
+    for path, pieces in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / path).open("w", encoding="utf-8", newline="\n") as file:
+            file.writelines(pieces)

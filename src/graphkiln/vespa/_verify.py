@@ -1,0 +1,80 @@
+"""Checks an export by loading it and comparing it with the model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from graphkiln.errors import InputError, ModelError
+from graphkiln.frontends.vespa.types import Type
+from graphkiln.ir import Array, DType, Module, TensorType, Value, run_graph
+from graphkiln.ops.rules import concrete
+from graphkiln.vespa._bindings import Bindings
+from graphkiln.vespa._programs import load
+
+TOLERANCE = 1e-3  # as a share of an output's largest magnitude
+NARROW_TOLERANCE = 5e-2  # where the model rounds to 16 bits and the expressions do not
+
+_FLOOR = 1e-6
+_INTEGER_RANGES = ((0, 8), (0, 2), (1, 2), (0, 1))  # tried in turn until the model accepts them as indices
+
+
+def verify(model: Module, profile: Path, bindings: Bindings, outputs: Mapping[str, str]) -> None:
+    """`outputs` gives the function for each of the model's outputs."""
+    types = {name: str(type) for name, type in bindings.features.items()}
+    program = load(profile, list(outputs.values()), inputs=types, target="ref")
+    features, expected = _example(model, bindings)
+    results = program.run({name: features[name] for name in program.inputs})
+    is_narrow = any(
+        v.dtype.wide is not v.dtype for node in model.graph.walk() for v in _tensors(node.outputs)
+    )
+    for (name, function), array in zip(outputs.items(), expected, strict=True):
+        want, got = array.astype(np.float64), results[function].astype(np.float64)
+        allowed = np.abs(want[np.isfinite(want)]).max(initial=0) * (
+            NARROW_TOLERANCE if is_narrow else TOLERANCE
+        )
+        if got.shape != want.shape or not np.allclose(got, want, 0, allowed + _FLOOR, equal_nan=True):
+            raise ModelError(
+                f"the exported expressions and the model disagree on output {name!r} for random inputs, "
+                "so nothing was written"
+            )
+
+
+def _tensors(values: Iterable[Value]) -> Iterator[Value]:
+    return (value for value in values if isinstance(value.type, TensorType))
+
+
+def _example(model: Module, bindings: Bindings) -> tuple[dict[str, Array], list[Array]]:
+    """Random features, and what the model makes of them."""
+    random = np.random.default_rng(0)
+    discrete = {
+        feature: (0, 2) if value.dtype is DType.BOOL else None
+        for value in model.graph.inputs
+        if not value.dtype.is_float and value.name in bindings.modules
+        for feature in bindings.modules[value.name].inputs
+    }
+
+    def draw(name: str, type: Type, whole: tuple[int, int]) -> Array:
+        if name in discrete:
+            return random.integers(*discrete[name] or whole, type.shape).astype(type.dtype.numpy)
+        return random.standard_normal(type.shape).astype(type.dtype.numpy)
+
+    failure = None
+    for whole in _INTEGER_RANGES:
+        features = {name: draw(name, type, whole) for name, type in bindings.features.items()}
+        inputs = []
+        for value in model.graph.inputs:
+            source = bindings.modules.get(value.name)
+            array = (
+                run_graph(source.graph, [features[key] for key in source.inputs])[0]
+                if source
+                else np.zeros(0)
+            )
+            inputs.append(array.reshape(concrete(value.shape)).astype(value.dtype.numpy))
+        try:
+            return features, run_graph(model.graph, inputs)
+        except InputError as error:
+            failure = error
+    raise ModelError(f"the export cannot be checked, since the model refuses random inputs: {failure}")
