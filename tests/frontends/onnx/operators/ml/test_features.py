@@ -84,6 +84,7 @@ def test_between_strings_and_integers(target, x):
 def test_one_hot_encoder(target):
     check_ml(target, "OneHotEncoder", [WORDS], cats_strings=["a", "b", "c"])
     check_ml(target, "OneHotEncoder", [array([[4.7], [2], [3]])], cats_int64s=[4, 2])
+    check_ml(target, "OneHotEncoder", [array([-1, 0, 2, 3])], cats_int64s=[0, 1, 2])
     check_ml(target, "OneHotEncoder", [array([4, 2])], cats_int64s=[4, 2], zeros=0)
     with pytest.raises(InputError, match="1 of the input's elements are in no known category"):
         run_node(target, "OneHotEncoder", [array([4, 3])], domain=ML, cats_int64s=[4, 2], zeros=0)

@@ -26,6 +26,8 @@ def _position_among(g: Builder, x: Value, keys: Array) -> Value:
         find = np.frompyfunc(lambda text: positions.get(text, absent), 1, 1)
         return interpret(g, find, [x], TensorType(DType.INT64, x.shape))[0]
     x = g.cast(x, DType.of(np.result_type(x.dtype.wide.numpy, keys.dtype)))
+    if x.dtype.is_integer and np.array_equal(keys, np.arange(absent)):
+        return g.where((x >= 0) & (x < absent), g.cast(x, DType.INT64), absent)
     is_nan = np.isnan(keys)
     order = np.argsort(keys, kind="stable")[: absent - is_nan.sum()]
     found = g.full(x.shape, absent, DType.INT64)

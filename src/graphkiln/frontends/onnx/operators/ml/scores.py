@@ -45,12 +45,11 @@ def class_labels(integers: Sequence[int], strings: Sequence[str]) -> Array:
 
 
 def transformed(g: Builder, scores: Value, transform: Transform) -> Value:
-    """A lone score is its own softmax, as in ONNX Runtime, where the formula would always give 1."""
     if transform == "LOGISTIC":
         return g.apply("sigmoid", scores)
     if transform == "PROBIT":
         return math.sqrt(2) * _inverse_erf(g, 2 * scores - 1)
-    if transform == "NONE" or scores.shape[1] == 1:
+    if transform == "NONE":
         return scores
     if transform == "SOFTMAX_ZERO":
         scores = g.where(g.apply("abs", scores) <= _NEGLIGIBLE_SCORE, -math.inf, scores)

@@ -224,14 +224,12 @@ def tree_ensemble_classifier(
     classlabels_strings: Sequence[str] = (),
     post_transform: Transform = "NONE",
 ) -> tuple[Value, Value]:
-    """Of two classes, the trees may score only the second, under either id: by a probability or a margin."""
+    """Of two classes, exporters score only the second, by a probability or a margin, and give it the id 0."""
     labels = class_labels(classlabels_int64s, classlabels_strings)
     weights, bases = _either(class_weights, class_weights_as_tensor), nodes.bases
-    is_binary = len(labels) == 2 and set(class_ids) in ({0}, {1})
-    if is_binary:
-        class_ids, bases = [0] * len(class_ids), bases[class_ids[0] :][:1] if len(bases) == 2 else bases
+    is_binary = len(labels) == 2 and set(class_ids) == {0}
     trees = nodes.read((class_treeids, class_nodeids, class_ids, weights), 1 if is_binary else len(labels))
-    scores = _with_bases(_evaluate(g, x, *trees, "SUM"), bases)
+    scores = _with_bases(_evaluate(g, x, *trees, "SUM"), bases[:1] if is_binary else bases)
     if is_binary:
         scores = both_classes(
             g, scores, is_probability=post_transform != "LOGISTIC" and not (weights < 0).any()
