@@ -64,6 +64,11 @@ def test_other_normalizations(target, operator, attributes):
     check_node(target, operator, [X], dynamic=True, **attributes)
 
 
+def test_an_even_neighbourhood_of_channels_reaches_further_up(target):
+    x = np.float32([[1, 2, 3]])
+    check_node(target, "LRN", [x], x / np.float32([5, 13, 9]), size=2, alpha=2.0, beta=1.0, bias=0.0)
+
+
 def test_a_zero_vector_has_a_direction_of_zero(target):
     check_node(target, "LpNormalization", [np.float32([[0, 0], [3, 4]])], np.float32([[0, 0], [0.6, 0.8]]))
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from graphkiln.errors import InputError
+from graphkiln.errors import InputError, ModelError
 from tests.onnx_models import check_node, const, random, run_node
 
 X = random(2, 3, 8, 7)
@@ -27,6 +27,11 @@ def test_max_pool_gives_the_index_of_the_first_maximum(target, window, storage_o
 def test_a_float16_average_does_not_overflow(target):
     x = np.full((1, 1, 4), 60000, np.float16)
     check_node(target, "AveragePool", [x], x[..., :1], kernel_shape=[4])
+
+
+def test_a_vast_window_is_refused():
+    with pytest.raises(ModelError, match="over the limit"):
+        run_node("ref", "MaxPool", [X], kernel_shape=[10**6] * 2, auto_pad="SAME_UPPER")
 
 
 @pytest.mark.parametrize("p", [2, 3])

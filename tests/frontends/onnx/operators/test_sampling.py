@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from tests.onnx_models import check, check_node, const, node_model, random
+from graphkiln.errors import ModelError
+from tests.onnx_models import check, check_node, const, node_model, random, run_node
 
 X = random(2, 3, 5, 4)
 
@@ -22,6 +23,11 @@ def test_grid_sample(target, mode, padding, align):
 
 def test_grid_sample_of_a_volume(target):
     check_node(target, "GridSample", [random(1, 2, 3, 4, 5), random(1, 2, 3, 2, 3)])
+
+
+def test_a_sample_over_too_many_axes_is_refused():
+    with pytest.raises(ModelError, match="over the limit"):
+        run_node("ref", "GridSample", [random(*[1] * 14), random(*[1] * 13, 12)], mode="cubic")
 
 
 def test_positions_that_are_not_finite_read_nothing(target):

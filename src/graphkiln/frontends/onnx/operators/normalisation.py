@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.operators.geometry import Geometry
 from graphkiln.frontends.onnx.operators.operands import (
     along_channels,
     broadcast_into,
@@ -17,7 +18,7 @@ from graphkiln.frontends.onnx.operators.reductions import l1_norm, l2_norm
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import Dim, Value, dims
-from graphkiln.ops import Builder, Normalize, Pool, Softmax, Window
+from graphkiln.ops import Builder, Normalize, Pool, Softmax
 from graphkiln.ops.rules import normal_axes, normal_axis
 
 
@@ -153,7 +154,7 @@ def local_response_normalization(
 ) -> Value:
     """The sum over neighbouring channels is a pool, in a view where channels are the only spatial axis."""
     wide = g.widen(x)
-    window = Window((size,), (1,), (1,), ((size - 1) // 2,), (_channels(x),))
+    window = Geometry(kernel_shape=[size], auto_pad="SAME_UPPER").completed(1).sliding(g, (_channels(x),))
     squares = g.move_axis(wide * wide, 1, -1)
     rows = g.reshape(squares, (dims.product(squares.shape[:-1]), 1, _channels(x)))
     sums = g.move_axis(g.reshape(g.emit(Pool("add", window), rows), squares.shape), -1, 1)

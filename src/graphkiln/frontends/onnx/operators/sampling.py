@@ -23,10 +23,11 @@ Padding: TypeAlias = Literal["zeros", "border", "reflection"]
 
 _RADIUS = {"nearest": 0, "linear": 1, "cubic": 2}
 _CUBIC_COEFFICIENT = -0.75
+MAX_CORNERS = 256  # the code for a sample has a term for each pixel that it reads
 
 
 class Tap(NamedTuple):
-    index_in_image: Value
+    pixel: Value
     weight: Value
     inside: Value
 
@@ -54,6 +55,8 @@ def _interpolate(
     g: Builder, x: Value, positions: Sequence[Value], radius: int, padding: Padding, align_corners: int = 0
 ) -> Value:
     """`[batch, *space, channels]`, sampled at a `[batch, ...]` of positions for each spatial axis."""
+    if (corners := (2 * radius) ** len(positions)) > MAX_CORNERS:
+        raise ModelError(f"a sample would read {corners} pixels, over the limit of {MAX_CORNERS}")
     axes = [
         _taps(g, at, size, radius, padding, align_corners)
         for at, size in zip(positions, x.shape[1:], strict=False)
