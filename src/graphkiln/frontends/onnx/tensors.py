@@ -88,7 +88,7 @@ class TensorReader:
         if self._path is None:
             raise ValueError(f"its data is in the file {location!r}, so give the model by its path")
         path = _confined(self._path, location)
-        if not path.is_file():
+        if not os.path.isfile(path):
             raise ValueError(f"its data file {str(path)!r} is missing")
         try:
             contents = map_file(path)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, TypeAlias
 
 from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.operators.operands import require_within
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.tensors import MAX_RANK
 from graphkiln.ir import DType, Symbol, Value, dims
@@ -105,6 +106,8 @@ def tensor_scatter(
     indices = [g.positions(leading, at) for at in range(axis + 1)]
     if write_indices is not None:
         offsets = g.with_shape(g.cast(write_indices, DType.INT64), leading[:1], "the batch sizes")
+        if mode == "linear":
+            require_within(g, offsets, 0, cache.shape[axis] - update.shape[axis], "a write index")
         indices[axis] += g.unsqueeze(offsets, range(1, axis + 1))
     if mode == "circular":
         indices[axis] %= cache.shape[axis]
@@ -118,6 +121,7 @@ def reverse_sequence(
     if batch_axis == time_axis or x.rank < 2:
         raise ModelError("batch_axis and time_axis must be the input's first two axes")
     lengths = g.with_shape(g.cast(lengths, DType.INT64), [x.shape[batch_axis]], "the batch sizes")
+    require_within(g, lengths, 0, x.shape[time_axis], "a sequence length")
     lengths, time = g.unsqueeze(lengths, [time_axis]), g.positions(x.shape[:2], time_axis)
     source, rows = g.where(time < lengths, lengths - 1 - time, time), g.positions(x.shape[:2], batch_axis)
     return g.gather(x, 0, *((rows, source) if time_axis else (source, rows)))

@@ -36,7 +36,7 @@ def regex_full_match(g: Builder, x: Value, *, pattern: str) -> Value:
 @importer("StringSplit")
 def string_split(g: Builder, x: Value, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Value, ...]:
     def split(texts: Array) -> tuple[Array, Array]:
-        rows = [text.split(delimiter or None, maxsplit) for text in texts.flat]
+        rows = [text.split(delimiter or None, maxsplit) if text else [] for text in texts.flat]
         width = max(map(len, rows), default=0)
         padded = np.array([row + [""] * (width - len(row)) for row in rows], object)
         return padded.reshape(*texts.shape, width), np.reshape([len(row) for row in rows], texts.shape)
@@ -103,7 +103,11 @@ def tf_idf(
 
     (counts,) = interpret(g, count, [x], TensorType(DType.FLOAT32, (*x.shape[:-1], width)))
     counts = g.apply("min", counts, 1) if mode == "IDF" else counts
-    return counts * np.array(weights[:width], np.float32) if weights and mode != "TF" else counts
+    if mode == "TF" or not weights:
+        return counts
+    by_column = np.ones(width, np.float32)
+    by_column[ngram_indexes] = weights
+    return counts * by_column
 
 
 def _pooled_grams(pool: Sequence[Hashable], starts: Sequence[int]) -> Iterator[tuple[Hashable, ...]]:
