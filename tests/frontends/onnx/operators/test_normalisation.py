@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from graphkiln.errors import ModelError
-from tests.onnx_models import check_node, const, random, run_node
+from tests.onnx_models import check, check_node, const, parse, random, run_node
 
 X = random(2, 6, 3, 4)
 SCALE, BIAS, MEAN = (const(random(6, seed=seed)) for seed in range(3))
@@ -81,3 +81,19 @@ def test_the_softmax_family_once_flattened_trailing_axes(target, operator, opset
 
 def test_log_softmax_keeps_a_tiny_distance_from_certainty(target):
     check_node(target, "LogSoftmax", [np.float32([0, -30])], np.float32([-np.exp(-30), -30]), atol=0)
+
+
+@pytest.mark.parametrize(("shift", "first"), [("ReduceMax", np.exp(-30)), ("ReduceMin", 30)])
+def test_a_spelled_out_log_softmax_is_as_accurate(target, shift, first):
+    proto = parse(
+        f"""(float[n, 2] x) => (float[n, 1] y) {{
+            shift = {shift}<axes = [1]>(x)
+            shifted = Sub(x, shift)
+            powers = Exp(shifted)
+            total = ReduceSum<axes = [1]>(powers)
+            y = Log(total)
+        }}""",
+        opset=11,
+    )
+    x = np.float32([[0, -30], [5, 5], [np.nan, 0], [-np.inf, -np.inf]])
+    check(target, proto, {"x": x}, np.float32([[first], [np.log(2)], [np.nan], [np.nan]]), atol=0)

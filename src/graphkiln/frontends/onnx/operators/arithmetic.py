@@ -17,7 +17,7 @@ from graphkiln.ops.rules import common_dtype, normal_axis
 
 _SAME_NAME = (
     "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Exp", "Expm1", "Floor",
-    "IsNaN", "Log", "Log1p", "Neg", "Not", "Round", "Sigmoid", "Sign", "Sin", "Sinh", "Sqrt", "Tan", "Tanh",
+    "IsNaN", "Log1p", "Neg", "Not", "Round", "Sigmoid", "Sign", "Sin", "Sinh", "Sqrt", "Tan", "Tanh",
 )  # fmt: skip
 _UNARY = {operator: operator.lower() for operator in _SAME_NAME} | {"BitwiseNot": "not"}
 _BINARY = {

@@ -18,7 +18,7 @@ from graphkiln.frontends.onnx.operators.reductions import l1_norm, l2_norm
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import Dim, Value, dims
-from graphkiln.ops import Builder, Normalize, Pool, Softmax
+from graphkiln.ops import Builder, Elementwise, Normalize, Pool, Reduce, Softmax
 from graphkiln.ops.rules import normal_axes, normal_axis
 
 
@@ -161,14 +161,32 @@ def local_response_normalization(
     return g.cast(wide * g.apply("exp", g.apply("log", sums * (alpha / size) + bias) * -beta), x.dtype)
 
 
+def _log_of_total(g: Builder, shifted: Value, axes: Sequence[int]) -> Value:
+    """`log(sum(exp(shifted)))`, where the peak is 0. Its term of 1 is kept from swamping the rest."""
+    is_peak = g.apply("eq", shifted, 0)
+    ties = g.reduce("add", g.cast(is_peak, shifted.dtype), axes) - 1
+    return g.apply("log1p", g.reduce("add", g.where(is_peak, 0, g.apply("exp", shifted)), axes) + ties)
+
+
 def log_softmax(g: Builder, x: Value, axis: int) -> Value:
-    """The peak's term of 1 stays out of the sum, where it would swamp the small ones."""
     wide = g.widen(x)
     shifted = wide - g.reduce("max", wide, [axis])
-    is_peak = g.apply("eq", shifted, 0)
-    ties = g.reduce("add", g.cast(is_peak, wide.dtype), [axis]) - 1
-    others = g.reduce("add", g.where(is_peak, 0, g.apply("exp", shifted)), [axis])
-    return g.cast(shifted - g.apply("log1p", others + ties), x.dtype)
+    return g.cast(shifted - _log_of_total(g, shifted, [axis]), x.dtype)
+
+
+@importer("Log")
+def logarithm(g: Builder, x: Value) -> Value:
+    """ONNX defines LogSoftmax by a function, which is to be as accurate when a model spells it out."""
+    total = x.producer.op
+    if isinstance(total, Reduce) and total.combine == "add":
+        powers = x.producer.inputs[0].producer
+        if powers.op == Elementwise("exp") and (shifted := powers.inputs[0]).producer.op == Elementwise(
+            "sub"
+        ):
+            logits, peak = shifted.producer.inputs
+            if peak.producer.op == Reduce("max", total.axes) and peak.producer.inputs == (logits,):
+                return g.cast(_log_of_total(g, g.widen(shifted), total.axes), x.dtype)
+    return g.apply("log", x)
 
 
 def _hardmax(g: Builder, x: Value, axis: int) -> Value:
