@@ -23,6 +23,12 @@ def test_nearest_breaks_ties_as_asked(target, rounding):
     check_node(target, "Resize", [X, None, None, const([5, 12])], axes=[2, 3], nearest_mode=rounding)
 
 
+@pytest.mark.parametrize("scale", [3.0, 2.09])
+def test_a_size_that_is_a_multiple_need_not_mean_plain_repeats(target, scale):
+    attributes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    check_node(target, "Resize", [X, None, const([scale])], axes=[2], **attributes)
+
+
 @pytest.mark.parametrize(
     "attributes",
     [

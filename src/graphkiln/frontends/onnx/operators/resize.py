@@ -119,7 +119,7 @@ def _clamped_index(g: Builder, at: Value, length: Dim) -> Value:
     return g.clip(g.cast(at, DType.INT64), 0, length - 1)
 
 
-def _nearest(g: Builder, stretch: Stretch, at: Value, rounding: Rounding | None) -> Value:
+def _rounded(g: Builder, stretch: Stretch, at: Value, rounding: Rounding | None) -> Value:
     if stretch.from_scale:  # drops the error of a scale such as 0.6, which float32 does not hold exactly
         at = g.cast(at, DType.FLOAT32)
     if rounding is None:
@@ -127,6 +127,18 @@ def _nearest(g: Builder, stretch: Stretch, at: Value, rounding: Rounding | None)
     if rounding == "round_prefer_floor":
         return g.apply("ceil", at - 0.5)
     return g.apply("floor", at + 0.5) if rounding == "round_prefer_ceil" else g.apply(rounding, at)
+
+
+def _repeats(stretch: Stretch, length: Dim, transform: Transform, rounding: Rounding | None) -> int | None:
+    """How often nearest-neighbour sampling repeats each element, if that is all that it does."""
+    if transform == "asymmetric":
+        is_even = rounding in ("floor", None)
+    else:
+        is_even = transform == "half_pixel" and rounding in ("round_prefer_floor", "round_prefer_ceil")
+    times = dims.exact_quotient(stretch.size, length)
+    if not (is_even and isinstance(times, int)):
+        return None
+    return times if _is(stretch.to, times) or not _is(stretch.of, 1) else None
 
 
 @dataclass(frozen=True)
@@ -215,8 +227,10 @@ def resize(
         at = _source_positions(g, stretch, length, transform)
         if radius:
             y = Filter(radius, cubic_coeff_a, antialias, exclude_outside).apply(g, y, stretch, at)
+        elif times := _repeats(stretch, length, transform, nearest_mode):
+            y = g.gather(y, axis, g.iota(stretch.size) / times)
         else:
-            y = g.gather(y, axis, _clamped_index(g, _nearest(g, stretch, at, nearest_mode), length))
+            y = g.gather(y, axis, _clamped_index(g, _rounded(g, stretch, at, nearest_mode), length))
         if stretch.crop:
             outside.append(along_channels(g, (at < 0) | (at > length - 1), x.rank, axis))
     if outside:
