@@ -23,6 +23,11 @@ def test_nearest_breaks_ties_as_asked(target, rounding):
     check_node(target, "Resize", [X, None, None, const([5, 12])], axes=[2, 3], nearest_mode=rounding)
 
 
+def test_a_scale_that_float32_cannot_hold_still_lands_on_whole_pixels(target):
+    x = np.arange(5, dtype=np.float32)
+    check_node(target, "Resize", [x, None, const([0.6])], np.float32([0, 2, 3]), nearest_mode="floor")
+
+
 @pytest.mark.parametrize("scale", [3.0, 2.09])
 def test_a_size_that_is_a_multiple_need_not_mean_plain_repeats(target, scale):
     attributes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}

@@ -97,7 +97,9 @@ def _by_sizes(g: Builder, x: Value, axes: Sequence[int], sizes: Value, policy: s
     return [Stretch(s.axis, _floor_size(g, scale * s.of + 0.5), scale, _real(g, 1)) for s in stretches]
 
 
-def _source_positions(g: Builder, stretch: Stretch, length: Dim, transform: Transform) -> Value:
+def _source_positions(
+    g: Builder, stretch: Stretch, length: Dim, transform: Transform, is_nearest: bool
+) -> Value:
     """Where in the input each element of the output lies."""
     size, at = stretch.size, g.cast(g.iota(stretch.size), DType.FLOAT64)
     several, gaps = _real(g, size) > 1, dims.maximum(size - 1, 1)
@@ -108,6 +110,8 @@ def _source_positions(g: Builder, stretch: Stretch, length: Dim, transform: Tran
     if transform == "align_corners":
         return at * (length - 1) / gaps
     at = (at if transform == "asymmetric" else at + 0.5) * stretch.of / stretch.to
+    if is_nearest and stretch.from_scale:  # drops the error of a scale such as 0.6, so that ties stay ties
+        at = g.cast(g.cast(at, DType.FLOAT32), DType.FLOAT64)
     if transform in ("asymmetric", "tf_half_pixel_for_nn"):
         return at
     if transform == "half_pixel_symmetric":
@@ -120,8 +124,6 @@ def _clamped_index(g: Builder, at: Value, length: Dim) -> Value:
 
 
 def _rounded(g: Builder, stretch: Stretch, at: Value, rounding: Rounding | None) -> Value:
-    if stretch.from_scale:  # drops the error of a scale such as 0.6, which float32 does not hold exactly
-        at = g.cast(at, DType.FLOAT32)
     if rounding is None:
         return g.where(stretch.to < stretch.of, g.apply("ceil", at), g.apply("floor", at))
     if rounding == "round_prefer_floor":
@@ -224,7 +226,7 @@ def resize(
         if stretch.size == length and is_whole and (not stretch.from_scale or _is(stretch.to, 1)):
             continue
         g.require(dims.minimum(stretch.size, 1), "<=", length, "cannot enlarge axis {}, which is empty", axis)
-        at = _source_positions(g, stretch, length, transform)
+        at = _source_positions(g, stretch, length, transform, not radius)
         if radius:
             y = Filter(radius, cubic_coeff_a, antialias, exclude_outside).apply(g, y, stretch, at)
         elif times := _repeats(stretch, length, transform, nearest_mode):
