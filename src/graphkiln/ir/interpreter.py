@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.errors import InputError
-from graphkiln.ir.dims import Symbol
+from graphkiln.ir.dims import MAX_SIZE, Symbol, known_le, maximum, product, substitute
 from graphkiln.ir.graph import Graph, Node, Value
 from graphkiln.ir.op import Bindings
 from graphkiln.ir.types import OptionalType, TensorType
@@ -39,12 +39,21 @@ def run_node(node: Node, inputs: Sequence[Any], sizes: Bindings) -> list[Any]:
         raise type(error)(f"{node.where}{error}") from None
     except MemoryError as error:
         raise InputError(f"{node.where}out of memory: {error}") from None
+    except ValueError:  # NumPy's word for a size that it cannot even count
+        if not any(_is_too_large(value, sizes) for value in node.outputs):
+            raise
+        raise InputError(f"{node.where}its result would have more than {MAX_SIZE} elements") from None
     results = [
         np.asarray(result, value.dtype.numpy) if isinstance(value.type, TensorType) else result
         for value, result in zip(node.outputs, results if type(results) is tuple else [results], strict=True)
     ]
     bind_sizes(node.op.defines, node.outputs, results, sizes)
     return results
+
+
+def _is_too_large(value: Value, sizes: Bindings) -> bool:
+    shape = value.shape if isinstance(value.type, TensorType) else ()
+    return known_le(MAX_SIZE, product(maximum(substitute(dim, sizes), 1) for dim in shape))
 
 
 def bind_sizes(

@@ -79,8 +79,9 @@ def test_shapes_that_do_not_fit_are_refused(shapes):
 
 
 CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] minus = {-1}, int64[1] four = {4},
-    int64[1] end = {9223372036854775807}, int64[1] end32 = {2147483647}, float half = {0.5}, float three = {3},
-    float nought = {0}, float unit = {1}, int64 start = {0}, int64 step = {1}>"""
+    int64[1] end = {9223372036854775807}, int64[1] end32 = {2147483647},
+    float half = {0.5}, float three = {3}, float nought = {0}, float unit = {1},
+    int64 start = {0}, int64 step = {1}>"""
 
 
 def exported(body):
@@ -98,8 +99,9 @@ def exported(body):
         ("y = Slice(x, one, end32, one)", ("b", "n - 1", 8)),
         ("y = Slice(x, minus, end, one)", ("b", 1, 8)),
         (
-            """s = Concat<axis=0>(n, minus, minus, minus) r = Shape(s) o = ConstantOfShape<value=int64[1]{1}>(r)
-            e = Equal(s, minus) w = Where(e, o, s) y = Expand(x, w)""",
+            """s = Concat<axis=0>(n, minus, minus, minus) r = Shape(s)
+            o = ConstantOfShape<value=int64[1]{1}>(r) e = Equal(s, minus)
+            w = Where(e, o, s) y = Expand(x, w)""",
             ("n", "b", "n", 8),
         ),
         ("k = Squeeze(n) r = Range(start, k, step) y = Cast<to=1>(r)", ("n",)),
@@ -109,7 +111,8 @@ def exported(body):
             ("(n // 2)",),
         ),
         (
-            "f = Cast<to=1>(n) d = Div(f, three) c = Ceil(d) m = Mul(c, three) s = Cast<to=7>(m) y = Expand(half, s)",
+            """f = Cast<to=1>(n) d = Div(f, three) c = Ceil(d) m = Mul(c, three) s = Cast<to=7>(m)
+            y = Expand(half, s)""",
             ("3*((n + 2) // 3)",),
         ),
     ],
@@ -147,3 +150,9 @@ def test_a_chain_that_would_double_a_formula_at_each_step_stays_short(target):
     for _ in nodes:
         expected = expected[-2:-99:-1]
     check(target, model(nodes, {"v0": tensor(np.float32, ["n"])}, ["v40"], constants), {"v0": x}, expected)
+
+
+def test_a_negated_size_of_zero_cannot_make_another_negative():
+    proto = exported("k = Neg(b) s = Concat<axis=0>(k, minus) y = Reshape(x, s)")
+    with pytest.raises(graphkiln.GraphkilnError, match="beside a size of 0"):
+        graphkiln.compile(proto, target="ref").run({"x": random(0, 2, 8)})

@@ -42,6 +42,8 @@ class Frame:
             raise ModelError(f"subgraphs and functions are nested more than {MAX_NESTING} deep")
         g, caller = self.g, self.g.origin
         constants = {name: g.constant(a, DType.of(a.dtype)) for name, a in body.constants.items()}
+        for name, value in constants.items():
+            value.name = value.name or name
         frame = replace(self, names=self.names.new_child({**constants, **inputs}), depth=self.depth + 1)
         try:
             for call in body.calls:

@@ -27,8 +27,8 @@ def has_only_tensors(proto):
     ("body", "expected"),
     [
         (
-            """e = SequenceEmpty() a = SequenceInsert(e, x) b = SequenceInsert(a, y, first) c = SequenceInsert(b, y)
-            d = SequenceErase(c) out = ConcatFromSequence<axis=0>(d)""",
+            """e = SequenceEmpty() a = SequenceInsert(e, x) b = SequenceInsert(a, y, first)
+            c = SequenceInsert(b, y) d = SequenceErase(c) out = ConcatFromSequence<axis=0>(d)""",
             np.vstack([Y, X]),
         ),
         ("s = SequenceConstruct(x, x, x) out = SequenceAt(s, i)", X),

@@ -16,7 +16,8 @@ CONSTANTS = "<int64[1] zero = {0}, int64[1] one = {1}, float ten = {10}, bool ye
 
 def branching(inputs, prelude, then, otherwise):
     return parse(f"""({inputs}) => (float y) {CONSTANTS} {{ {prelude}
-        y = If(c) <then_branch = t() => (float a) {{ {then} }}, else_branch = e() => (float b) {{ {otherwise} }}>
+        y = If(c) <then_branch = t() => (float a) {{ {then} }},
+            else_branch = e() => (float b) {{ {otherwise} }}>
     }}""")
 
 

@@ -203,6 +203,7 @@ def test_dropout_in_training_mode(target, seed):
         ("Range", [0, 5, 0], {}, "step"),
         ("Expand", [X, [2, 1]], {}, "broadcast"),
         ("ConstantOfShape", [[-1]], {}, "negative"),
+        ("Reshape", [X[:0], const([0, 0, -1])], {"allowzero": 1}, "-1"),
         ("Gather", [X, 3], {}, "index 3"),
         ("Gather", [X, const(-4)], {}, "index -4"),
         ("ScatterND", [X[0, 0], [[5]], [1.0]], {}, "index 5"),
@@ -214,6 +215,11 @@ def test_dropout_in_training_mode(target, seed):
 def test_refusals(target, operator, inputs, options, cause):
     with pytest.raises(GraphkilnError, match=f"{operator} 'y0'.*{cause}"):
         run_node(target, operator, inputs, **options)
+
+
+def test_a_result_too_large_to_count_is_an_error(target):
+    with pytest.raises(InputError, match=r"elements|memory|large"):
+        run_node(target, "ConstantOfShape", [[2**47, 2**47]])
 
 
 def test_sizes_that_cannot_fit_are_refused_before_any_run():

@@ -18,7 +18,7 @@ from graphkiln.ops.control import COUNT
 from graphkiln.ops.opaque import OpenTensor, interpret
 from graphkiln.ops.rules import normal_axis, with_item
 
-_MAX_LISTED_ITEMS = 256  # a split into more parts than this gets no node for each
+_MAX_LISTED_ITEMS = 512  # a longer sequence is left to the run, since each change would copy the list
 _NO_SUCH_POSITION = "position {} is out of range for a sequence of {}"
 
 
@@ -71,7 +71,8 @@ def sequence_at(g: Builder, sequence: Value, position: Value) -> Value:
 def sequence_insert(g: Builder, sequence: Value, x: Value, position: Value | None = None) -> Value:
     type = common_sequence(_sequence_type(sequence), sequence_of(x.type))
     position = position and scalar(g, position)
-    if (items := known_items(sequence)) is not None and (position is None or position.data is not None):
+    items, is_fixed = known_items(sequence), position is None or position.data is not None
+    if items is not None and len(items) < _MAX_LISTED_ITEMS and is_fixed:
         at = len(items) if position is None else _index(position.data, len(items), ModelError, spare=1)
         return make_sequence(g, x.dtype, [*items[:at], x, *items[at:]])
     return interpret(g, _inserted, [sequence, x, *([position] if position else [])], type)[0]

@@ -14,6 +14,8 @@ from graphkiln.ir import Dim, Value, dims
 from graphkiln.ops import Builder
 from graphkiln.ops.rules import normal_axes, normal_axis, with_item
 
+_UNDECIDED = "a size of -1 cannot be worked out beside a size of 0"
+
 
 @importer("Identity")
 def identity(g: Builder, x: Value) -> Value:
@@ -44,6 +46,7 @@ def _reshape(g: Builder, x: Value, requested: Sequence[Dim], *, copy_zeros: bool
     if unsure:
         rest = [dims.maximum(size, -size) if axis in unsure else size for axis, size in enumerate(sizes)]
         inferred = _quotient(x.shape, rest)
+        g.require(0, "<=", inferred, _UNDECIDED)
         for axis in unsure:
             size = sizes[axis]
             sizes[axis] = (
@@ -65,7 +68,7 @@ def _quotient(have: Sequence[Dim], want: Sequence[Dim]) -> Dim:
     above, below = Counter(have), Counter(want)
     divisor = dims.product((below - above).elements())
     if divisor == 0:
-        raise ModelError("a size of -1 cannot be worked out beside a size of 0")
+        raise ModelError(_UNDECIDED)
     return dims.product((above - below).elements()) // divisor
 
 
