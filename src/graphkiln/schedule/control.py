@@ -1,0 +1,125 @@
+"""Schedules branches, loops and recurrences."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from graphkiln.ir import Dim, Node, Require, Shape, Symbol, Value, dims
+from graphkiln.ops.control import UNEVEN_STACK
+from graphkiln.schedule.expressions import Literal, Load
+from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.schedule.steps import Assign, Branch, Check, Lane, Read, Repeat, Spread, Swap
+
+
+def lower_if(s: Scheduler, node: Node) -> list[Formula]:
+    condition = _as_dim(s, s[node.inputs[0]])
+    captures = [s.store(value) for value in node.inputs[1:]]
+    results = [s.allocate(value.dtype, value.shape) for value in node.outputs]
+    blocks = []
+    for graph in (node.op.then, node.op.otherwise):
+        with s.block() as steps:
+            outputs = s.add_graph(graph, captures)
+            steps.append(Assign(_matched(node.op.fresh, results, outputs)))
+            for output, result in zip(outputs, results, strict=True):
+                s.write(_retyped(output, result.shape), result)
+        blocks.append(steps)
+    s.steps.append(Branch(condition, *blocks))
+    return results
+
+
+def lower_loop(s: Scheduler, node: Node) -> list[Formula]:
+    body, count, fresh = node.op.body, node.op.carried, node.op.fresh
+    limit, condition, *rest = node.inputs
+    captures = [s.store(value) for value in rest[count:]]
+    initial = [s[value] for value in rest[:count]]
+    carried = [s.allocate(value.dtype, value.shape) for value in body.inputs[1 : 1 + count]]
+    trip, going = Symbol("trip", late=True), Symbol("going", 0, 1, late=True)
+    trips = _as_dim(s, s[limit])
+    s.steps.append(Assign(dict.fromkeys(fresh, 0)))
+    s.steps.append(Assign({going: _as_dim(s, s[condition])} | _matched(body.binds, carried, initial)))
+    for value, home in zip(initial, carried, strict=True):
+        s.write(_retyped(value, home.shape), home)
+
+    stacks = [s.allocate(value.dtype, (trip + 1, *value.shape[1:])) for value in node.outputs[count:]]
+    with s.block() as steps:
+        outputs = s.add_graph(body, [Formula((), Load(None, trip, ())), *carried, *captures])
+        following = [s.allocate(output.dtype, output.shape) for output in outputs[1 : 1 + count]]
+        for output, home in zip(outputs[1:], following, strict=False):
+            s.write(output, home)
+        for stack, part in zip(stacks, outputs[1 + count :], strict=True):
+            sizes = _matched(fresh, [stack.item(0)], [part])
+            for symbol, size in sizes.items():
+                steps.append(
+                    Check(Require((symbol - size) * dims.minimum(trip, 1), "==", 0, UNEVEN_STACK), s.origin)
+                )
+            steps.append(Assign(sizes))
+            s.write(_retyped(part, stack.shape[1:]), stack.item(trip))
+        steps.append(Assign({going: _as_dim(s, outputs[0])} | _matched(body.binds, carried, following)))
+        steps += [Swap(old.buffer, new.buffer) for old, new in zip(carried, following, strict=True)]
+    s.steps.append(Repeat(trip, trips, steps, going))
+
+    finals = [*carried, *(stack.narrowed(0, 0, trip) for stack in stacks)]
+    s.steps.append(Assign(_matched(fresh, node.outputs, finals)))
+    return [_retyped(final, value.shape) for final, value in zip(finals, node.outputs, strict=True)]
+
+
+def lower_recurrence(s: Scheduler, node: Node, block_rows: int | None) -> list[Formula]:
+    """Each block of `block_rows` rows runs through all the steps on its own. None makes one block."""
+    op = node.op
+    states = [s[value] for value in node.inputs[: op.states]]
+    others = [s.store(value) for value in node.inputs[op.states :]]
+    sequences, shared = others[: op.sequences], others[op.sequences :]
+    length, batch = sequences[0].shape[:2]
+    results = [s.home(value) for value in node.outputs]
+
+    block, step = Symbol("block", late=True), Symbol("step", late=True)
+    blocks = 1 if block_rows is None else dims.ceil_div(batch, block_rows)
+    first: Dim = 0
+    rows = room = batch
+    if block_rows is not None and blocks != 1:
+        first, room = block * block_rows, block_rows
+        rows = dims.clamp(batch - first, 0, block_rows)
+    body = op.body.substituted(dict.fromkeys(op.body.binds, rows))
+
+    def at_step(sequence: Formula) -> Formula:
+        return sequence.item(length - 1 - step if op.reverse else step).narrowed(0, first, rows)
+
+    with s.block() as steps:
+        # The old and the new state take turns in the two halves of a buffer.
+        pairs = [s.allocate(x.dtype, (2, room, *x.shape[1:])).narrowed(1, 0, rows) for x in states]
+        for state, pair in zip(states, pairs, strict=True):
+            s.write(state.narrowed(0, first, rows), pair.item(0))
+        with s.block() as one_step:
+            inputs = [*(pair.item(step % 2) for pair in pairs), *map(at_step, sequences), *shared]
+            homes = [*(pair.item(1 - step % 2) for pair in pairs), *map(at_step, results[op.states :])]
+            s.add_graph(body, inputs, homes)
+        steps.append(Repeat(step, length, one_step))
+        for pair, result in zip(pairs, results, strict=False):
+            s.write(pair.item(length % 2), result.narrowed(0, first, rows))
+    s.steps += steps if block_rows is None else [Spread([Lane(block, blocks, steps)], s.origin)]
+    return results
+
+
+def _as_dim(s: Scheduler, scalar: Formula) -> Dim:
+    expression = scalar.expression
+    if isinstance(expression, Literal):
+        return int(expression.value)
+    if isinstance(expression, Load) and not expression.buffer and not expression.lookups:
+        return expression.offset
+    symbol = Symbol("scalar", late=True)
+    s.steps.append(Read((symbol,), (scalar if scalar.is_stored else s.copy(scalar)).viewed((1,))))
+    return symbol
+
+
+def _retyped(formula: Formula, shape: Shape) -> Formula:
+    """The same tensor, with its sizes under other names."""
+    return formula.sliced((0,) * len(shape), (1,) * len(shape), shape)
+
+
+def _matched(
+    symbols: Collection[Symbol], named: Sequence[Formula | Value], actual: Sequence[Formula]
+) -> dict[Symbol, Dim]:
+    """The sizes in `actual` that `symbols` stand for in the shapes of `named`."""
+    pairs = (pair for x, y in zip(named, actual, strict=True) for pair in zip(x.shape, y.shape, strict=True))
+    return {dim: size for dim, size in pairs if isinstance(dim, Symbol) and dim in symbols}

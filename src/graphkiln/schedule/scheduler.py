@@ -1,0 +1,195 @@
+"""Turns a graph into kernels.
+
+Views, elementwise functions and gathers only build formulas. A formula becomes a kernel when several
+others need it, when it grows too large, or when an operator wants its operand in memory.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphkiln.ir import Dim, DType, Graph, Node, Op, Origin, Shape, Value, dims
+from graphkiln.ops import Bitcast, Builder, Cast, Concat, Elementwise, Gather, View
+from graphkiln.schedule.expressions import Apply, Buffer, Load
+from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.steps import Kernel, Map, Routine, Step
+
+Lowering: TypeAlias = Callable[["Scheduler", Node], Formula | Sequence[Formula]]
+Order: TypeAlias = Sequence[int] | None
+
+_MAX_FORMULA_PARTS = 40
+_MAX_CONCAT_NESTING = 64
+_INLINED = (View, Elementwise, Cast, Bitcast, Gather)
+
+
+class Scheduler:
+    """`lowerings` is the target's policy: how each operator becomes formulas and kernels."""
+
+    def __init__(self, lowerings: Mapping[type[Op], Lowering], target: Any = None) -> None:
+        self.lowerings, self.target = lowerings, target
+        self.steps: list[Step] = []
+        self.origin: Origin = ()
+        self.formulas: dict[Value, Formula] = {}
+        self.homes: dict[Value, Formula] = {}  # where a value belongs, if it is stored
+        self.memo: dict[Hashable, Any] = {}  # for lowerings to share packed weights
+        self._parts: dict[Value, tuple[Node, Dim]] = {}  # the Concat that a value goes into, and where
+
+    def __getitem__(self, value: Value) -> Formula:
+        return self.formulas[value]
+
+    def add_graph(
+        self,
+        graph: Graph,
+        inputs: Sequence[Formula],
+        homes: Sequence[Formula | None] = (),
+        *,
+        lazy: bool = False,
+    ) -> list[Formula]:
+        """Schedule a graph, writing each output that has a home. If `lazy`, shared values are recomputed."""
+        self.formulas.update(zip(graph.inputs, inputs, strict=True))
+        placed = [(value, home) for value, home in zip(graph.outputs, homes, strict=False) if home]
+        self.homes.update(reversed(placed))
+        self._find_parts(graph)
+        shared = set() if lazy else _shared_values(graph)
+        caller = self.origin
+        for node in graph.nodes:
+            self.origin = node.origin or caller
+            self.formulas.update(zip(node.outputs, self._lower(node), strict=True))
+            for value in node.outputs:
+                formula = self[value]
+                if len(formula.parts) > _MAX_FORMULA_PARTS or (value in shared and not is_trivial(formula)):
+                    self.store(value)
+        self.origin = caller
+        for value, home in placed:
+            self.write(self[value], home)
+        return [self[value] for value in graph.outputs]
+
+    def expand(self, node: Node, *, lazy: bool = False) -> list[Formula]:
+        """Schedule a composite as its decomposition."""
+        g = Builder()
+        inputs = [g.input(value.type, binds=()) for value in node.inputs]
+        operands = [
+            x if v.data is None else g.constant(v.data) for x, v in zip(inputs, node.inputs, strict=True)
+        ]
+        results = node.op.decompose(g, *operands)
+        graph = g.finish(results if isinstance(results, tuple) else [results])
+        return self.add_graph(graph, [self.store(value) for value in node.inputs], lazy=lazy)
+
+    @contextmanager
+    def block(self) -> Iterator[list[Step]]:
+        """Collects the steps of a branch or a loop's body."""
+        outer, self.steps = self.steps, []
+        try:
+            yield self.steps
+        finally:
+            self.steps = outer
+
+    def allocate(self, dtype: DType, shape: Shape, order: Order = None) -> Formula:
+        return Formula.of(Buffer(dtype, shape), order)
+
+    def home(self, value: Value, order: Order = None) -> Formula:
+        """Where to store a value: in a graph's output, in its place in a Concat, or in a new buffer."""
+        chain = [value]
+        while chain[-1] not in self.homes and chain[-1] in self._parts and len(chain) < _MAX_CONCAT_NESTING:
+            chain.append(self._parts[chain[-1]][0].output)
+        whole = chain.pop()
+        if whole not in self.homes:
+            self.homes[whole] = self.allocate(whole.dtype, whole.shape, order)
+        for part in reversed(chain):
+            concat, start = self._parts[part]
+            axis = concat.op.axis
+            self.homes[part] = self.homes[concat.output].narrowed(axis, start, part.shape[axis])
+        return self.homes[value]
+
+    def write(self, formula: Formula, destination: Formula) -> None:
+        if formula.expression != destination.expression and 0 not in destination.shape:
+            inlined = (name for part in formula.parts if isinstance(part, Apply) for name in part.origin)
+            origin = tuple(dict.fromkeys(inlined)) or self.origin
+            self.steps.append(Kernel(Map(), (formula.broadcast(destination.shape),), (destination,), origin))
+
+    def launch(self, routine: Routine, operands: Sequence[Formula], *results: Formula) -> None:
+        self.steps.append(Kernel(routine, tuple(operands), results, self.origin))
+
+    def store(self, value: Value, order: Order = None) -> Formula:
+        """The value in memory. `order` is only a preference."""
+        formula = self[value]
+        if not formula.is_stored:
+            if (array := formula.array()) is not None and array.size <= 1:
+                self.formulas[value] = Formula.constant(array)
+            else:
+                self.formulas[value] = self.home(value, formula.order() if order is None else order)
+                self.write(formula, self[value])
+        return self[value]
+
+    def copy(self, formula: Formula, order: Order = None) -> Formula:
+        """A dense copy, in row-major order by default."""
+        if formula.is_stored and (array := formula.array()) is not None:
+            order = range(formula.rank) if order is None else order
+            stored = np.ascontiguousarray(array.transpose(order)).reshape(array.transpose(order).shape)
+            return Formula.of(Buffer(formula.dtype, formula.shape, stored), order)
+        result = self.allocate(formula.dtype, formula.shape, order)
+        self.write(formula, result)
+        return result
+
+    def contiguous(self, value: Value, axis: int, dtype: DType | None = None) -> Formula:
+        """The value in memory as `dtype`, with `axis` innermost."""
+        axis %= value.rank
+        order = [*(other for other in self[value].order() if other != axis), axis]
+        if dtype not in (None, value.dtype):
+            return self.copy(self[value].cast(dtype or value.dtype), order)
+        formula = self.store(value, order)
+        if not formula.is_contiguous_along(axis):
+            self.formulas[value] = self.copy(formula, order)
+        return self[value]
+
+    def reshape(self, formula: Formula, shape: Sequence[Dim]) -> Formula:
+        return formula.reshaped(shape) or self.copy(formula).viewed(shape)
+
+    def _lower(self, node: Node) -> Sequence[Formula]:
+        if node.outputs and not node.op.defines and all(0 in value.shape for value in node.outputs):
+            return [Formula.filled(value.shape, 0, value.dtype) for value in node.outputs]
+        lowering = self.lowerings.get(type(node.op), Scheduler.expand)
+        results = lowering(self, node)
+        return [results] if isinstance(results, Formula) else results
+
+    def _find_parts(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if isinstance(node.op, Concat) and not any(map(dims.is_late, node.output.shape)):
+                start: Dim = 0
+                for part in node.inputs:
+                    self._parts.setdefault(part, (node, start))
+                    start = start + part.shape[node.op.axis]
+
+
+def is_trivial(formula: Formula) -> bool:
+    """Whether computing it again wherever it is used costs no more than reading it."""
+    if isinstance(formula.expression, Load):
+        return not formula.expression.lookups
+    reads_memory = any(isinstance(part, Load) and part.buffer for part in formula.parts)
+    return not reads_memory and len(formula.parts) <= 4
+
+
+def _shared_values(graph: Graph) -> set[Value]:
+    """The values that more than one kernel would otherwise compute."""
+    consumers: defaultdict[Value, set[Hashable]] = defaultdict(set)
+    for value in graph.outputs:
+        consumers[value].add(value)
+    shared = set()
+    for node in reversed(graph.nodes):
+        if not isinstance(node.op, _INLINED):
+            for position, value in enumerate(node.inputs):
+                consumers[value].add((node, position))
+            continue
+        kernels = consumers[node.output]
+        if len(kernels) > 1 and not isinstance(node.op, View):
+            shared.add(node.output)
+            kernels = {node.output}
+        for value in node.inputs:
+            if len(consumers[value]) < 2:
+                consumers[value] |= kernels
+    return shared

@@ -1,0 +1,152 @@
+"""A schedule: kernels in order, and the control flow around them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from graphkiln.ir import Dim, Origin, Require, Symbol
+from graphkiln.schedule.expressions import Buffer, Expression, loads
+from graphkiln.schedule.formulas import Formula
+
+
+class Routine:
+    """What a kernel does. Targets define their own; `Map` is common to all."""
+
+    # A routine that can apply an epilogue names the axis of its result that must stay contiguous.
+    fuses_along: int | None = None
+
+
+class Map(Routine):
+    """Evaluates its one operand into its one result."""
+
+
+class Step:
+    @property
+    def blocks(self) -> Sequence[list[Step]]:
+        """The steps nested in it."""
+        return ()
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return []
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return []
+
+
+@dataclass(eq=False)
+class Kernel(Step):
+    routine: Routine
+    operands: tuple[Formula, ...]
+    results: tuple[Formula, ...]
+    origin: Origin
+    epilogue: Expression | None = None  # of `Result`, at the positions of the first result
+
+    @property
+    def reads(self) -> list[Buffer]:
+        roots = [operand.expression for operand in self.operands] + ([self.epilogue] if self.epilogue else [])
+        return [load.buffer for load in loads(*roots) if load.buffer]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [result.buffer for result in self.results]
+
+
+@dataclass(eq=False)
+class Check(Step):
+    condition: Require
+    origin: Origin
+
+
+@dataclass(eq=False)
+class Read(Step):
+    """Binds a symbol to each element of a stored vector of integers or bools."""
+
+    symbols: tuple[Symbol, ...]
+    source: Formula
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.source.buffer]
+
+
+@dataclass(eq=False)
+class Assign(Step):
+    """Sets several symbols at once."""
+
+    values: dict[Symbol, Dim]
+
+
+@dataclass(eq=False)
+class Swap(Step):
+    """Exchanges the memory of two buffers."""
+
+    a: Buffer
+    b: Buffer
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.a, self.b]
+
+
+@dataclass(eq=False)
+class Branch(Step):
+    condition: Dim
+    then: list[Step]
+    otherwise: list[Step]
+
+    @property
+    def blocks(self) -> Sequence[list[Step]]:
+        return self.then, self.otherwise
+
+
+@dataclass(eq=False)
+class Repeat(Step):
+    """Counts `index` up from 0 while it is below `count` and `condition` holds. It keeps its last value."""
+
+    index: Symbol
+    count: Dim
+    body: list[Step]
+    condition: Dim = 1
+
+    @property
+    def blocks(self) -> Sequence[list[Step]]:
+        return (self.body,)
+
+
+@dataclass(eq=False)
+class Lane:
+    index: Symbol
+    count: Dim
+    body: list[Step]
+
+
+@dataclass(eq=False)
+class Spread(Step):
+    """Runs each lane's body once for each value of its index, in any order or all at once.
+
+    A buffer that is used only inside is private to each of these runs, and has a bounded size.
+    """
+
+    lanes: list[Lane]
+    origin: Origin
+
+    @property
+    def blocks(self) -> Sequence[list[Step]]:
+        return [lane.body for lane in self.lanes]
+
+
+@dataclass
+class Schedule:
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    steps: list[Step]
+
+
+def flattened(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for block in step.blocks:
+            yield from flattened(block)

@@ -1,0 +1,65 @@
+"""Arithmetic on the strides of tensors whose sizes may be symbolic."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from graphkiln.ir import Dim, Shape, dims
+
+_NOMINAL_SIZE = 200
+
+
+@lru_cache(maxsize=4096)
+def nominal(dim: Dim) -> int:
+    """A typical magnitude. It guides choices that affect only speed."""
+    value = dims.substitute(dim, dict.fromkeys(dims.symbols_of(dim), _NOMINAL_SIZE))
+    assert isinstance(value, int)
+    return abs(value)
+
+
+def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    """`order` lists the axes from outermost to innermost. An axis of size 1 always has stride 0."""
+    strides: list[Dim] = [0] * len(shape)
+    step: Dim = 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = 0 if shape[axis] == 1 else step
+        step = step * shape[axis]
+    return tuple(strides)
+
+
+def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
+    """The strides that walk the same elements in the same order, or None if there are none."""
+    if [size for size in shape if size != 1] == [size for size in new_shape if size != 1]:
+        kept = (stride for size, stride in zip(shape, strides, strict=True) if size != 1)
+        return tuple(0 if size == 1 else next(kept) for size in new_shape)
+    runs: list[tuple[Dim, Dim]] = []  # size and stride of each stretch that is evenly spaced
+    for size, stride in zip(shape, strides, strict=True):
+        if size != 1 and runs and runs[-1][1] == size * stride:
+            runs[-1] = runs[-1][0] * size, stride
+        elif size != 1:
+            runs.append((size, stride))
+    left, step = runs.pop() if runs else (1, 0)
+    result = []
+    for size in reversed(new_shape):
+        if left == 1 and runs:
+            left, step = runs.pop()
+        result.append(0 if size == 1 else step)
+        step = step * size
+        if runs:  # the outermost run takes whatever remains, since the totals are known to agree
+            quotient = dims.exact_quotient(left, size)
+            if quotient is None:
+                return None
+            left = quotient
+    return None if runs else tuple(reversed(result))
+
+
+def order_of(strides: Sequence[Dim]) -> tuple[int, ...]:
+    """The axes from outermost to innermost. Those with stride 0 keep their places."""
+    moving = [axis for axis, stride in enumerate(strides) if stride != 0]
+    ranked = iter(sorted(moving, key=lambda axis: -nominal(strides[axis])))
+    return tuple(next(ranked) if axis in moving else axis for axis in range(len(strides)))
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
