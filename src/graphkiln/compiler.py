@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Mapping
 
 from graphkiln.errors import NeedsExample
 from graphkiln.ir import Module
 from graphkiln.options import Options
+from graphkiln.progress import showing_progress
 from graphkiln.runtime.program import Executable, Program, Tensors
 from graphkiln.signature import Spec
 
 
 def build(module: Module, options: Options) -> Executable:
-    from graphkiln.targets.ref import Reference
-
-    return Reference(module)
+    with showing_progress("compiling"):
+        return importlib.import_module(f"graphkiln.targets.{options.target}").build(module, options)
 
 
 def build_program(

@@ -75,11 +75,11 @@ def _convert(spec: Spec, kind: str, value: Any) -> Any:
     array = _elements(value, spec.dtype)
     if not _has_shape(spec, array.shape):
         raise ValueError(f"has shape {list(array.shape)}")
-    return np.require(array, requirements="CAE")
+    return np.require(array, requirements=["C", "ALIGNED"])
 
 
 def _elements(value: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    """An array's type must convert without loss. Python's own numbers have no width, so they need only fit."""
+    """An array's type must convert without loss. Python's numbers have no width, and need only fit."""
     array = np.asarray(value)
     if array.dtype == dtype and dtype.kind != "O":
         return array

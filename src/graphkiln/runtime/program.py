@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graphkiln.errors import GraphkilnError, GuardFailed, InputError
 from graphkiln.runtime.inputs import conflict, conform
 from graphkiln.signature import Spec
+
+if TYPE_CHECKING:
+    from graphkiln.runtime.profile import Profile
 
 MAX_VARIANTS = 16
 
@@ -25,6 +28,11 @@ class Executable:
         """Takes conformed inputs that match `self.inputs`. Raises `GuardFailed` if a variant is needed."""
         raise NotImplementedError
 
+    def profile(self, inputs: Tensors, runs: int) -> Profile:
+        raise GraphkilnError(
+            f"only compiled code has a profile, and NumPy interprets {sorted(self.fallbacks)}"
+        )
+
     def attempt(self, inputs: Any) -> Tensors | None:
         """A short cut for unchecked inputs, which gives None unless they are exactly right."""
         return None
@@ -41,7 +49,7 @@ class Program:
         compile_variant: Callable[[Tensors], Executable],
     ) -> None:
         self._inputs, self._outputs = dict(inputs), dict(outputs)
-        self._usual = [usual] if usual else []
+        self._usual = usual
         self._variants: list[Executable] = []
         self._compile_variant = compile_variant
         self._attempt = (usual or Executable()).attempt
@@ -58,16 +66,25 @@ class Program:
     @property
     def fallbacks(self) -> list[str]:
         """The operators that NumPy interprets. Empty when everything is compiled."""
-        return sorted({name for code in self._usual + self._variants for name in code.fallbacks})
+        return sorted({name for code in self._all_code() for name in code.fallbacks})
 
     def run(self, inputs: Mapping[str, Any]) -> Tensors:
         """Compute the outputs, as fresh arrays in the model's order."""
         return self._attempt(inputs) or self._dispatch(inputs, lambda code, arrays: code.run(arrays))
 
+    def profile(self, inputs: Mapping[str, Any], runs: int = 10) -> Profile:
+        """Each kernel's mean time over some runs, with its ONNX nodes and its share of the peak."""
+        if runs < 1:
+            raise GraphkilnError(f"a profile needs at least one run, not {runs}")
+        return self._dispatch(inputs, lambda code, arrays: code.profile(arrays, runs))
+
+    def _all_code(self) -> list[Executable]:
+        return [self._usual, *self._variants] if self._usual else self._variants
+
     def _dispatch(self, given: Mapping[str, Any], call: Callable[[Executable, Tensors], Any]) -> Any:
         inputs = conform(self._inputs, given)
         reasons = []
-        for code in self._usual + self._variants:
+        for code in self._all_code():
             try:
                 if (reason := conflict(code.inputs, inputs)) is None:
                     return call(code, inputs)

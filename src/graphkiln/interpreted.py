@@ -1,0 +1,28 @@
+"""A graph that the interpreter runs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from graphkiln.ir import Module, run_graph
+from graphkiln.runtime.program import Executable, Tensors
+
+
+class Interpreted(Executable):
+    def __init__(self, module: Module, fallbacks: Iterable[str]) -> None:
+        self.module, self.inputs, self.outputs = module, module.inputs, module.outputs
+        self.fallbacks = tuple(fallbacks)
+
+    def run(self, inputs: Tensors) -> Tensors:
+        results = run_graph(self.module.graph, [inputs[name] for name in self.inputs])
+        return dict(zip(self.module.output_names, map(_fresh, results), strict=True))
+
+
+def _fresh(result: Any) -> Any:
+    if isinstance(result, list):
+        return [_fresh(item) for item in result]
+    return np.array(result, order="C") if isinstance(result, np.ndarray) else copy.copy(result)

@@ -1,0 +1,124 @@
+"""The records that native code and Python share. Each is an array of 64-bit words.
+
+A program exports three functions, each of which returns a `Status`:
+
+    plan(context, sizes)          checks the inputs' shapes, reserves memory, and gives the outputs' shapes
+    run(context, sizes, buffers)  computes; call `plan` first
+    release(context)              frees the memory that the context holds
+
+`sizes` is every input's shape and then every output's, end to end, and `buffers` is their addresses. An
+output is "late" if its shape depends on data: `run` then fills in its shape, and an address inside the
+context's memory. A context starts as zeros, apart from its fields up to `PROFILE`. It serves one caller
+at a time.
+"""
+
+from enum import IntEnum, auto
+
+CACHE_LINE_WORDS = 8
+MAX_THREADS = 256
+
+
+class Status(IntEnum):
+    """Any value from `FIRST_MESSAGE` on numbers one of the program's messages."""
+
+    OK = 0
+    MISMATCH = auto()
+    OUT_OF_MEMORY = auto()
+    INTERRUPTED = auto()
+    FIRST_MESSAGE = auto()
+
+
+class Context(IntEnum):
+    WEIGHTS = 0
+    POOL = auto()
+    THREADS = auto()
+    PARALLEL = auto()  # parallel(pool, job, scratch): runs a job on the pool, or alone if the pool is taken
+    RESERVE = auto()  # reserve(context, block, bytes, keeps contents): grows a `Block`
+    ADVISE = auto()  # madvise, to ask for huge pages; may be null
+    POLL = auto()  # poll(): loops call it now and then, and stop unless it gives 0; may be null
+    PROFILE = auto()  # totals of clock ticks, operations and bytes for each kernel; may be null
+    STATUS = auto()
+    DETAILS = auto()  # the numbers that an error's message shows
+    SCRATCH = 2 * CACHE_LINE_WORDS
+    SCRATCH_BYTES = auto()  # for each thread
+    LAST_POLL = auto()
+    NEXT_IDLE = auto()
+    FRAME = 3 * CACHE_LINE_WORDS  # the program's own words: sizes, addresses and blocks
+
+
+MAX_DETAILS = Context.SCRATCH - Context.DETAILS
+
+
+class Block(IntEnum):
+    ADDRESS = 0
+    CAPACITY = auto()
+    ALLOCATION = auto()
+    WORDS = auto()
+
+
+class Job(IntEnum):
+    """`kernel(context, frame, table, first, last, scratch)` does the units from `first` up to `last`."""
+
+    KERNEL = 0
+    CONTEXT = auto()
+    FRAME = auto()
+    TABLE = auto()
+    THREADS = auto()
+    GRAIN = auto()  # the fewest units that are worth claiming
+    UNITS = auto()
+    WORDS = auto()
+
+
+class Pool(IntEnum):
+    STATE = 0  # a job's number, whether it is open, and how many workers are in it
+    JOB = 1
+    TAKEN = 2 * CACHE_LINE_WORDS
+    WORKERS = 4 * CACHE_LINE_WORDS
+    SPINS = auto()  # how long a worker waits for a job before it sleeps
+    SLEEP = auto()  # sleep(semaphore, 1)
+    WAKE = auto()  # wake(semaphore)
+    YIELD = auto()
+    SEATS = 6 * CACHE_LINE_WORDS
+
+
+class Seat(IntEnum):
+    """One thread's share of the job. Seat 0 is the caller's."""
+
+    NEXT = 0
+    END = auto()
+    ASLEEP = auto()
+    SEMAPHORE = auto()
+    WORDS = 2 * CACHE_LINE_WORDS
+
+
+class Binding(IntEnum):
+    """What the native `call` needs to run a program on a dict of arrays."""
+
+    TEMPLATE = 0  # the start of a new context
+    PLAN = Context.STATUS + 0
+    RUN = auto()
+    CONTEXT_WORDS = auto()
+    IDLE = auto()  # a list of contexts that no caller is using
+    IDLE_LOCK = auto()
+    INPUTS = auto()
+    OUTPUTS = auto()
+    SIZE_WORDS = auto()
+    OBJECT_HEAD = auto()  # the bytes that every Python object starts with
+    NONE = auto()
+    DICT_TYPE = auto()
+    ARRAY_TYPE = auto()
+    NEW_ARRAY = auto()  # PyArray_NewFromDescr
+    PORTS = auto()
+
+
+class Port(IntEnum):
+    """One input or output of a `Binding`."""
+
+    NAME = 0
+    DTYPE = auto()
+    SCALAR_TYPE = auto()
+    ITEM_BYTES = auto()
+    RANK = auto()
+    FIRST_SIZE = auto()
+    IS_LATE = auto()
+    WORDS = auto()

@@ -1,0 +1,33 @@
+"""All that the cpu target produces for one graph."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphkiln.runtime.image import Image
+from graphkiln.signature import Spec
+
+
+class Message(NamedTuple):
+    where: str  # may hold names from the model, so it is never a format string
+    template: str
+    is_guard: bool
+
+
+class KernelInfo(NamedTuple):
+    kind: str
+    nodes: tuple[str, ...]
+
+
+class Artifact(NamedTuple):
+    program: Image
+    support: Image  # the thread pool and the bridge from Python, of which a process loads one copy
+    weights: np.ndarray[Any, np.dtype[np.uint8]]
+    inputs: dict[str, Spec]
+    outputs: dict[str, Spec]
+    late_outputs: list[bool]
+    context_words: int
+    messages: list[Message]
+    kernels: list[KernelInfo]

@@ -1,0 +1,114 @@
+"""The disk cache of compiled programs. Nothing that goes wrong with it is an error: it is only skipped."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from graphkiln.runtime import system
+from graphkiln.runtime.digests import digest_of, file_digest, identity, own_code_digest
+from graphkiln.runtime.entries import Entry, read_entry, stamp, write_entry
+
+MAX_BYTES = 10 * 2**30
+MAX_FILES = 2000
+_SUFFIXES = (".entry", ".files", ".digest", ".lock", ".partial")
+
+
+def cache_folder() -> str:
+    if folder := os.environ.get("GRAPHKILN_CACHE"):
+        return folder
+    import platformdirs  # slow to import
+
+    return platformdirs.user_cache_dir("graphkiln")
+
+
+class Slot:
+    """The cache's place for one model, a path or bytes, under some settings. Raises `OSError` if it has none.
+
+    An entry's name is a digest of all that decides its contents, external data included. A small note for
+    the model says which files those are.
+    """
+
+    def __init__(self, model: str | bytes, settings: object) -> None:
+        self._model, self._folder = model, cache_folder()
+        os.makedirs(self._folder, mode=0o700, exist_ok=True)
+        self._identity = identity(model) if isinstance(model, str) else ""
+        self.model_digest = file_digest(model, self._folder) if isinstance(model, str) else digest_of(model)
+        self._opened = time.time_ns()
+        self._key = digest_of(repr((self.model_digest, settings, sys.platform, own_code_digest())).encode())
+
+    def load(self) -> Entry | None:
+        with suppress(OSError, ValueError, TypeError):
+            with open(self._path(self._key, ".files")) as note:
+                path = self._entry_path(json.load(note))
+            entry = read_entry(path)
+            with suppress(OSError):
+                os.utime(path, ns=(time.time_ns(), os.stat(path).st_mtime_ns))
+            return entry
+        return None
+
+    @contextmanager
+    def filling(self) -> Iterator[None]:
+        """Other processes wait here, and then find the entry made."""
+        with ExitStack() as held:
+            with suppress(OSError):
+                held.enter_context(system.locked(self._path(self._key, ".lock")))
+            yield
+
+    def store(self, entry: Entry, external_files: Sequence[os.PathLike[str]]) -> Entry:
+        """Gives the entry as mapped from the cache, or else unchanged."""
+        if entry.artifact.weights.size > MAX_BYTES or (external_files and not isinstance(self._model, str)):
+            return entry
+        partial = self._path(f"{self._key}.{os.getpid()}", ".partial")
+        try:
+            if self._has_changed(external_files):
+                return entry
+            names = [os.path.relpath(file, self._model_folder()) for file in external_files]
+            path = self._entry_path(names)
+            _evict(self._folder, entry.artifact.weights.size)
+            with open(partial, "wb") as file:
+                write_entry(file, entry)
+            stamp(partial)
+            os.replace(partial, path)
+            with open(self._path(self._key, ".files"), "w") as note:
+                json.dump(names, note)
+            return read_entry(path)
+        except OSError:
+            with suppress(OSError):
+                os.remove(partial)
+            return entry
+
+    def _has_changed(self, external_files: Sequence[os.PathLike[str]]) -> bool:
+        """Whether a file was written to while it was being compiled."""
+        if isinstance(self._model, str) and identity(self._model) != self._identity:
+            return True
+        return any(os.stat(file).st_ctime_ns > self._opened for file in external_files)
+
+    def _model_folder(self) -> str:
+        return os.path.dirname(os.path.abspath(self._model)) if isinstance(self._model, str) else ""
+
+    def _entry_path(self, external_names: Sequence[str]) -> str:
+        digests = [file_digest(os.path.join(self._model_folder(), x), self._folder) for x in external_names]
+        return self._path(digest_of("".join([self._key, *digests]).encode()), ".entry")
+
+    def _path(self, name: str, suffix: str) -> str:
+        return os.path.join(self._folder, name + suffix)
+
+
+def _evict(folder: str, incoming_bytes: int) -> None:
+    """Remove the cache's least recently used files until there is room."""
+    files = []
+    for file in os.scandir(folder):
+        with suppress(OSError):
+            if file.name.endswith(_SUFFIXES) and len(file.name.partition(".")[0]) == len(digest_of(b"")):
+                files.append((file.stat().st_atime, file.stat().st_size, file.path))
+    total = incoming_bytes
+    for count, (_, size, path) in enumerate(sorted(files, reverse=True)):
+        total += size
+        if total > MAX_BYTES or count >= MAX_FILES:
+            with suppress(OSError):
+                os.remove(path)

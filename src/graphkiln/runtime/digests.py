@@ -1,0 +1,52 @@
+"""Digests of files, remembered so that a large model is hashed only when it has changed."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+import time
+from contextlib import suppress
+from functools import cache
+
+_SETTLING_NANOSECONDS = 2 * 10**9  # a newer file could change again without its timestamps showing it
+
+
+def digest_of(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def identity(path: str) -> str:
+    """Changes when the file does."""
+    status = os.stat(path)
+    return f"{status.st_size} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def file_digest(path: str, folder: str) -> str:
+    """`folder` holds what is remembered."""
+    status, known = os.stat(path), identity(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(f"{path} is not a regular file")
+    note = os.path.join(folder, digest_of(os.fsencode(os.path.realpath(path))) + ".digest")
+    with suppress(OSError, ValueError), open(note) as file:
+        remembered, digest, check = file.read().split("\n")
+        if remembered == known and check == digest:
+            return digest
+    with open(path, "rb") as data:
+        digest = hashlib.file_digest(data, "sha256").hexdigest()
+    if time.time_ns() - status.st_ctime_ns > _SETTLING_NANOSECONDS:
+        with suppress(OSError), open(note, "w") as file:
+            file.write(f"{known}\n{digest}\n{digest}")
+    return digest
+
+
+@cache
+def own_code_digest() -> str:
+    """Of graphkiln's source, so that no entry outlives the code that made it."""
+    total = hashlib.sha256()
+    for folder, children, names in os.walk(os.path.dirname(os.path.dirname(__file__))):
+        children[:] = sorted(child for child in children if child != "__pycache__")
+        for name in sorted(names):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                total.update(file.read())
+    return total.hexdigest()

@@ -1,0 +1,163 @@
+"""Runs an `Artifact`. Checking the inputs and making the outputs is native code too."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphkiln.errors import GuardFailed, InputError
+from graphkiln.runtime import system
+from graphkiln.runtime.abi import MAX_DETAILS, MAX_THREADS, Binding, Context, Port, Status
+from graphkiln.runtime.artifact import Artifact
+from graphkiln.runtime.image import LoadedImage
+from graphkiln.runtime.pool import process_pool
+from graphkiln.runtime.program import Executable, Tensors
+
+if TYPE_CHECKING:
+    from graphkiln.runtime.profile import Profile
+
+_ONE_ARGUMENT = 8  # CPython's METH_O
+_NEW_FROM_DESCR = 94  # PyArray_NewFromDescr's place in NumPy's table of C functions
+
+
+class NativeExecutable(Executable):
+    def __init__(self, artifact: Artifact, threads: int | None) -> None:
+        self.artifact, self.inputs, self.outputs = artifact, artifact.inputs, artifact.outputs
+        self.threads = min(int(threads or system.usable_cores()), MAX_THREADS)
+        self._bound = _Bound(artifact, self.threads)
+        self.attempt = self._bound.attempt  # type: ignore[assignment,method-assign]
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return self._bound.run(inputs)
+
+    def profile(self, inputs: Tensors, runs: int) -> Profile:
+        from graphkiln.runtime.profile import KernelProfile, Profile, memory_gbps  # off the path of a start
+
+        counters = np.zeros((len(self.artifact.kernels), 3), np.int64)
+        bound = _Bound(self.artifact, self.threads, counters.ctypes.data)
+        bound.run(inputs)
+        counters[:] = 0
+        start, first_tick = time.perf_counter(), bound.clock()
+        for _ in range(runs):
+            bound.run(inputs)
+        seconds, ticks = time.perf_counter() - start, bound.clock() - first_tick
+        means = (counters * [seconds / max(ticks, 1), 1, 1] / runs).tolist()
+        kernels = tuple(
+            KernelProfile(*info, *mean) for info, mean in zip(self.artifact.kernels, means, strict=True)
+        )
+        return Profile(seconds / runs, kernels, self.threads, bound.peak_gflops(), memory_gbps())
+
+
+class _Bound:
+    """A program's code, tied to its weights and to the contexts that its callers use."""
+
+    def __init__(self, artifact: Artifact, threads: int, counters: int = 0) -> None:
+        self._artifact, self._threads = artifact, threads
+        self._pool, self._code = process_pool(artifact.support), LoadedImage(artifact.program)
+        support = self._pool.exports
+        ports = [
+            (name, spec, spec.dtype)
+            for side in (artifact.inputs, artifact.outputs)
+            for name, spec in side.items()
+        ]
+        self._ports = ports  # the binding borrows the names and the dtypes
+        self._words = words = (ctypes.c_int64 * (Binding.PORTS + Port.WORDS * len(ports)))()
+        sizes = 0
+        lateness = [False] * len(artifact.inputs) + artifact.late_outputs
+        for index, ((name, spec, dtype), is_late) in enumerate(zip(ports, lateness, strict=True)):
+            at, rank = Binding.PORTS + index * Port.WORDS, len(spec.shape or ())
+            words[at : at + Port.WORDS] = [
+                id(name),
+                id(dtype),
+                id(dtype.type),
+                dtype.itemsize,
+                rank,
+                sizes,
+                is_late,
+            ]
+            sizes += rank
+        fields: dict[int, int] = {
+            Context.WEIGHTS: artifact.weights.ctypes.data,
+            Context.POOL: self._pool.address,
+            Context.THREADS: threads,
+            Context.PARALLEL: support["parallel"],
+            Context.RESERVE: support["reserve"],
+            Context.ADVISE: system.huge_page_function(),
+            Context.POLL: support["poll"],
+            Context.PROFILE: counters,
+            Binding.PLAN: self._code.exports["plan"],
+            Binding.RUN: self._code.exports["run"],
+            Binding.CONTEXT_WORDS: artifact.context_words,
+            Binding.INPUTS: len(artifact.inputs),
+            Binding.OUTPUTS: len(artifact.outputs),
+            Binding.SIZE_WORDS: sizes,
+            Binding.OBJECT_HEAD: object.__basicsize__,
+            Binding.NONE: id(None),
+            Binding.DICT_TYPE: id(dict),
+            Binding.ARRAY_TYPE: id(np.ndarray),
+            Binding.NEW_ARRAY: _numpy_function(_NEW_FROM_DESCR),
+        }
+        for field, value in fields.items():
+            words[field] = value
+        self.attempt = _builtin(support["attempt"], ctypes.addressof(words))
+        self._call = _builtin(support["call"], ctypes.addressof(words))
+        self.clock = ctypes.PYFUNCTYPE(ctypes.c_int64)(support["clock"])
+        self._discard = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(
+            support["discard"]
+        )
+
+    def run(self, inputs: Tensors) -> Tensors:
+        self._pool.provide(self._threads)
+        arrays = {name: inputs[name].view(dtype) for name, _, dtype in self._ports[: len(inputs)]}
+        try:
+            result = self._call(arrays)
+        except (MemoryError, ValueError) as error:
+            raise InputError(f"out of memory for an output: {error}") from None
+        if isinstance(result, dict):
+            return result
+        status, *details = struct.unpack(f"{1 + MAX_DETAILS}q", result) if result else [Status.MISMATCH]
+        if status == Status.OUT_OF_MEMORY:
+            needed = f"{details[0]:,} bytes" if details[0] > 0 else "sizes that overflow 64 bits"
+            raise InputError(f"out of memory: these inputs call for {needed}")
+        if status == Status.MISMATCH:
+            raise InputError(f"the inputs' shapes do not suit {self._artifact.inputs}")
+        where, template, is_guard = self._artifact.messages[status - Status.FIRST_MESSAGE]
+        raise (GuardFailed if is_guard else InputError)(where + template.format(*details))
+
+    def peak_gflops(self, trips: int = 200_000) -> float:
+        multiply = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._code.exports["multiply_at_peak"])
+        rates = []
+        for _ in range(10):
+            start = time.perf_counter()
+            rates.append(multiply(trips) / (time.perf_counter() - start) / 1e9)
+        return max(rates)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_discard"):
+            self._discard(self._words, self._code.exports["release"])
+
+
+@cache
+def _method_definition(function: int) -> Any:
+    definition = (ctypes.c_char_p * 4)(b"run", *map(ctypes.c_char_p, (function, _ONE_ARGUMENT, None)))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # functions read it even while they are freed
+    return definition
+
+
+def _builtin(function: int, binding: int) -> Callable[[Any], Any]:
+    """A Python function that is the native `function(binding, argument)`, with no ctypes in between."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return prototype(("PyCFunction_NewEx", ctypes.pythonapi))(_method_definition(function), binding, None)
+
+
+@cache
+def _numpy_function(index: int) -> int:
+    prototype = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.py_object, ctypes.c_char_p)
+    table = system.NUMPY_CORE._ARRAY_API
+    return prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(table, None)[index]

@@ -1,0 +1,78 @@
+"""Where a run's time goes."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+_STREAMED_BYTES = 256 << 20  # more than any core's share of a cache
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """One kernel's share of a run, summed over the trips of any loop that it is in.
+
+    A Winograd kernel counts the operations of the direct method, and so can pass the peak.
+    """
+
+    kind: str
+    nodes: tuple[str, ...]
+    seconds: float
+    operations: float
+    bytes: float
+
+    @property
+    def gflops(self) -> float:
+        return self.operations / self.seconds / 1e9 if self.seconds else 0.0
+
+    @property
+    def gbps(self) -> float:
+        return self.bytes / self.seconds / 1e9 if self.seconds else 0.0
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`print` shows it as a table. The peaks are one core's, measured on this machine."""
+
+    seconds: float
+    kernels: tuple[KernelProfile, ...]
+    threads: int
+    peak_gflops: float
+    peak_gbps: float  # from memory, which a kernel whose data is in cache can pass
+
+    def share_of_peak(self, kernel: KernelProfile) -> float:
+        """Against whichever limit it is nearer to."""
+        limit = max(kernel.gflops / self.peak_gflops, kernel.gbps / self.peak_gbps)
+        return limit / self.threads
+
+    def __str__(self) -> str:
+        lines = [f"{'ms':>9} {'GFLOP/s':>8} {'GB/s':>6} {'peak':>5}  {'kernel':15} nodes"]
+        totals: defaultdict[str, float] = defaultdict(float)
+        for kernel in self.kernels:
+            totals[kernel.kind] += kernel.seconds
+            nodes = ", ".join(kernel.nodes[:2]) + (
+                f", +{len(kernel.nodes) - 2}" if len(kernel.nodes) > 2 else ""
+            )
+            rates = f"{kernel.gflops:8.1f} {kernel.gbps:6.1f} {self.share_of_peak(kernel):5.0%}"
+            lines.append(f"{kernel.seconds * 1e3:9.4f} {rates}  {kernel.kind:15} {nodes}")
+        by_kind = sorted(totals.items(), key=lambda item: -item[1])
+        lines.append(
+            f"{self.seconds * 1e3:9.4f} in all: " + ", ".join(f"{x} {t * 1e3:.3g}" for x, t in by_kind)
+        )
+        peaks = f"{self.peak_gflops:.0f} GFLOP/s and {self.peak_gbps:.0f} GB/s"
+        lines.append(f"{self.threads} thread(s), each with a peak of {peaks}")
+        return "\n".join(lines)
+
+
+@cache
+def memory_gbps() -> float:
+    block, best = np.ones(_STREAMED_BYTES // 4, np.int32), float("inf")
+    for _ in range(3):
+        start = time.perf_counter()
+        block.max()
+        best = min(best, time.perf_counter() - start)
+    return _STREAMED_BYTES / best / 1e9

@@ -1,0 +1,113 @@
+"""Everything that graphkiln asks of the operating system, beyond files."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import math
+import mmap
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+NUMPY_CORE = importlib.import_module("numpy._core._multiarray_umath")
+
+_X86_LEVELS = {
+    "x86-64": "SSE2",
+    "x86-64-v2": "SSSE3 SSE41 SSE42 POPCNT",
+    "x86-64-v3": "AVX AVX2 FMA3 F16C",
+    "x86-64-v4": "AVX512F AVX512BW AVX512CD AVX512DQ AVX512VL",
+}
+
+
+@cache
+def runnable_cpus() -> tuple[str, ...]:
+    """The CPUs whose code this one can run, best last."""
+    features: dict[str, bool] = NUMPY_CORE.__cpu_features__
+    names = ["armv8-a"] if features["ASIMD"] else []
+    for name, needed in _X86_LEVELS.items():
+        if not all(features[feature] for feature in needed.split()):
+            break
+        names.append(name)
+    return tuple(names)
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its control group's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, cgroup_quota()))
+
+
+def cgroup_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> float:
+    """In cores: the tightest limit on this process's group or one above it."""
+    limits = [_words(f"{root}/cpu/cpu.cfs_quota_us") + _words(f"{root}/cpu/cpu.cfs_period_us")]
+    group = next((line[3:] for line in _words(membership) if line.startswith("0::")), "/").split("/")
+    limits += [_words("/".join([root, *group[:depth], "cpu.max"])) for depth in range(1, len(group) + 1)]
+    return min((int(x[0]) / int(x[1]) for x in limits if len(x) == 2 and x[0].isdigit()), default=math.inf)
+
+
+def _words(path: str) -> list[str]:
+    with suppress(OSError), open(path) as file:
+        return file.read().split()
+    return []
+
+
+@cache
+def _libraries() -> list[ctypes.CDLL]:
+    names: dict[str, list[str | None]] = {"win32": ["ucrtbase", "kernel32"], "linux": [None, "libm.so.6"]}
+    return [*map(ctypes.CDLL, names.get(sys.platform, [None])), ctypes.pythonapi]
+
+
+def address_of(name: str) -> int:
+    """A function of the C library or of Python."""
+    function = next(getattr(library, name) for library in _libraries() if hasattr(library, name))
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def yield_function() -> int:
+    return address_of("SwitchToThread" if sys.platform == "win32" else "sched_yield")
+
+
+def huge_page_function() -> int:
+    return address_of("madvise") if sys.platform == "linux" else 0
+
+
+def executable_copy(code: bytes) -> tuple[mmap.mmap, int]:
+    """The code in memory that can run and cannot be written, and its address."""
+    if sys.platform == "win32":
+        memory = mmap.mmap(-1, len(code))
+    else:
+        memory = mmap.mmap(-1, len(code), mmap.MAP_PRIVATE)
+    memory.write(code)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    start, size = ctypes.c_void_p(address), ctypes.c_size_t(len(code))
+    if sys.platform == "win32":
+        page_execute_read = 0x20
+        refused = not _libraries()[1].VirtualProtect(
+            start, size, page_execute_read, ctypes.byref(ctypes.c_ulong())
+        )
+    else:
+        refused = _libraries()[0].mprotect(start, size, mmap.PROT_READ | mmap.PROT_EXEC)
+    if refused:
+        raise PermissionError("the system does not let this process run generated code")
+    if sys.platform == "darwin":  # Linux and Windows flush the instruction cache when a page becomes code
+        _libraries()[0].sys_icache_invalidate(start, size)
+    return memory, address
+
+
+@contextmanager
+def locked(path: str) -> Iterator[None]:
+    """Waits until no other process holds the file; one that dies lets go of it. Windows does not wait."""
+    with open(path, "ab") as file:
+        if sys.platform == "win32":
+            yield
+            return
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing would leave it held by any child forked meanwhile

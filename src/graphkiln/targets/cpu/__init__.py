@@ -1,0 +1,66 @@
+"""The cpu target: native code through LLVM."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+
+from graphkiln.interpreted import Interpreted
+from graphkiln.ir import Graph, Module
+from graphkiln.options import Options
+from graphkiln.passes import expand_composites, optimise
+from graphkiln.runtime.abi import Context
+from graphkiln.runtime.artifact import Artifact
+from graphkiln.runtime.native import NativeExecutable
+from graphkiln.runtime.program import Executable
+from graphkiln.schedule import build_schedule
+from graphkiln.targets.cpu import kernels, segments
+from graphkiln.targets.cpu.driver import ProgramWriter
+from graphkiln.targets.cpu.frame import gather_weights
+from graphkiln.targets.cpu.linker import link
+from graphkiln.targets.cpu.llvm import compile_object
+from graphkiln.targets.cpu.machine import MACHINES
+from graphkiln.targets.cpu.native.support import support_image
+from graphkiln.targets.cpu.policy import LOWERINGS
+from graphkiln.targets.cpu.writer import Target
+
+__all__ = ["build", "build_artifact", "kernels", "prepare", "write_program"]
+
+
+def build(module: Module, options: Options) -> Executable:
+    def native(part: Module) -> Executable:
+        return NativeExecutable(build_artifact(part, options), options.threads)
+
+    module = replace(module, graph=prepare(module.graph))
+    if segments.is_native(module.graph):
+        return native(module)
+    mixed = replace(module, graph=segments.split(module.graph, native))
+    return Interpreted(mixed, segments.interpreted_operators(module.graph))
+
+
+def prepare(graph: Graph) -> Graph:
+    return expand_composites(optimise(graph), keep=lambda node: type(node.op) in LOWERINGS)
+
+
+def write_program(graph: Graph, options: Options) -> ProgramWriter:
+    """`graph` is prepared, and all of it is native."""
+    machine = MACHINES[options.chosen_cpu]
+    return ProgramWriter(
+        build_schedule(graph, LOWERINGS, Target(machine, options.winograd)), graph.binds, machine
+    )
+
+
+def build_artifact(module: Module, options: Options) -> Artifact:
+    program = write_program(module.graph, options)
+    layout = program.layout
+    return Artifact(
+        program=link(compile_object(program.unit, sys.platform)),
+        support=support_image(program.unit.machine.architecture, sys.platform),
+        weights=gather_weights(layout.weight_offsets.items(), layout.weight_bytes),
+        inputs=module.inputs,
+        outputs=module.outputs,
+        late_outputs=[buffer in layout.growing for buffer in program.schedule.outputs],
+        context_words=Context.FRAME + layout.length,
+        messages=list(program.messages),
+        kernels=program.kernels,
+    )

@@ -1,0 +1,108 @@
+"""How a convolution becomes kernels. Activations are kept channels-last."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+
+from graphkiln.ir import Dim, Node, dims
+from graphkiln.ops import Conv, Window
+from graphkiln.schedule.expressions import Load
+from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.lowerings import pad
+from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.targets.cpu.kernels.packing import pack
+from graphkiln.targets.cpu.kernels.product import Product, TapAxis, against
+from graphkiln.targets.cpu.kernels.sliding import channels_first, channels_last, is_padded, slide
+from graphkiln.targets.cpu.kernels.winograd import best_tile_size, winograd
+from graphkiln.targets.cpu.policy import lowers
+
+_FEW_CHANNELS = 8  # below this, a tap alone is too short a loop
+
+
+@lowers(Conv)
+def _lower_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
+    (x, weights), window, groups, wide = node.inputs, node.op.window, node.op.groups, node.output.dtype.wide
+    outputs, depth = weights.shape[:2]
+    if not isinstance(depth, int) or depth == 0:
+        return s.expand(node)
+    by_tap = s[weights].transposed([*range(2, weights.rank), 1, 0])  # [*kernel, depth, outputs]
+    if depth == 1 and outputs == groups > 1:
+        result = slide(s, channels_last(s.contiguous(x, 1, wide)), window, "add", s.copy(by_tap))
+    elif depth < _FEW_CHANNELS and groups == 1:
+        result = _direct(s, *_padded(s, channels_last(s[x]).cast(wide), window), by_tap, groups)
+    else:
+        source, constant = channels_last(s.contiguous(x, 1, wide)), by_tap.array()
+        tile = best_tile_size(s.target, source, window, by_tap) if groups == 1 else None
+        if tile and constant is not None:
+            result = winograd(s, source, window, constant, tile)
+        else:
+            result = _direct(s, source, window, by_tap, groups)
+    return channels_first(result).cast(node.output.dtype)
+
+
+def _padded(s: Scheduler, x: Formula, window: Window) -> tuple[Formula, Window]:
+    """A dense copy with its padding in place, so that a row of taps is one stretch of memory."""
+    space = x.shape[1:-1]
+    if not any(is_padded(window, space)):
+        return s.copy(x), window
+    sides = zip(window.before, space, window.overhang(space), strict=True)
+    shape = (
+        x.shape[0],
+        *(before + size + dims.maximum(after, 0) for before, size, after in sides),
+        x.shape[-1],
+    )
+    padded = pad(s, x, (0, *window.before, 0), Formula.filled((), 0, x.dtype), s.allocate(x.dtype, shape))
+    return padded, dataclasses.replace(window, before=(0,) * window.rank)
+
+
+def _direct(s: Scheduler, x: Formula, window: Window, by_tap: Formula, groups: int) -> Formula:
+    """A product whose rows are the output's pixels, with a tap for each position in the kernel."""
+    batch, *space, _ = x.shape
+    depth, outputs = by_tap.shape[-2:]
+    steps, padded = x.strides[1:-1], is_padded(window, tuple(space))
+    leading = (batch, *window.output, groups)
+    fields = zip(window.kernel, steps, window.dilations, space, padded, strict=True)
+    taps = [
+        TapAxis(n, step * dilation, dilation, size if pads else None)
+        for n, step, dilation, size, pads in fields
+    ]
+    coordinates = [
+        Formula(
+            (*leading, 1),
+            Load(None, -window.before[axis], _only(len(leading) + 1, 1 + axis, window.strides[axis])),
+        )
+        for axis in range(window.rank)
+        if padded[axis]
+    ]
+    run = depth
+    while taps and taps[-1].limit is None and (taps[-1].taps == 1 or taps[-1].stride == run):
+        run = run * taps.pop().taps
+    corner = x.load.offset - sum(before * step for before, step in zip(window.before, steps, strict=True))
+    strides = (
+        x.strides[0],
+        *(step * stride for step, stride in zip(steps, window.strides, strict=True)),
+        depth,
+        1,
+    )
+    left = x.restrided((*leading, run), lambda *_: (corner, strides))
+
+    matrices = s.reshape(by_tap, (math.prod(window.kernel) * depth, groups, outputs // groups)).transposed(
+        (1, 0, 2)
+    )
+    panels = pack(s, matrices, x.dtype)
+    per_pixel = panels.formula.viewed((1,) * (1 + window.rank) + panels.formula.shape)
+    zeros = [Formula.constant(np.zeros(run, x.dtype.numpy))] if coordinates else []
+    result = s.allocate(x.dtype, (*leading, outputs // groups))
+    s.launch(
+        Product(panels.vectors, tuple(taps)),
+        [left, against(per_pixel, leading), *zeros, *coordinates],
+        result,
+    )
+    return result.viewed((batch, *window.output, outputs))
+
+
+def _only(rank: int, axis: int, stride: int) -> tuple[Dim, ...]:
+    return tuple(stride if other == axis else 0 for other in range(rank))

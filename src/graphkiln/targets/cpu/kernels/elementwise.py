@@ -1,0 +1,116 @@
+"""The kernel that evaluates a formula into memory."""
+
+from __future__ import annotations
+
+from graphkiln.ir import Dim, dims
+from graphkiln.schedule.expressions import Apply, Expression, Load, loads
+from graphkiln.schedule.formulas import Formula, coalesced
+from graphkiln.schedule.steps import Kernel
+from graphkiln.schedule.strides import nominal, order_of
+from graphkiln.targets.cpu.code import Lanes, Val
+from graphkiln.targets.cpu.code.conversions import decode, memory_type
+from graphkiln.targets.cpu.code.values import interleaved, transposed
+from graphkiln.targets.cpu.line import Output
+from graphkiln.targets.cpu.writer import Work, Writer, is_multiple
+
+_CHUNK = 1024  # elements of a long row that make one unit
+_MAX_INTERLEAVED = 4
+_CHEAP = frozenset(["add", "sub", "mul", "max", "min", "neg", "abs", "select", "cast", "lt", "le", "eq"])
+
+
+def cycles_per_vector(formula: Formula) -> int:
+    costs = (
+        3 if isinstance(x, Load) else 1 if not isinstance(x, Apply) or x.function in _CHEAP else 12
+        for x in formula.parts
+    )
+    return 3 + sum(costs)
+
+
+def write_map(k: Writer, kernel: Kernel) -> Work:
+    (result,), (formula,) = kernel.results, kernel.operands
+    (result, formula), _ = coalesced([result, formula], [order_of(result.strides)])
+    length = result.shape[-1]
+    if result.rank > 1 and isinstance(length, int) and length <= _MAX_INTERLEAVED < nominal(result.shape[-2]):
+        return _short_rows(k, result, formula)
+    if (across := _transposed_axis(formula)) is not None:
+        order = [*(axis for axis in range(result.rank - 1) if axis != across), across, result.rank - 1]
+        return _transposing(k, result.transposed(order), formula.transposed(order))
+    return _rows(k, result, formula)
+
+
+def _rows(k: Writer, result: Formula, formula: Formula) -> Work:
+    *outer, length = result.shape
+    width = 1 if length == 1 else k.machine.lanes(result.dtype)
+    chunks = dims.ceil_div(length, _CHUNK)
+    for *position, chunk in k.units([*outer, chunks]):
+        output, start = Output(k, result, formula, [*position, 0], len(outer)), chunk * _CHUNK
+        stop = k.minimum(start + _CHUNK, k.size(length))
+        for index, lanes in k.sweep(start, stop, width, whole=is_multiple(length, width)):
+            output.write(index, lanes, output.compute(index, lanes))
+    return Work(dims.product(outer) * chunks, _cycles(formula, dims.minimum(length, _CHUNK), width))
+
+
+def _short_rows(k: Writer, result: Formula, formula: Formula) -> Work:
+    """Rows of a few elements, such as colours or coordinates: vectors run across the rows instead."""
+    *outer, rows, length = result.shape
+    assert isinstance(length, int)
+    width, chunks = k.machine.lanes(result.dtype), dims.ceil_div(rows, _CHUNK)
+    for *position, chunk in k.units([*outer, chunks]):
+        outputs = [Output(k, result, formula, [*position, 0, column], len(outer)) for column in range(length)]
+        start = chunk * _CHUNK
+        stop = k.minimum(start + _CHUNK, k.size(rows))
+        for index, lanes in k.sweep(start, stop, width, whole=is_multiple(rows, width)):
+            columns = [output.compute(index, lanes) for output in outputs]
+            if result.strides[-2:] == (length, 1):
+                mask = (
+                    None
+                    if lanes.mask is None
+                    else lanes.mask.shuffle(n // length for n in range(width * length))
+                )
+                k.address(result, [*position, index]).store(interleaved(columns), Lanes(width * length, mask))
+            else:
+                for output, column in zip(outputs, columns, strict=True):
+                    output.write(index, lanes, column)
+    return Work(dims.product(outer) * chunks, _cycles(formula, dims.minimum(rows, _CHUNK) * length, width))
+
+
+def _crosswise_loads(formula: Formula, axis: int) -> list[Load]:
+    """Those that are contiguous along `axis`, and so not along the last."""
+    plain = (load for load in loads(formula.expression) if load.buffer and not load.lookups)
+    return [load for load in plain if load.strides[axis] == 1 and load.strides[-1] not in (0, 1)]
+
+
+def _transposed_axis(formula: Formula) -> int | None:
+    return next((axis for axis in range(formula.rank - 1) if _crosswise_loads(formula, axis)), None)
+
+
+def _transposing(k: Writer, result: Formula, formula: Formula) -> Work:
+    """Square blocks of the crosswise loads are turned in registers."""
+    *outer, rows, length = result.shape
+    crosswise = _crosswise_loads(formula, len(outer))
+    side = min(k.machine.lanes(load.dtype) for load in crosswise)
+    blocks = {load: k.scratch(side * side, memory_type(load.dtype)) for load in crosswise}
+    grid = [*outer, dims.ceil_div(rows, side), dims.ceil_div(length, side)]
+    for *position, row_block, column_block in k.units(grid):
+        top, left = row_block * side, column_block * side
+        height = side if is_multiple(rows, side) else k.minimum(k.size(rows) - top, side)
+        width = side if is_multiple(length, side) else k.minimum(k.size(length) - left, side)
+        down, along = k.first_lanes(height, side), k.first_lanes(width, side)
+        for load, block in blocks.items():
+            corner = k.start_of(load) + k.offset(load.strides, [*position, top, left])
+            step = k.size(load.strides[-1])
+            columns = [(corner + k.minimum(n, width - 1) * step).load(down) for n in range(side)]
+            for row, vector in enumerate(transposed(columns)):
+                (block + row * side).store(vector)
+        for line in k.range(height):
+            output = Output(k, result, formula, [*position, top + line, 0], result.rank - 1)
+            given: dict[Expression, Val] = {
+                load: decode((block + line * side).load(Lanes(side)), load.dtype)
+                for load, block in blocks.items()
+            }
+            output.write(left, along, output.compute(left, along, given))
+    return Work(dims.product(grid), _cycles(formula, 2 * side * side, side))
+
+
+def _cycles(formula: Formula, elements: Dim, width: int) -> Dim:
+    return 10 + dims.ceil_div(elements, width) * cycles_per_vector(formula)

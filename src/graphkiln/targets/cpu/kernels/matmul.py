@@ -1,0 +1,59 @@
+"""How a matrix product becomes kernels."""
+
+from __future__ import annotations
+
+from graphkiln.ir import Node
+from graphkiln.ops import MatMul, Reshape
+from graphkiln.schedule.formulas import Formula, apply
+from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.schedule.strides import order_of
+from graphkiln.targets.cpu.kernels.packing import pack
+from graphkiln.targets.cpu.kernels.product import Product, against
+from graphkiln.targets.cpu.kernels.reduction import reduced
+from graphkiln.targets.cpu.policy import lowers
+
+
+@lowers(MatMul)
+def _lower_matmul(s: Scheduler, node: Node) -> Formula:
+    (a, b), shape, wide = node.inputs, node.output.shape, node.output.dtype.wide
+    if a.shape[-1] == 0:
+        return Formula.filled(shape, 0, node.output.dtype)
+    if shape[-1] == 1 or (shape[-2] == 1 and s[b].array() is None and b.shape[:-2] == shape[:-2]):
+        # Each element of one operand is used once, so packing it would cost as much as the product.
+        left = s.store(a).viewed((*a.shape, 1)).cast(wide)
+        right = s.store(b).viewed((*b.shape[:-2], 1, *b.shape[-2:])).cast(wide)
+        return (
+            reduced(s, "add", apply("mul", left, right), [a.rank - 1]).viewed(shape).cast(node.output.dtype)
+        )
+    left, right = _flattened_in_place(s, node) or (s.contiguous(a, -1, wide), s[b])
+    panels = pack(s, right, wide)
+    result = s.allocate(wide, shape)
+    per_row = panels.formula.viewed((*b.shape[:-2], 1, *panels.formula.shape[-3:]))
+    operands = left.broadcast((*shape[:-1], a.shape[-1])), against(per_row, shape[:-1])
+    s.launch(Product(panels.vectors), operands, result)
+    return result.cast(node.output.dtype)
+
+
+def _flattened_in_place(s: Scheduler, node: Node) -> tuple[Formula, Formula] | None:
+    """Where the left operand flattens a channels-last tensor, reorder the weights' rows in place of it."""
+    a, b = node.inputs
+    if (
+        not isinstance(a.producer.op, Reshape)
+        or s[b].array() is None
+        or a.dtype is not node.output.dtype.wide
+    ):
+        return None
+    source, kept = s[a.producer.inputs[0]], a.rank - 1
+    if (
+        not source.is_stored
+        or source.shape[:kept] != a.shape[:-1]
+        or not all(isinstance(n, int) for n in source.shape[kept:])
+    ):
+        return None
+    order = [*range(kept), *(kept + axis for axis in order_of(source.strides[kept:]))]
+    left = source.transposed(order).reshaped(a.shape)
+    if left is None or not left.is_contiguous_along(-1) or order == sorted(order):
+        return None
+    split = s[b].viewed((*b.shape[:-2], *source.shape[kept:], b.shape[-1]))
+    moved = split.transposed([*range(kept - 1), *(axis - 1 for axis in order[kept:]), split.rank - 1])
+    return left, s.reshape(moved, b.shape)

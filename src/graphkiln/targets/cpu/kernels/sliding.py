@@ -1,0 +1,195 @@
+"""Pooling and depthwise convolution: windows that keep channels apart, vectorised across the channels."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from graphkiln.ir import Node, Shape, dims
+from graphkiln.ops import Pool, Window
+from graphkiln.ops.reductions import Combiner, identity_of
+from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.schedule.steps import Kernel
+from graphkiln.targets.cpu.code import Int, Lanes, Pointer, Val
+from graphkiln.targets.cpu.code.conversions import decode, register_type
+from graphkiln.targets.cpu.code.elementwise import ELEMENTWISE
+from graphkiln.targets.cpu.kernels.elementwise import cycles_per_vector
+from graphkiln.targets.cpu.line import Output, with_epilogue
+from graphkiln.targets.cpu.policy import lowers
+from graphkiln.targets.cpu.writer import CpuRoutine, Work, Writer, is_multiple
+
+_MAX_UNROLLED_TAPS = 25
+
+
+def channels_last(x: Formula) -> Formula:
+    return x.transposed([0, *range(2, x.rank), 1])
+
+
+def channels_first(x: Formula) -> Formula:
+    return x.transposed([0, x.rank - 1, *range(1, x.rank - 1)])
+
+
+def is_padded(window: Window, space: Shape) -> list[bool]:
+    """For each axis, whether a tap may fall outside the input."""
+    sides = zip(window.before, window.overhang(space), strict=True)
+    return [not (dims.known_le(before, 0) and dims.known_le(after, 0)) for before, after in sides]
+
+
+@dataclass
+class Sliding(CpuRoutine):
+    """Operands: the input, a vector of padding, and for a convolution weights `[*kernel, 1, channels]`.
+
+    A unit is one row of the output.
+    """
+
+    window: Window
+    combine: Combiner
+    fuses_along = -1
+
+    def write(self, k: Writer, kernel: Kernel) -> Work:
+        writer = _SlidingWriter(k, self, kernel)
+        *outer, columns, channels = writer.result.shape
+        width, taps = k.machine.lanes(writer.x.dtype), math.prod(self.window.kernel)
+        for position in k.units(outer):
+            for channel, lanes in k.sweep(0, k.size(channels), width, whole=is_multiple(channels, width)):
+                writer.write_row(position, channel, lanes)
+        cycles = columns * dims.ceil_div(channels, width) * (2 * taps + cycles_per_vector(writer.epilogue))
+        operations = dims.product(writer.result.shape) * taps * (2 if writer.weights else 1)
+        return Work(dims.product(outer), cycles, operations)
+
+
+class _SlidingWriter:
+    def __init__(self, k: Writer, routine: Sliding, kernel: Kernel) -> None:
+        self.k, self.window, self.combine = k, routine.window, routine.combine
+        self.x, self.padding, *weights = kernel.operands
+        self.weights = weights[0] if weights else None
+        self.result, self.epilogue = with_epilogue(kernel)
+        self.padded = is_padded(self.window, self.x.shape[1:-1])
+
+    def write_row(self, position: Sequence[Int], channel: Int, lanes: Lanes) -> None:
+        k, window = self.k, self.window
+        columns = k.size(self.result.shape[-2])
+        if math.prod(window.kernel) > _MAX_UNROLLED_TAPS:
+            for column in k.range(columns):
+                self._put(position, column, channel, lanes, self._looped([*position, column], channel, lanes))
+            return
+
+        taps = list(itertools.product(*map(range, window.kernel)))
+        weights = {tap: self._weight(tap, channel, lanes) for tap in taps}
+        rows = {tap[:-1]: self._input_row(position, tap[:-1], channel) for tap in taps if tap[-1] == 0}
+        stride, dilation, before = window.strides[-1], window.dilations[-1], window.before[-1]
+        size = self.x.shape[-2]
+
+        def write_column(column: Int, *, checks: bool) -> None:
+            partial = []
+            for outer, (row, step) in rows.items():
+                total = None
+                for tap in range(window.kernel[-1]):
+                    at = k.number(column * stride + tap * dilation - k.size(before))
+                    pointer = row + at * step
+                    if checks:
+                        pointer = self._or_padding(at.is_index_below(k.size(size)), pointer)
+                    total = self._include(
+                        total, decode(pointer.load(lanes), self.x.dtype), weights[(*outer, tap)]
+                    )
+                assert total is not None
+                partial.append(total)
+            self._put(position, column, channel, lanes, reduce(ELEMENTWISE[self.combine], partial))
+
+        if not self.padded[-1]:
+            for column in k.range(columns):
+                write_column(column, checks=False)
+            return
+        first = dims.clamp(dims.ceil_div(before, stride), 0, window.output[-1])
+        reach = size + before - (window.kernel[-1] - 1) * dilation
+        begin, end = k.size(first), k.size(dims.clamp(dims.ceil_div(reach, stride), first, window.output[-1]))
+        for column in k.range(begin, end):
+            write_column(column, checks=False)
+        for edge in k.range(columns - (end - begin)):
+            write_column((k.number(edge) < begin).select(edge, edge + (end - begin)), checks=True)
+
+    def _input_row(self, position: Sequence[Int], taps: Sequence[int], channel: Int) -> tuple[Pointer, Int]:
+        """Its start, and the distance between its pixels. A row of padding is one vector, over and over."""
+        k, coordinates = (
+            self.k,
+            [self._coordinate(axis, position[1 + axis], tap) for axis, tap in enumerate(taps)],
+        )
+        row, step = k.address(self.x, [position[0], *coordinates]) + channel, k.size(self.x.strides[-2])
+        tests = [
+            at.is_index_below(k.size(self.x.shape[1 + axis]))
+            for axis, at in enumerate(coordinates)
+            if self.padded[axis]
+        ]
+        if not tests:
+            return row, step
+        inside = reduce(Val.__and__, tests)
+        return self._or_padding(inside, row), inside.select(step, 0)
+
+    def _looped(self, position: Sequence[Int], channel: Int, lanes: Lanes) -> Val:
+        k, dtype = self.k, self.x.dtype
+        total = k.variable(identity_of(self.combine, dtype), register_type(dtype), lanes.width)
+
+        def visit(taps: list[Int], coordinates: list[Val]) -> Iterator[tuple[list[Int], list[Val]]]:
+            if (axis := len(taps)) == self.window.rank:
+                yield taps, coordinates
+                return
+            for tap in k.range(self.window.kernel[axis]):
+                at = self._coordinate(axis, position[1 + axis], tap)
+                with k.if_(at.is_index_below(k.size(self.x.shape[1 + axis]))):
+                    yield from visit([*taps, tap], [*coordinates, at])
+
+        for taps, coordinates in visit([], []):
+            value = decode((k.address(self.x, [position[0], *coordinates]) + channel).load(lanes), dtype)
+            total.value = self._include(total.value, value, self._weight(taps, channel, lanes))
+        return total.value
+
+    def _coordinate(self, axis: int, output: Int, tap: Int) -> Val:
+        window = self.window
+        return self.k.number(
+            output * window.strides[axis] + tap * window.dilations[axis] - self.k.size(window.before[axis])
+        )
+
+    def _or_padding(self, inside: Val, pointer: Pointer) -> Pointer:
+        return self.k.pointer(
+            inside.select(pointer.address, self.k.start_of(self.padding).address), pointer.dtype
+        )
+
+    def _weight(self, tap: Sequence[Int], channel: Int, lanes: Lanes) -> Val | None:
+        if self.weights is None:
+            return None
+        raw = (self.k.address(self.weights, tap) + channel).load(lanes)
+        return decode(raw, self.weights.dtype).to(register_type(self.x.dtype))
+
+    def _include(self, total: Val | None, value: Val, weight: Val | None) -> Val:
+        if weight is not None:
+            return value * weight if total is None else value.fma(weight, total)
+        return value if total is None else ELEMENTWISE[self.combine](total, value)
+
+    def _put(self, position: Sequence[Int], column: Int, channel: Int, lanes: Lanes, value: Val) -> None:
+        Output(self.k, self.result, self.epilogue, [*position, column, 0], self.result.rank - 1).put(
+            channel, lanes, value
+        )
+
+
+def slide(
+    s: Scheduler, x: Formula, window: Window, combine: Combiner, weights: Formula | None = None
+) -> Formula:
+    """`x` and the result are channels-last."""
+    padding = np.full(s.target.machine.lanes(), identity_of(combine, x.dtype), x.dtype.numpy)
+    result = s.allocate(x.dtype.wide, (x.shape[0], *window.output, x.shape[-1]))
+    s.launch(
+        Sliding(window, combine), [x, Formula.constant(padding), *([weights] if weights else [])], result
+    )
+    return result
+
+
+@lowers(Pool)
+def _lower_pool(s: Scheduler, node: Node) -> Formula:
+    x = channels_last(s.contiguous(node.inputs[0], 1))
+    return channels_first(slide(s, x, node.op.window, node.op.combine)).cast(x.dtype)

@@ -1,0 +1,253 @@
+"""3x3 convolution by Winograd's F(4, 3) or F(2, 3), which multiply 4 and 2.25 times less.
+
+A block of tiles is transformed, multiplied and transformed back while it stays in one core's cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.ir import Array, Dim, DType, dims
+from graphkiln.ops import Window
+from graphkiln.schedule.expressions import Buffer
+from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.schedule.steps import Kernel
+from graphkiln.schedule.strides import nominal
+from graphkiln.targets.cpu.code import Function, Int, Lanes, Pointer, Val
+from graphkiln.targets.cpu.kernels.packing import packed_array, panel_vectors
+from graphkiln.targets.cpu.kernels.tile import (
+    TABLE_WIDTH,
+    TILE_ROWS,
+    Left,
+    Prefetch,
+    Tile,
+    heights,
+    multiply,
+    point_at_rows,
+)
+from graphkiln.targets.cpu.line import Output, with_epilogue
+from graphkiln.targets.cpu.writer import CpuRoutine, Target, Work, Writer, is_multiple
+
+F32 = DType.FLOAT32
+_BLOCK = 3 * TILE_ROWS  # tiles
+_TRANSFORM_CYCLES = 7  # for each point of a tile, and each vector of channels in or out
+_MEMORY_BYTES_PER_CYCLE = 5
+
+_WEIGHT_TRANSFORMS = {
+    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
+    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
+}
+
+
+def _spread_points(d: Sequence[Val]) -> list[Val]:
+    if len(d) == 4:
+        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+    even, odd, near, far = d[2].fma(-4, d[4]), d[1].fma(-4, d[3]), d[4] - d[2], d[3] - d[1]
+    first, last = d[0].fma(4, d[2].fma(-5, d[4])), d[1].fma(4, d[3].fma(-5, d[5]))
+    return [first, even + odd, even - odd, far.fma(2, near), far.fma(-2, near), last]
+
+
+def _gather_points(m: Sequence[Val]) -> list[Val]:
+    if len(m) == 4:
+        return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
+    near_sum, near_gap, far_sum, far_gap = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [
+        m[0] + near_sum + far_sum,
+        far_gap.fma(2, near_gap),
+        far_sum.fma(4, near_sum),
+        far_gap.fma(8, near_gap) + m[5],
+    ]
+
+
+def _both_ways(
+    side: int,
+    transform: Callable[[Sequence[Val]], list[Val]],
+    read: Callable[[int], Val],
+    write: Callable[[int, Val], None],
+) -> None:
+    """Transform a square's columns and then its rows. Points are numbered row by row."""
+    columns = [transform([read(row * side + column) for row in range(side)]) for column in range(side)]
+    for index, row in enumerate(zip(*columns, strict=True)):
+        values = transform(row)
+        for column, value in enumerate(values):
+            write(index * len(values) + column, value)
+
+
+def _transform_input(f: Function, side: int, is_ragged: bool) -> None:
+    pixels, channels, points, pitch = (
+        f.pointer_parameter(),
+        f.integer_parameter(),
+        f.pointer_parameter(F32),
+        f.integer_parameter(),
+    )
+    width = f.machine.lanes()
+
+    def one_vector(channel: Int) -> None:
+        lanes = f.first_lanes(channels - channel if is_ragged else width, width)
+        _both_ways(
+            side,
+            _spread_points,
+            lambda point: (pixels.pointer(point, F32) + channel).load(lanes),
+            lambda point, value: (points + channel + point * pitch).store(value),
+        )
+
+    for channel in f.range(0, channels, width):
+        one_vector(channel)
+
+
+def _transform_output(f: Function, side: int, width: int, pitch: int) -> None:
+    points, pixels, lanes = f.pointer_parameter(F32), f.pointer_parameter(F32), Lanes(f.machine.lanes())
+
+    def one_vector(column: Int) -> None:
+        _both_ways(
+            side,
+            _gather_points,
+            lambda point: (points + column + point * pitch).load(lanes),
+            lambda pixel, value: (pixels + column + pixel * width).store(value),
+        )
+
+    for column in f.range(0, width, lanes.width):
+        one_vector(column)
+
+
+@dataclass
+class Winograd(CpuRoutine):
+    """Operands: the input, weights `[panels, points, channels, width]`, and a pixel of zeros.
+
+    A unit is one block of tiles against one panel.
+    """
+
+    size: int
+    before: tuple[Dim, ...]
+    fuses_along = -1
+
+    def write(self, k: Writer, kernel: Kernel) -> Work:
+        return _WinogradWriter(k, self, kernel).write()
+
+
+class _WinogradWriter:
+    def __init__(self, k: Writer, routine: Winograd, kernel: Kernel) -> None:
+        self.k, self.size, self.before = k, routine.size, routine.before
+        self.x, self.weights, self.zeros = kernel.operands
+        self.result, self.epilogue = with_epilogue(kernel)
+        self.panels, self.point_count, self.channels, self.width = (
+            nominal(size) for size in self.weights.shape
+        )
+        self.side, self.lanes = self.size + 2, k.machine.lanes()
+        batch, height, width, _ = self.result.shape
+        self.grid = batch, dims.ceil_div(height, self.size), dims.ceil_div(width, self.size)
+        self.tiles = dims.product(self.grid)
+        # An extra cache line between points keeps them out of each other's cache sets.
+        self.row = -(-self.channels // self.lanes) * self.lanes
+        self.input_pitch, self.output_pitch = _BLOCK * self.row + 16, _BLOCK * self.width + 16
+        self.inputs = k.scratch(self.point_count * self.input_pitch, F32)
+        self.outputs = k.scratch(self.point_count * self.output_pitch, F32)
+
+    def write(self) -> Work:
+        k, blocks = self.k, dims.ceil_div(self.tiles, _BLOCK)
+        for (block,), begin, end in k.runs([blocks, self.panels]):
+            first = k.number(block * _BLOCK)
+            count = (k.size(self.tiles) - first).at_most(_BLOCK)
+            for tile in k.range(count):
+                self._spread(first + tile, self.inputs + tile * self.row)
+            for panel in k.range(begin, end):
+                self._multiply(panel, count)
+                for tile in k.range(count):
+                    self._gather(first + tile, self.outputs + tile * self.width, panel * self.width)
+        cycles = _BLOCK * self.point_count * self.channels * self.width // self.lanes
+        return Work(blocks * self.panels, cycles, 18 * self.channels * dims.product(self.result.shape))
+
+    def _corner(self, tile: Val) -> tuple[Int, Int, Int]:
+        image, row, column = self.k.unravel(tile, self.grid)
+        return image, row * self.size, column * self.size
+
+    def _spread(self, tile: Val, points: Pointer) -> None:
+        k, x = self.k, self.x
+        image, top, left = self._corner(tile)
+        columns = k.lane_numbers(TABLE_WIDTH) + (left - k.size(self.before[1]))
+        inside, pixels = columns.is_index_below(k.size(x.shape[2])), k.stack(self.point_count + TABLE_WIDTH)
+        offsets = columns * k.size(x.strides[2] * F32.itemsize)
+        for index in range(self.side):
+            row = k.number(top + index - k.size(self.before[0]))
+            is_real = inside & row.is_index_below(k.size(x.shape[1]))
+            addresses = offsets + k.address(x, [image, row]).address
+            (pixels + index * self.side).store(is_real.select(addresses, k.start_of(self.zeros).address))
+        transform = k.unit.shared(_transform_input, self.side, self.channels != self.row)
+        k.call(transform, pixels, self.channels, points, self.input_pitch)
+
+    def _multiply(self, panel: Int, count: Val) -> None:
+        k, table, matrix = self.k, self.k.stack(TABLE_WIDTH), self.channels * self.width
+        stays_cached = self.panels * self.point_count * matrix * F32.itemsize <= k.machine.l2_bytes // 4
+        pace = self.width * F32.itemsize // ((count + TILE_ROWS - 1) // TILE_ROWS)
+        for point in k.range(self.point_count):
+            weights = k.address(self.weights, [panel, point])
+            for row in k.range(0, count, TILE_ROWS):
+                point_at_rows(k, table, self.inputs + point * self.input_pitch + row * self.row, self.row)
+                ahead = (weights + matrix).of(DType.UINT8) + row // TILE_ROWS * pace * self.channels
+                sums = self.outputs + point * self.output_pitch + row * self.width
+                for height in k.switch((count - row).at_most(TILE_ROWS), heights(self.tiles)):
+                    tile = Tile(height, self.width // self.lanes, F32, F32)
+                    prefetch = None if stays_cached else Prefetch(ahead, pace)
+                    multiply(k, tile, Left(table, 1, self.channels), weights, sums, 0, prefetch)
+
+    def _gather(self, tile: Val, points: Pointer, first_channel: Int) -> None:
+        k, (_, height, width, channels) = self.k, self.result.shape
+        pixels = k.stack(self.size**2 * self.width, F32)
+        k.call(k.unit.shared(_transform_output, self.side, self.width, self.output_pitch), points, pixels)
+        image, top, left = self._corner(tile)
+        count = (
+            self.width
+            if is_multiple(channels, self.width)
+            else k.minimum(k.size(channels) - first_channel, self.width)
+        )
+        for row in k.range(k.minimum(k.size(height) - top, self.size)):
+            for column in k.range(k.minimum(k.size(width) - left, self.size)):
+                output = Output(k, self.result, self.epilogue, [image, top + row, left + column, 0], 3)
+                pixel = pixels + (row * self.size + column) * self.width
+                for index, lanes in k.sweep(0, count, self.lanes, whole=is_multiple(channels, self.lanes)):
+                    output.put(first_channel + index, lanes, (pixel + index).load(Lanes(self.lanes)))
+
+
+def best_tile_size(target: Target, x: Formula, window: Window, weights: Formula) -> int | None:
+    """4 or 2, or None if the direct method should be as quick. Larger tiles mean more weights to fetch."""
+    is_plain = (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
+    if not (target.winograd and is_plain and x.dtype is F32 and weights.dtype is F32):
+        return None
+    channels, outputs = (nominal(size) for size in weights.shape[-2:])
+    height, width = (nominal(size) for size in window.output)
+    lanes = target.machine.lanes()
+
+    def cycles(size: int, points: int, transform: int) -> float:
+        tiles = -(-height // size) * -(-width // size)
+        products = tiles * points * channels * -(-outputs // lanes)
+        fetching = points * channels * outputs * F32.itemsize / _MEMORY_BYTES_PER_CYCLE
+        return max(products, fetching) + tiles * points * transform * (
+            -(-channels // lanes) - (-outputs // lanes)
+        )
+
+    costs: dict[int | None, float] = {
+        None: 0.9 * cycles(1, 9, 0),
+        **{n: cycles(n, (n + 2) ** 2, _TRANSFORM_CYCLES) for n in (2, 4)},
+    }
+    return min(costs, key=costs.__getitem__)
+
+
+def winograd(s: Scheduler, x: Formula, window: Window, weights: Array, size: int) -> Formula:
+    """`x` and the result are channels-last, and `weights` is `[3, 3, channels, outputs]`."""
+    channels, outputs = weights.shape[-2:]
+    transform = np.kron(_WEIGHT_TRANSFORMS[size], _WEIGHT_TRANSFORMS[size]).astype(np.float32)
+    points = np.einsum("pt,tw->pw", transform, weights.reshape(9, -1)).reshape(-1, channels, outputs)
+    width = panel_vectors(s.target.machine, F32, outputs) * s.target.machine.lanes()
+    panels = np.swapaxes(packed_array(points, width), 0, 1)
+    operands = (
+        x,
+        Formula.of(Buffer(F32, panels.shape, panels)),
+        Formula.constant(np.zeros(channels, np.float32)),
+    )
+    result = s.allocate(F32, (x.shape[0], *window.output, outputs))
+    s.launch(Winograd(size, window.before), operands, result)
+    return result

@@ -1,0 +1,50 @@
+"""The one description of a CPU that all kernels are generated from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphkiln.ir import DType
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    architecture: str
+    llvm_cpu: str
+    vector_bytes: int
+    registers: int  # vector registers
+    l2_bytes: int  # what one core can count on; it sets block sizes, and never changes a result
+    converts_float16: bool
+
+    def lanes(self, dtype: DType = DType.FLOAT32) -> int:
+        """Narrow types get as many lanes as float32, which they are usually converted to or from."""
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+    @property
+    def tile_vectors(self) -> int:
+        """How many vectors wide a register tile can be."""
+        return self.registers // 8
+
+    def triple(self, system: str) -> str:
+        """Code is ELF on every system, since graphkiln loads it. Only the calling convention varies."""
+        is_windows_x64 = (system, self.architecture) == ("win32", "x86_64")
+        return f"{self.architecture}-{'pc-windows-msvc-elf' if is_windows_x64 else 'unknown-linux-gnu'}"
+
+    @property
+    def features(self) -> str:
+        return "+reserve-x18" if self.architecture == "aarch64" else ""  # macOS and Windows own x18
+
+
+MACHINES = {
+    machine.name: machine
+    for machine in (
+        Machine("x86-64", "x86_64", "x86-64", 16, 16, 256 * KIB, converts_float16=False),
+        Machine("x86-64-v2", "x86_64", "x86-64-v2", 16, 16, 256 * KIB, converts_float16=False),
+        Machine("x86-64-v3", "x86_64", "x86-64-v3", 32, 16, 512 * KIB, converts_float16=True),
+        Machine("x86-64-v4", "x86_64", "x86-64-v4", 64, 32, 1024 * KIB, converts_float16=True),
+        Machine("armv8-a", "aarch64", "generic", 16, 32, 1024 * KIB, converts_float16=True),
+    )
+}

@@ -1,0 +1,183 @@
+"""A CPython function that runs a program on a dict of arrays. For a tiny model, the call is the latency."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from graphkiln.ir import DType
+from graphkiln.runtime.abi import MAX_DETAILS, Binding, Context, Pool, Port, Status
+from graphkiln.targets.cpu.code import Function, Int, Pointer, Val
+from graphkiln.targets.cpu.native.pool import pause
+
+# Words of NumPy's array object, after the head that every object has.
+_DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = 0, 1, 2, 5, 6
+_CONTIGUOUS_AND_ALIGNED = 0x101
+_BYTE_ORDER = 10  # a byte of the dtype object, after its scalar type, kind and code
+_RAISED = -1  # in place of a status: a Python exception is set
+
+
+class _Call:
+    """One call's state. A context's tail holds the sizes, the buffers and the arrays that own them."""
+
+    def __init__(self, f: Function, binding: Pointer, context: Pointer) -> None:
+        self.f, self.binding, self.context = f, binding, context
+        self.inputs = binding[Binding.INPUTS]
+        self.count = self.inputs + binding[Binding.OUTPUTS]
+        self.sizes = context + binding[Binding.CONTEXT_WORDS]
+        self.buffers = self.sizes + binding[Binding.SIZE_WORDS]
+        self.arrays = self.buffers + self.count
+
+    def ports(self, start: Int, stop: Int) -> Iterator[tuple[Int, Pointer]]:
+        for index in self.f.range(start, stop):
+            yield index, self.binding + Binding.PORTS + index * int(Port.WORDS)
+
+    def fields(self, python_object: Val) -> Pointer:
+        """Word -1 is the object's type."""
+        return self.f.pointer(python_object + self.binding[Binding.OBJECT_HEAD])
+
+    def return_if(self, condition: Val, status: Int) -> None:
+        with self.f.if_(condition, rare=True):
+            self.f.return_(status)
+
+    def take_inputs(self, given: Val) -> None:
+        f, binding = self.f, self.binding
+        self.return_if(self.fields(given)[-1].ne(binding[Binding.DICT_TYPE]), Status.MISMATCH)
+        self.return_if(f.call("PyDict_Size", given).ne(self.inputs), Status.MISMATCH)
+        for index, port in self.ports(0, self.inputs):
+            item = f.call("PyDict_GetItem", given, port[Port.NAME])
+            self.return_if(item.eq(0), Status.MISMATCH)
+            array = self.fields(item)
+            self.return_if(array[-1].ne(binding[Binding.ARRAY_TYPE]), Status.MISMATCH)
+            dtype, rank = self.fields(array[_DTYPE]), port[Port.RANK]
+            differs = dtype[0].ne(port[Port.SCALAR_TYPE]) | dtype.of(DType.UINT8)[_BYTE_ORDER].eq(ord(">"))
+            differs |= (array + _RANK).of(DType.INT32)[0].to(DType.INT64).ne(rank)
+            differs |= ((array + _FLAGS).of(DType.INT32)[0] & _CONTIGUOUS_AND_ALIGNED).ne(
+                _CONTIGUOUS_AND_ALIGNED
+            )
+            self.return_if(differs, Status.MISMATCH)
+            for axis in f.range(rank):
+                self.sizes[port[Port.FIRST_SIZE] + axis] = array.pointer(_SHAPE)[axis]
+            f.run("Py_IncRef", item)
+            self.arrays[index], self.buffers[index] = item, array[_DATA]
+
+    def make_outputs(self, *, late: bool) -> None:
+        f, binding = self.f, self.binding
+        for index, port in self.ports(self.inputs, self.count):
+            with f.if_(port[Port.IS_LATE].eq(late)):
+                shape, rank = self.sizes + port[Port.FIRST_SIZE], port[Port.RANK]
+                f.run("Py_IncRef", port[Port.DTYPE])
+                layout = rank.to(DType.INT32), shape, 0, 0, "i32 0", 0
+                array = f.call(
+                    binding.pointer(Binding.NEW_ARRAY), binding[Binding.ARRAY_TYPE], port[Port.DTYPE], *layout
+                )
+                self.return_if(array.eq(0), _RAISED)
+                self.arrays[index], data = array, self.fields(array)[_DATA]
+                if late:
+                    size = f.variable(port[Port.ITEM_BYTES])
+                    for axis in f.range(rank):
+                        size.value *= shape[axis]
+                    f.call("memcpy", data, self.buffers[index], size.value)
+                self.buffers[index] = data
+
+
+def _compute(f: Function) -> None:
+    call = _Call(f, f.pointer_parameter(), f.pointer_parameter())
+    call.take_inputs(f.integer_parameter())
+    status = f.call(call.binding.pointer(Binding.PLAN), call.context, call.sizes)
+    call.return_if(status.ne(0), status)
+    call.make_outputs(late=False)
+    thread = f.call("PyEval_SaveThread")
+    status = f.call(call.binding.pointer(Binding.RUN), call.context, call.sizes, call.buffers)
+    f.run("PyEval_RestoreThread", thread)
+    call.return_if(status.ne(0), status.eq(Status.INTERRUPTED).select(_RAISED, status))
+    call.make_outputs(late=True)
+
+
+@contextmanager
+def _locked(f: Function, binding: Pointer) -> Iterator[None]:
+    """Only a Python built without the GIL ever has to wait here."""
+    with f.while_(lambda: (binding + Binding.IDLE_LOCK).update_atomic("xchg", 1).ne(0)):
+        pause(f)
+    yield
+    f.emit(f"store atomic i64 0, {(binding + Binding.IDLE_LOCK).typed} release, align 8")
+
+
+def _idle_context(f: Function, binding: Pointer) -> Pointer:
+    with _locked(f, binding):
+        context = f.variable(binding[Binding.IDLE])
+        with f.if_(context.value.ne(0)):
+            binding[Binding.IDLE] = f.pointer(context.value)[Context.NEXT_IDLE]
+    with f.if_(context.value.eq(0), rare=True):
+        ports = binding[Binding.INPUTS] + binding[Binding.OUTPUTS]
+        context.value = f.call(
+            "calloc", binding[Binding.CONTEXT_WORDS] + binding[Binding.SIZE_WORDS] + 2 * ports, 8
+        )
+        with f.if_(context.value.eq(0)):
+            f.return_(f.call("PyErr_NoMemory"))
+        f.call("memcpy", context.value, binding.address, 8 * Context.STATUS)
+    return f.pointer(context.value)
+
+
+def _invoke(f: Function) -> None:
+    """Gives the outputs. On failure it gives None, or the error record as bytes if asked to explain."""
+    binding = f.pointer(f.call("PyLong_AsVoidPtr", f.integer_parameter()))
+    given, explains = f.integer_parameter(), f.integer_parameter()
+    none = binding[Binding.NONE]
+    with f.if_(binding.pointer(Context.POOL)[Pool.WORKERS] + 1 < binding[Context.THREADS], rare=True):
+        f.run("Py_IncRef", none)
+        f.return_(none)  # so that Python starts the workers
+    context = _idle_context(f, binding)
+    status = f.call(f.unit.shared(_compute), binding, context, given)
+
+    call, result = _Call(f, binding, context), f.variable(0)
+    with f.if_(status.eq(Status.OK)):
+        result.value = f.call("PyDict_New")
+        for index, port in call.ports(call.inputs, result.value.eq(0).select(0, call.count)):
+            f.run("PyDict_SetItem", result.value, port[Port.NAME], call.arrays[index])
+    with f.if_(status > 0, rare=True):
+        context[Context.STATUS] = status
+        for explaining in f.either(explains.ne(0)):
+            if explaining:
+                result.value = f.call(
+                    "PyBytes_FromStringAndSize", context + Context.STATUS, 8 + 8 * MAX_DETAILS
+                )
+            else:
+                f.run("Py_IncRef", none)
+                result.value = none
+    for index in f.range(call.count):
+        f.run("Py_DecRef", call.arrays[index])
+        call.arrays[index] = 0
+    with _locked(f, binding):
+        context[Context.NEXT_IDLE], binding[Binding.IDLE] = binding[Binding.IDLE], context.address
+    f.return_(result.value)
+
+
+def attempt(f: Function) -> None:
+    f.return_(f.call(f.unit.shared(_invoke), f.integer_parameter(), f.integer_parameter(), 0))
+
+
+def call(f: Function) -> None:
+    f.return_(f.call(f.unit.shared(_invoke), f.integer_parameter(), f.integer_parameter(), 1))
+
+
+def discard(f: Function) -> None:
+    """Free a binding's contexts."""
+    binding, release = f.pointer_parameter(), f.pointer_parameter()
+    with f.while_(lambda: binding[Binding.IDLE].ne(0)):
+        context = binding.pointer(Binding.IDLE)
+        binding[Binding.IDLE] = context[Context.NEXT_IDLE]
+        f.call(release, context)
+        f.run("free", context.address)
+
+
+def poll(f: Function) -> None:
+    """Let Python handle signals, such as Ctrl-C."""
+    state = f.call("PyGILState_Ensure", returns=DType.INT32)
+    raised = f.call("PyErr_CheckSignals", returns=DType.INT32)
+    f.run("PyGILState_Release", state)
+    f.return_(raised.to(DType.INT64))
+
+
+def clock(f: Function) -> None:
+    f.return_(f.call("llvm.readcyclecounter"))

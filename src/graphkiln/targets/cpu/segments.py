@@ -1,0 +1,130 @@
+"""Splits a graph that has operators with no kernel into native stretches, with NumPy in between."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphkiln.ir import (
+    Bindings,
+    Constant,
+    DType,
+    Graph,
+    Module,
+    Node,
+    Op,
+    ReadSizes,
+    Require,
+    Sizes,
+    Symbol,
+    TensorType,
+    Value,
+)
+from graphkiln.ir.op import symbols_in
+from graphkiln.ops import Builder, Composite, If, Loop
+from graphkiln.runtime.program import Executable
+from graphkiln.schedule.lowerings import PORTABLE_LOWERINGS
+from graphkiln.targets.cpu.code.conversions import NATIVE_TYPES
+from graphkiln.targets.cpu.policy import LOWERINGS
+
+_FREE = (Constant, Sizes, ReadSizes, Require)  # not worth a native call by themselves
+
+
+def is_native_type(value: Value) -> bool:
+    return isinstance(value.type, TensorType) and value.type.dtype in NATIVE_TYPES
+
+
+def has_kernel(node: Node) -> bool:
+    known = (
+        isinstance(node.op, Composite) or type(node.op) in LOWERINGS or type(node.op) in PORTABLE_LOWERINGS
+    )
+    return known and all(map(is_native_type, (*node.inputs, *node.outputs)))
+
+
+def is_native(graph: Graph) -> bool:
+    return all(map(is_native_type, graph.inputs)) and all(map(has_kernel, graph.walk()))
+
+
+def interpreted_operators(graph: Graph) -> tuple[str, ...]:
+    nodes = (node for node in graph.walk() if not has_kernel(node) and not isinstance(node.op, Constant))
+    return tuple(
+        sorted({node.origin[0].split()[0] if node.origin else type(node.op).__name__ for node in nodes})
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Segment(Op):
+    """Native code. Its first input and its last output are the values of the symbols that it shares."""
+
+    code: Executable
+    needed: tuple[Symbol, ...]
+    bound: tuple[Symbol, ...]
+
+    def run(self, sizes: Bindings, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        arrays = [np.array([sizes[symbol] for symbol in self.needed], np.int64), *inputs]
+        given = {
+            name: np.require(x, requirements=["C", "ALIGNED"])
+            for name, x in zip(self.code.inputs, arrays, strict=True)
+        }
+        *results, values = self.code.run(given).values()
+        sizes.update(zip(self.bound, values.tolist(), strict=True))
+        return tuple(results)
+
+
+def split(graph: Graph, compile_module: Callable[[Module], Executable]) -> Graph:
+    """The graph for the interpreter, with a `Segment` in place of each stretch of native nodes."""
+    constants = [node for node in graph.nodes if isinstance(node.op, Constant)]
+    others = [node for node in graph.nodes if not isinstance(node.op, Constant)]
+    last_use = {value: index for index, node in enumerate(others) for value in node.inputs}
+    last_use.update(dict.fromkeys(graph.outputs, len(others)))
+    nodes, done = constants, 0
+    for native, group in itertools.groupby(
+        others, lambda n: has_kernel(n) and all(map(is_native, n.subgraphs.values()))
+    ):
+        stretch = list(group)
+        done += len(stretch)
+        if native and not all(isinstance(node.op, _FREE) for node in stretch):
+            outputs = [value for node in stretch for value in node.outputs if last_use.get(value, 0) >= done]
+            nodes.append(_segment(stretch, outputs, compile_module))
+            continue
+        for node in stretch:
+            if isinstance(node.op, If | Loop):
+                bodies: dict[str, Any] = {
+                    name: split(body, compile_module) for name, body in node.subgraphs.items()
+                }
+                node = dataclasses.replace(node, op=dataclasses.replace(node.op, **bodies))
+            nodes.append(node)
+    return dataclasses.replace(graph, nodes=nodes)
+
+
+def _segment(nodes: list[Node], outputs: list[Value], compile_module: Callable[[Module], Executable]) -> Node:
+    made = {value for node in nodes for value in node.outputs}
+    read = [
+        value
+        for value in dict.fromkeys(value for node in nodes for value in node.inputs)
+        if value not in made
+    ]
+    inputs = tuple(value for value in read if value.data is None)
+    bound = tuple(symbol for node in nodes for symbol in node.op.defines)
+    used = {*symbols_in(tuple(value.type for value in inputs)), *(x for node in nodes for x in node.op.uses)}
+    needed = tuple(sorted(used.difference(bound), key=lambda symbol: symbol.key))
+    renamed = {symbol: Symbol(symbol.name, symbol.low, symbol.high, late=True) for symbol in needed}
+    inner = Graph(
+        inputs, [value.producer for value in read if value.data is not None] + nodes, tuple(outputs)
+    )
+    inner = inner.substituted(renamed)
+
+    g = Builder()
+    g.emit_all(ReadSizes(tuple(renamed.values())), g.input(TensorType(DType.INT64, (len(needed),)), "sizes"))
+    values = {x: g.input(x.type, f"input {index}", binds=()) for index, x in enumerate(inner.inputs)}
+    for node in inner.nodes:
+        g.origin = node.origin
+        values.update(zip(node.outputs, g.copy(node, [values[x] for x in node.inputs]), strict=True))
+    results = [*(values[x] for x in inner.outputs), g.constant(np.array(bound, object), DType.INT64)]
+    module = Module(g.finish(results), tuple(f"output {index}" for index in range(len(results))))
+    return Node(Segment(compile_module(module), needed, bound), inputs, tuple(outputs))
