@@ -7,6 +7,7 @@ from onnx import defs, helper
 from graphkiln import ModelError
 from graphkiln.frontends.onnx import read_model, support
 from graphkiln.frontends.onnx.registry import IMPORTERS, load_importers
+from graphkiln.frontends.onnx.syntax import MAX_NESTING
 from tests.onnx_models import check, check_node, const, graph, model, node, node_model, parse, random, tensor
 
 X = random(2, 3)
@@ -145,3 +146,10 @@ def test_every_standard_operator_has_an_importer_or_a_function_body():
         if not (schema.has_function or schema.has_context_dependent_function)
     }
     assert not missing
+
+
+def test_functions_nested_to_the_limit():
+    levels = [f"{LOCAL} F{i}(x) => (y) {{ y = local.F{i + 1}(x) }}" for i in range(MAX_NESTING - 1)]
+    last = f"{LOCAL} F{len(levels)}(x) => (y) {{ y = Neg(x) }}"
+    text = f"(float[2, 3] x) => (float y) {{ y = local.F0(x) }} {' '.join(levels)} {last}"
+    check("ref", parse(text), {"x": X}, -X)
