@@ -96,7 +96,10 @@ def _own_type(value: Any, is_batched: bool) -> str:
 
 
 def _array(value: Any, type: Type) -> Array:
-    return values.from_literal(value, type) if isinstance(value, str) else values.from_json(value, type)
+    if not isinstance(value, str):
+        return values.from_json(value, type)
+    is_word = value[:1].isalpha() and not values.is_typed_literal(value)
+    return values.from_literal(f'"{value}"' if is_word else value, type)
 
 
 def _documents(value: Any, type: Type) -> Array:

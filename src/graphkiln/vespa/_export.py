@@ -80,7 +80,7 @@ def export(
         notes += [
             f"{schema_path} needs 'field {field} type {type}' as an attribute"
             for field, type in package.fields.items()
-            if type != "double" and f"attribute({field})" not in known.features
+            if f"attribute({field})" not in known.features
         ]
     if not overwrite and (existing := [path for path in files if os.path.lexists(folder / path)]):
         raise GraphkilnError(f"{folder / existing[0]} exists; choose another name, or ask to overwrite it")

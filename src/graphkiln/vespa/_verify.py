@@ -9,7 +9,7 @@ import numpy as np
 
 from graphkiln.errors import InputError, ModelError
 from graphkiln.frontends.vespa.types import Type
-from graphkiln.ir import Array, DType, Module, TensorType, Value, run_graph
+from graphkiln.ir import Array, Module, TensorType, Value, run_graph
 from graphkiln.ops.rules import concrete
 from graphkiln.vespa._bindings import Bindings
 from graphkiln.vespa._programs import load
@@ -49,17 +49,18 @@ def _tensors(values: Iterable[Value]) -> Iterator[Value]:
 def _example(model: Module, bindings: Bindings) -> tuple[dict[str, Array], list[Array]]:
     """Random features, and what the model makes of them."""
     random = np.random.default_rng(0)
-    discrete = {
-        feature: (0, 2) if value.dtype is DType.BOOL else None
+    read_as = {
+        feature: value.dtype
         for value in model.graph.inputs
-        if not value.dtype.is_float and value.name in bindings.modules
+        if value.name in bindings.modules
         for feature in bindings.modules[value.name].inputs
     }
 
     def draw(name: str, type: Type, whole: tuple[int, int]) -> Array:
-        if name in discrete:
-            return random.integers(*discrete[name] or whole, type.shape).astype(type.dtype.numpy)
-        return random.standard_normal(type.shape).astype(type.dtype.numpy)
+        """Numbers that both the feature and the model's input can hold."""
+        dtype = read_as[name]
+        cells = random.standard_normal(type.shape) if dtype.is_float else random.integers(*whole, type.shape)
+        return cells.astype(dtype.numpy).astype(np.float64).astype(type.dtype.numpy)
 
     failure = None
     for whole in _INTEGER_RANGES:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial, reduce
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa import cellwise, functions, models, ranking, syntax  # noqa: F401
+from graphkiln.frontends.vespa import cellwise, forests, functions, models, ranking, syntax  # noqa: F401
 from graphkiln.frontends.vespa.calls import Expansion, argument_kinds, require_count
 from graphkiln.frontends.vespa.features import Features
 from graphkiln.frontends.vespa.functions import FUNCTIONS, require_scalar
@@ -30,7 +31,7 @@ from graphkiln.ir import Value
 
 _LAMBDA_ARITY = {"map": 1, "map_subspaces": 1, "join": 2, "merge": 2}
 _PHASE_FEATURES = {"firstPhase": "first-phase", "secondPhase": "second-phase"}
-_MODEL_FEATURES = ("onnx", "onnxModel")
+_MODEL_FEATURES = ("onnx", "onnxModel", "onnx_vespa")
 
 RESERVED = frozenset({
     *FUNCTIONS, *cellwise.UNARY, *cellwise.BINARY, *_LAMBDA_ARITY, *_PHASE_FEATURES, *_MODEL_FEATURES,
@@ -43,6 +44,7 @@ class Lowering:
     def __init__(self, features: Features, reader: models.ModelReader) -> None:
         self.g, self.features, self.profile, self.reader = features.g, features, features.profile, reader
         self._expansion = Expansion(self.profile.functions)
+        self._tried: set[Expression] = set()  # and found not to be a forest
         self._results: dict[Function, Tensor | None] = {}
         self._models: dict[OnnxModel, tuple[list[Tensor], dict[str, Value]] | None] = {}
 
@@ -60,6 +62,8 @@ class Lowering:
                 case Operation(operator="in", operands=[value, *items]):
                     numbers = [item.value for item in items if isinstance(item, Literal)]
                     return cellwise.is_in(g, (yield self.lower(value, scope)), numbers)
+                case Operation(operator="+") | Call(name="if") if node not in self._tried:
+                    return (yield self._sum(node, scope))
                 case Operation():
                     return cellwise.apply(g, node.operator, *(yield self._all(node.operands, scope)))
                 case syntax.Group(items=[inner]):
@@ -84,6 +88,18 @@ class Lowering:
 
     def _all(self, nodes: Sequence[Expression], scope: Scope) -> Steps[list[Tensor]]:
         return each(self.lower(node, scope) for node in nodes)
+
+    def _sum(self, node: Expression, scope: Scope) -> Steps[Tensor]:
+        """The decision trees among its terms become one operator, if there are enough of them."""
+        trees, tried = forests.Trees(), set[Expression]()
+        others = [term for term in forests.summands(node, tried) if not trees.add(term, tried)]
+        if len(trees.tests) >= forests.MIN_BRANCHES:
+            subjects = yield self._all(list(trees.subjects.values()), scope)
+            if all(subject.type == SCALAR for subject in subjects):
+                terms = yield self._all(others, scope)
+                return reduce(partial(cellwise.apply, self.g, "+"), terms, trees.total(self.g, subjects))
+        self._tried |= tried
+        return (yield self.lower(node, scope))
 
     def _call(self, node: Call, scope: Scope) -> Steps[Tensor]:
         name, arguments = node.name, node.arguments
@@ -204,7 +220,8 @@ class Lowering:
     def _model_output(self, node: Call) -> Steps[Tensor]:
         name, *rest = (feature_name(argument).strip("\"'") for argument in node.arguments)
         if isinstance(node.arguments[0], Literal):
-            self.profile.models.setdefault(name, OnnxModel(name))
+            file = name if self.profile.path(name).exists() else f"models/{name}"
+            self.profile.models.setdefault(name, OnnxModel(file))
         if (model := self.profile.models.get(name)) is None or not model.file:
             raise ModelError(f"there is no onnx-model {name} with a file")
         if model not in self._models:

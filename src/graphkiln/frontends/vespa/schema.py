@@ -21,7 +21,7 @@ from graphkiln.frontends.vespa.profile import (
 from graphkiln.frontends.vespa.source import Span
 
 _BUILT_IN_PROFILES = ("default", "unranked")
-_HEADER = r"[\w-]+\s*(?!inherits\s)([\w.-]*)(?:\s*\binherits\s+([\w.,\s-]+))?"
+_HEADER = r"[\w-]++\s*+((?!inherits\s)[\w.-]++|)\s*+(?:inherits\s([\w.,\s-]+))?"
 _FUNCTION = r"\w+\s+(?:inline\s+)?([\w@$]+)\s*(?:\(([\w@$,\s]*)\))?"
 
 
@@ -159,8 +159,7 @@ def _read_member(profile: Profile, member: Statement) -> None:
     match member.keyword:
         case "field":
             name, type = member.match(r"field\s+([\w.]+)\s+type\s+(.+)", "'field NAME type TYPE'").groups()
-            if type.startswith("tensor"):
-                _add(profile, Feature(f"attribute({name})", type[: type.rfind(")") + 1]))
+            _add(profile, Feature(f"attribute({name})", type if type.startswith("tensor") else "double"))
         case "function" | "macro":
             name, parameters = member.match(_FUNCTION, "'function NAME(PARAMETERS)'").groups()
             profile.functions[name] = Function(_expression(member), tuple(_names(parameters)))

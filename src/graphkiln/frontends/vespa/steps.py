@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from graphkiln.errors import ModelError
 
-MAX_DEPTH = 200_000
+MAX_DEPTH = 400_000  # a level of an expression takes up to six of these
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[Any, Any, T]  # in place of a recursive call, it yields the callee's steps

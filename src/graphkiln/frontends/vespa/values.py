@@ -55,16 +55,16 @@ def from_json(document: Any, type: Type) -> Array:
 
 
 def from_literal(text: str, type: Type) -> Array:
-    """A number, a string, or a tensor such as `[1, 2]`, `{{x:0}: 1}` or `tensor(x[2]):[1, 2]`."""
+    """A number, a string in quotes, or a tensor such as `[1, 2]`, `{{x:0}: 1}` or `tensor(x[2]):[1, 2]`."""
     text = text.strip()
-    if len(text) > 1 and text[0] == text[-1] in "\"'":
-        text = text[1:-1].strip()
+    if is_quoted := len(text) > 1 and text[0] == text[-1] in "\"'":
+        text = text[1:-1]
     if type == SCALAR:
         try:
             return np.array(float({"true": "1", "false": "0"}.get(text, text)))
         except ValueError:
-            if is_typed_literal(text) or re.match(r"[\[{]|[-+.,\d\s]*$", text):
-                raise ModelError(f"expected a number or a string, not {text[:40]!r}") from None
+            if not is_quoted:
+                raise ModelError(f"expected a number, not {text[:40]!r}") from None
             return np.array(syntax.string_value(text))
     if re.fullmatch(r"[0-9A-Fa-f]+", text):
         return from_json(text, type)

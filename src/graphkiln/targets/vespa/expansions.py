@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.ir import Array, DType, Op, TensorType, Value, dims
-from graphkiln.ops import Builder, Conv, Cumulative, Pad, Pool, Scatter, Sort, Window
+from graphkiln.ops import Builder, Conv, Cumulative, Pad, Pool, Reshape, Scatter, Softmax, Sort, Window
 from graphkiln.ops.reductions import identity_of
 from graphkiln.ops.rules import concrete, with_item
 
@@ -101,6 +101,18 @@ def _scatter(op: Scatter, g: Builder, x: Value, updates: Value, *indices: Value)
         return g.reshape(g.where(last >= 0, g.gather(new, 1, last[:, 0]), old), x.shape)
     spread = g.where(hits[..., None], new[:, None], identity_of(op.combine, x.dtype))
     return g.reshape(g.apply(op.combine, old, g.reduce(op.combine, spread, [2])[:, :, 0]), x.shape)
+
+
+def softmax_on_original_axes(g: Builder, op: Softmax, matrix: Value) -> Value | None:
+    """Before opset 13 a softmax spans several axes. Vespa can reduce them together, with no reshape."""
+    if not isinstance(matrix.producer.op, Reshape) or op.axis != matrix.rank - 1:
+        return None
+    (x,) = matrix.producer.inputs
+    for first in range(x.rank):
+        if dims.product(x.shape[first:]) == matrix.shape[-1]:
+            powers = g.apply("exp", x - g.reduce("max", x, range(first, x.rank)))
+            return g.reshape(powers / g.reduce("add", powers, range(first, x.rank)), matrix.shape)
+    return None
 
 
 EXPANSIONS: dict[type[Op], Callable[..., Value | tuple[Value, ...]]] = {

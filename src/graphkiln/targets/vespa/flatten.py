@@ -11,9 +11,9 @@ import numpy as np
 from graphkiln.errors import GraphkilnError, ModelError
 from graphkiln.ir import Bindings, Constant, Graph, Node, ReadSizes, Require, Symbol, TensorType, Value
 from graphkiln.ir.interpreter import run_node
-from graphkiln.ops import Broadcast, Builder, Composite, Concat, If, Loop
+from graphkiln.ops import Broadcast, Builder, Composite, Concat, If, Loop, Softmax
 from graphkiln.ops.rules import concrete
-from graphkiln.targets.vespa.expansions import EXPANSIONS
+from graphkiln.targets.vespa.expansions import EXPANSIONS, softmax_on_original_axes
 
 MAX_OPERATIONS = 200_000
 MAX_FOLDED_CELLS = 2**29
@@ -87,6 +87,8 @@ class _Flattener:
             return g.copy(node, ())
         if is_constant:
             return self._fold(node)
+        if isinstance(op, Softmax) and (result := softmax_on_original_axes(g, op, node.inputs[0])):
+            return [result]
         if isinstance(op, Composite) or type(op) in EXPANSIONS:
             return self.run(_expanded(node), node.inputs)
         return [g.concat(node.inputs, op.axis)] if isinstance(op, Concat) else g.emit_all(op, *node.inputs)

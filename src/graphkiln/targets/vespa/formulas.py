@@ -46,8 +46,8 @@ _FOR_INTEGERS = {
     "mod": f"if(b == 0, 0, {_FLOORED_REMAINDER})",
     "not": "((-1) - a)",
     "pow": "if((b < 0) && (fabs(a) != 1), 0, pow(a, b))",
-    "shl": "(a * pow(2, min(b, 64)))",
-    "shr": "floor(a / pow(2, min(b, 64)))",
+    "shl": "if((b < 0) || (b > 63), 0, a * pow(2, b))",
+    "shr": "floor(a / pow(2, if(b < 0, 64, min(b, 64))))",
 }
 
 MAY_OVERFLOW = frozenset({"abs", "add", "div", "mul", "neg", "not", "pow", "shl", "sub"})

@@ -14,6 +14,7 @@ from graphkiln.targets.vespa import naming
 from graphkiln.targets.vespa.identifiers import Identifiers
 from graphkiln.targets.vespa.terms import Declaration, Dimension, Part, Term, Use, in_order
 
+_LAMBDA_PARAMETERS = "a", "b"
 _MAX_NESTING = 12  # Vespa's parsers recurse, and so does a reader
 
 
@@ -58,7 +59,7 @@ class _Text(NamedTuple):
 class _Writer:
     def __init__(self, names: Mapping[Dimension, str], prefix: str, reserved: Iterable[str]) -> None:
         self.names, self.prefix, self.script = names, prefix, Script()
-        self.identifiers = Identifiers([*reserved, *names.values()])
+        self.identifiers = Identifiers([*reserved, *names.values(), *_LAMBDA_PARAMETERS])
         self._texts: dict[Term, _Text] = {}
         self._copies: dict[tuple[Term, tuple[str, ...]], str] = {}
 

@@ -12,7 +12,8 @@ from graphkiln.errors import ModelError
 from graphkiln.ir import Constant, DType, Graph, Node, Value
 from graphkiln.ops.indexing import OUT_OF_RANGE
 from graphkiln.ops.rules import concrete
-from graphkiln.targets.vespa import algebra, formulas, views
+from graphkiln.ops.trees import TreeEnsemble
+from graphkiln.targets.vespa import algebra, formulas, trees, views
 from graphkiln.targets.vespa.expansions import Patches
 from graphkiln.targets.vespa.flatten import Refusal
 from graphkiln.targets.vespa.terms import Dimension, Placed, Term, cell_of, constant, fresh_axes, present
@@ -47,8 +48,9 @@ def require_numbers(dtype: DType) -> None:
 def translate(graph: Graph, sources: Mapping[str, Source]) -> list[Term]:
     """A term for each output, with the dimensions of `axis_names`."""
     placed = {value: _input(value, sources[value.name]) for value in graph.inputs if value.name in sources}
+    scores = _start_of_scores(graph)
     for node in graph.nodes:
-        if isinstance(node.op, Constant) and node.output.tensor.size == 0:
+        if node.outputs[0].tensor.size == 0:
             continue
         try:
             for value in node.outputs:
@@ -58,9 +60,28 @@ def translate(graph: Graph, sources: Mapping[str, Source]) -> list[Term]:
             result = _term(node, *(placed[value] for value in node.inputs))
         except ModelError as error:
             raise Refusal(node, error) from None
+        if node.output in scores:
+            axes = tuple(Dimension(1) for _ in result.axes)
+            result = Placed(algebra.repeated(result, axes, axes, cell_of(node.output.dtype)), axes)
         placed[node.output] = result
-        result.term.label = result.term.label or node.output.name
+        label = node.output.name or node.where.split(" ", 1)[-1]
+        result.term.label = result.term.label or label
+        for value in node.inputs:
+            placed[value].term.label = placed[value].term.label or f"{label} operand"
     return [_output(placed[value], value) for value in graph.outputs]
+
+
+def _start_of_scores(graph: Graph) -> set[Value]:
+    """Where an output of one cell gets its dimensions back, so that its last steps are not in doubles."""
+    users, starts = graph.users(), set()
+    for value in (output for output in graph.outputs if not users[output]):
+        while value.rank and value.tensor.size == 1 and isinstance(value.producer.op, ops.Elementwise):
+            operand, *others = (each for each in value.producer.inputs if each.data is None)
+            if others or len(users[operand]) > 1 or operand in graph.outputs:
+                break
+            value = operand
+        starts.add(value)
+    return starts.difference(graph.outputs)
 
 
 def _input(value: Value, source: Source) -> Placed:
@@ -118,9 +139,11 @@ def _term(node: Node, *operands: Placed) -> Placed:
         case Patches():
             own = views.new_indices(shape)
             return views.view(x, own, [*own[:2], *op.positions(*own[2:])], cell)
+        case TreeEnsemble():
+            return trees.ensemble(op, x, source[0], cell)
         case ops.Gather():
             return _gather(node, x, operands[1:])
-    raise ModelError(f"Vespa has nothing like this {type(op).__name__} operator")
+    raise ModelError("Vespa has no functions that compute it")
 
 
 def _elementwise(function: str, operands: Sequence[Placed], dtype: DType, result: DType) -> Placed:

@@ -1,0 +1,135 @@
+"""Recognises sums of decision trees, so that a run follows one path through each and not all of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from graphkiln.frontends.vespa.printer import feature_name
+from graphkiln.frontends.vespa.syntax import Call, Expression, Literal, Operation, Slice, ungrouped
+from graphkiln.frontends.vespa.tensors import Tensor, common_sizes, spread
+from graphkiln.ir import DType, dims
+from graphkiln.ops import Builder
+from graphkiln.ops.trees import Forest, TreeEnsemble
+
+MIN_BRANCHES = 32  # fewer are quicker as selections, which vectorise
+
+
+@dataclass(frozen=True)
+class _Test:
+    """`subject <= threshold` or `subject in members`, as in a `Forest`, or the opposite of that."""
+
+    subject: Expression
+    threshold: float = 0
+    members: tuple[float, ...] | None = None
+    is_negated: bool = False
+    nan_passes: bool = False
+
+
+@dataclass
+class Trees:
+    """Nested `if` with numbers for leaves, whose conditions compare a feature with numbers."""
+
+    subjects: dict[str, Expression] = field(default_factory=dict)  # by their text
+    tests: list[tuple[str, _Test]] = field(default_factory=list)
+    children: list[list[int]] = field(default_factory=list)
+    leaves: list[float] = field(default_factory=list)
+    roots: list[int] = field(default_factory=list)
+
+    def add(self, root: Expression, seen: set[Expression]) -> bool:
+        """Take `root` if it is a tree. The branches looked at go in `seen`."""
+        nodes, branches = [ungrouped(root)], []
+        if isinstance(nodes[0], Literal):
+            return False
+        for node in nodes:
+            if isinstance(node, Literal):
+                continue
+            if isinstance(node, Call):
+                seen.add(node)
+            match node:
+                case Call(name="if", arguments=[condition, a, b, *hint], output="") if _is_hint(hint):
+                    if (test := _test(condition)) is None:
+                        return False
+                    sides = [ungrouped(side) for side in ((b, a) if test.is_negated else (a, b))]
+                    branches.append((node, test, sides))
+                    nodes += sides
+                case _:
+                    return False
+        links: dict[Expression, int] = {
+            node: len(self.tests) + at for at, (node, _, _) in enumerate(branches)
+        }
+        for node in nodes:
+            if isinstance(node, Literal):
+                links[node] = ~len(self.leaves)
+                self.leaves.append(node.value)
+        for _, test, sides in branches:
+            self.subjects.setdefault(name := feature_name(test.subject), test.subject)
+            self.tests.append((name, test))
+            self.children.append([links[side] for side in sides])
+        self.roots.append(links[nodes[0]])
+        return True
+
+    def total(self, g: Builder, subjects: Sequence[Tensor]) -> Tensor:
+        """Their sum, given the scalar for each of `self.subjects`."""
+        sizes, columns = common_sizes(subjects), {name: column for column, name in enumerate(self.subjects)}
+        tests = [test for _, test in self.tests]
+        forest = Forest(
+            roots=np.array(self.roots),
+            features=np.array([columns[name] for name, _ in self.tests]),
+            thresholds=np.array([test.threshold for test in tests], np.float64),
+            sets={branch: np.unique(test.members) for branch, test in enumerate(tests) if test.members},
+            nan_passes=np.array([test.nan_passes for test in tests]),
+            children=np.array(self.children),
+            weights=np.array(self.leaves)[:, None],
+            first_targets=np.zeros(len(self.leaves), np.int64),
+            targets=1,
+        )
+        column = dims.product(sizes.values()), 1
+        rows = g.concat([g.reshape(g.cast(spread(g, x, sizes), DType.FLOAT64), column) for x in subjects], 1)
+        return Tensor(
+            g.reshape(g.emit(TreeEnsemble(forest, "add"), rows), list(sizes.values())), tuple(sizes)
+        )
+
+
+def summands(node: Expression, seen: set[Expression]) -> list[Expression]:
+    found = []
+    while isinstance(node, Operation) and node.operator == "+":
+        seen.add(node)
+        node, right = node.operands
+        found.append(right)
+    return [node, *reversed(found)]
+
+
+def _is_hint(rest: Sequence[Expression]) -> bool:
+    return len(rest) < 2 and all(isinstance(hint, Literal) and 0 <= hint.value <= 1 for hint in rest)
+
+
+def _test(condition: Expression) -> _Test | None:
+    match ungrouped(condition):
+        case Operation(operator="!", operands=[inner]) if test := _comparison(inner):
+            return replace(test, is_negated=not test.is_negated)
+        case Operation(operator="||", operands=pair):
+            for missing, other in pair, pair[::-1]:
+                test = _comparison(other)
+                if test and feature_name(missing) == f"isNan({feature_name(test.subject)})":
+                    return replace(test, nan_passes=not test.is_negated)
+    return _comparison(condition)
+
+
+def _comparison(condition: Expression) -> _Test | None:
+    node = ungrouped(condition)
+    if not isinstance(node, Operation) or not isinstance(subject := node.operands[0], Call | Slice):
+        return None
+    numbers = tuple(x.value for x in node.operands[1:] if isinstance(x, Literal) and math.isfinite(x.value))
+    if not numbers or len(numbers) < len(node.operands) - 1:
+        return None
+    if node.operator in ("in", "==", "!="):
+        return _Test(subject, members=numbers, is_negated=node.operator == "!=")
+    if node.operator not in ("<", "<=", ">", ">="):
+        return None
+    threshold = math.nextafter(numbers[0], -math.inf) if node.operator in ("<", ">=") else numbers[0]
+    is_above = node.operator.startswith(">")
+    return _Test(subject, threshold, is_negated=is_above, nan_passes=is_above)
