@@ -1,0 +1,49 @@
+"""Rewrites `migraphx-driver`'s spellings of commands and options as ours."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Sequence
+
+from graphkiln.errors import InputError
+
+_COMMANDS = {
+    "read": ["inspect", "--stage", "imported"],
+    "params": ["inspect"],
+    "time": ["perf", "--no-kernels"],
+}
+_CPU_NAME = re.compile(r"(x86|armv)[\w-]*")
+
+
+def translate(arguments: Sequence[str]) -> list[str]:
+    if not arguments or arguments[0] == "vespa":
+        return list(arguments)
+    result, rest = list(_COMMANDS.get(arguments[0], arguments[:1])), deque(arguments[1:])
+
+    def take(pattern: str | re.Pattern[str]) -> list[str]:
+        taken = []
+        while rest and re.fullmatch(pattern, rest[0]):
+            taken.append(rest.popleft())
+        return taken
+
+    while rest:
+        word = rest.popleft()
+        if word in ("--input-dim", "--dim-param") and rest and rest[0].startswith("@"):
+            while rest and rest[0].startswith("@"):
+                name, sizes = rest.popleft()[1:], take(r"[0-9]+")
+                if not sizes:
+                    raise InputError(
+                        f"{word} @{name} needs sizes after it; an axis left alone takes any size"
+                    )
+                result += ["--shape" if word == "--input-dim" else "--dim", f"{name}={','.join(sizes)}"]
+        elif word in ("--fill0", "--fill1") and rest:
+            for name in [rest.popleft(), *take(r"(?!-|hf://|.*\.(onnx|kiln)$).*")]:
+                result += [word, name]
+        elif word == "--cpu" and not (rest and _CPU_NAME.fullmatch(rest[0])):
+            result += ["--target", "cpu"]
+        elif word in ("--ref", "--gpu"):
+            result += ["--target", word[2:]]
+        elif word != "--onnx":
+            result.append(word)
+    return result

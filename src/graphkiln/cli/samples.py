@@ -1,0 +1,108 @@
+"""Makes up inputs that a model accepts, going by the names that exporters give to inputs and axes."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.runtime.program import Program, Tensors
+from graphkiln.signature import Spec
+
+_LENGTH, _IMAGE_SIDE = 32, 224
+_INDEX_LIMITS = (1000, 100, 10, 2, 1)  # integers are usually indices, into tables of unknown size
+_MAX_ELEMENTS = 1 << 31
+
+
+class Wishes(NamedTuple):
+    axes: Mapping[str, int]
+    batch: int
+    fills: Mapping[str, int]
+    seed: int
+
+
+def suitable_inputs(program: Program, given: Tensors, wishes: Wishes) -> Tensors:
+    """`given` and generated values for the other inputs: the first guess that the program can run."""
+    specs = program.inputs
+    named_axes = {axis for spec in specs.values() for axis in spec.shape or () if isinstance(axis, str)}
+    for kind, asked, known in (("axis", wishes.axes, named_axes), ("input", wishes.fills, specs)):
+        if unknown := [name for name in asked if name not in known]:
+            raise InputError(f"the model has no {kind} {unknown[0]!r}; it has {sorted(known)}")
+    missing = {name: spec for name, spec in specs.items() if name not in given and spec.required}
+    if not missing:
+        return given
+    refusals = []
+    for sizes in _guess_sizes(specs, given, wishes):
+        for limit in _INDEX_LIMITS:
+            random = np.random.default_rng(wishes.seed)
+            inputs = given | {
+                name: _generate(name, spec, sizes, limit, wishes.fills.get(name), random)
+                for name, spec in missing.items()
+            }
+            try:
+                program.run(inputs)
+            except InputError as error:
+                refusals.append(error)
+            else:
+                return inputs
+    raise InputError(
+        f"{refusals[0]} (with generated inputs: steer them with --input, --dim, --fill0, --fill1)"
+    )
+
+
+def _guess_sizes(specs: Mapping[str, Spec], given: Tensors, wishes: Wishes) -> Iterator[dict[str, int]]:
+    known = dict(wishes.axes)
+    for name in given.keys() & specs.keys():
+        axes = zip(specs[name].shape or (), np.shape(given[name]), strict=False)
+        known |= {axis: size for axis, size in axes if isinstance(axis, str)}
+    sizes: dict[str, int] = {}
+    for spec in specs.values():
+        shape = spec.shape or ()
+        is_image = len(shape) == 4 and "float" in spec.type_name and {shape[1], shape[3]} & {1, 3}
+        for position, axis in enumerate(shape):
+            if not isinstance(axis, str):
+                continue
+            if "batch" in axis.lower() or (
+                position == 0 and not re.search("seq|time|step|len", axis.lower())
+            ):
+                sizes.setdefault(axis, wishes.batch)
+            elif "channel" in axis.lower():
+                sizes.setdefault(axis, 3)
+            else:
+                sizes.setdefault(axis, _IMAGE_SIDE if is_image or axis in ("height", "width") else _LENGTH)
+    totals = [axis for axis in sizes if re.search(r"total|\+", axis)]
+    if past := next((axis for axis in sizes if "past" in axis and axis not in totals), None):
+        # A decoder's step: one new token, and a mask over the cache and that token.
+        new = [axis for axis in sizes if re.search("seq|len|token", axis) and axis not in (past, *totals)]
+        step = sizes | dict.fromkeys(new, 1) | known
+        yield step | dict.fromkeys(totals, step[past] + (step[new[0]] if new else 1)) | known
+    yield sizes | known
+    yield dict.fromkeys(sizes, _LENGTH) | known
+
+
+def _generate(
+    name: str, spec: Spec, sizes: Mapping[str, int], limit: int, fill: int | None, random: np.random.Generator
+) -> Any:
+    if spec.kind != "tensor" or spec.shape is None:
+        raise InputError(f"cannot generate input {name!r}, which is {spec}; use --input or --shape")
+    shape = tuple(sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape)
+    if math.prod(shape) > _MAX_ELEMENTS:
+        raise InputError(f"input {name!r} would be {list(shape)}, over the limit of {_MAX_ELEMENTS} elements")
+    words, dtype = name.lower(), spec.dtype
+    if dtype.kind == "O":
+        return random.choice(["red", "green", "blue"], shape).astype(object)
+    if fill is not None or "mask" in words or dtype.kind == "b":
+        return np.full(shape, 1 if fill is None else fill, dtype)
+    if "int" not in dtype.name:
+        return np.asarray(random.random(shape)).astype(dtype)
+    if re.search("type|segment", words):
+        return np.zeros(shape, dtype)
+    if "position" in words and shape:
+        return np.broadcast_to(np.arange(shape[-1]) % limit, shape).astype(dtype)
+    if re.search(r"(^|_)(len|lens|length|lengths)$", words):
+        return np.full(shape, min(limit, max(sizes.values(), default=1)), dtype)
+    return np.asarray(random.integers(0, limit, shape)).astype(dtype)

@@ -1,0 +1,117 @@
+"""The model that a command works on, with the options that every such command shares."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import graphkiln
+from graphkiln.errors import GraphkilnError, InputError, ModelError
+from graphkiln.extras import require
+
+if TYPE_CHECKING:
+    from graphkiln.options import Options
+    from graphkiln.runtime.program import Program
+
+Several = list[str] | None
+Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
+
+
+@dataclass
+class Subject:
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An ONNX or .kiln file, or hf://owner/repo/file.onnx.")
+    ]
+    shape: Annotated[Several, typer.Option("--shape", metavar="INPUT=1,16", help="Pin an input's axes.")] = (
+        None
+    )
+    target: Annotated[str, typer.Option(help="cpu, gpu, or ref for NumPy. Also --cpu, --gpu, --ref.")] = "cpu"
+    cpu: Annotated[
+        str | None, typer.Option(help="An instruction set, such as x86-64-v3. By default, this machine's.")
+    ] = None
+    threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None
+    winograd: Annotated[bool, typer.Option(help="Allow Winograd's method in 3x3 convolutions.")] = True
+
+    @functools.cached_property
+    def path(self) -> str:
+        if self.model.lower().endswith(".mxr"):
+            raise ModelError(f"{self.model} is MIGraphX's own format; give the ONNX model that it came from")
+        return _download(self.model) if self.model.startswith("hf://") else self.model
+
+    @property
+    def is_saved(self) -> bool:
+        return self.path.lower().endswith(".kiln")
+
+    @property
+    def shapes(self) -> dict[str, list[int]] | None:
+        return {name: sizes(text) for name, text in pairs(self.shape, "--shape").items()} or None
+
+    @property
+    def options(self) -> Options:
+        from graphkiln.options import Options
+
+        return Options(self.target, self.threads, self.cpu, self.winograd)
+
+    @property
+    def onnx_path(self) -> str:
+        if self.is_saved:
+            raise GraphkilnError(f"this needs an ONNX model, and {self.model} is a saved program")
+        return self.path
+
+    def compile(self) -> Program:
+        if not self.is_saved:
+            return graphkiln.compile(
+                self.path, self.target, self.threads, self.shapes, cpu=self.cpu, winograd=self.winograd
+            )
+        if self.shape or self.cpu or self.target != "cpu" or not self.winograd:
+            raise GraphkilnError(f"{self.model} is already compiled, so only --threads applies to it")
+        return graphkiln.load(self.path, self.threads)
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of each dataclass parameter as options of the command itself."""
+    own = inspect.signature(command, eval_str=True).parameters
+    groups = {name: x.annotation for name, x in own.items() if hasattr(x.annotation, "__dataclass_fields__")}
+    fields = {name: inspect.signature(group, eval_str=True).parameters for name, group in groups.items()}
+    parameters = [x for name, x in own.items() if name not in groups]
+    parameters += [x for group in fields.values() for x in group.values()]
+
+    def call(**given: Any) -> None:
+        made = {name: group(**{x: given.pop(x) for x in fields[name]}) for name, group in groups.items()}
+        command(**made, **given)
+
+    call.__name__, call.__doc__ = command.__name__, command.__doc__
+    call.__annotations__ = {x.name: x.annotation for x in parameters}
+    call.__signature__ = inspect.Signature([x.replace(kind=x.KEYWORD_ONLY) for x in parameters])  # type: ignore[attr-defined]
+    return call
+
+
+def pairs(texts: Several, option: str) -> dict[str, str]:
+    if malformed := [text for text in texts or () if "=" not in text]:
+        raise InputError(f"{option} takes NAME=VALUE, not {malformed[0]!r}")
+    return {name.strip(): value.strip() for name, value in (text.split("=", 1) for text in texts or ())}
+
+
+def sizes(text: str) -> list[int]:
+    if not re.fullmatch(r"[\[(]?[0-9x, ]*[\])]?", text):
+        raise InputError(f"a shape is sizes with commas between them, such as 1,16, not {text!r}")
+    return [int(size) for size in re.findall(r"[0-9]+", text)]
+
+
+def _download(address: str) -> str:
+    """External data is by convention in files whose names start with the model's."""
+    if not (parts := re.fullmatch(r"hf://([^/]+/[^/@]+)(?:@([^/]+))?/(.+)", address)):
+        raise ModelError(f"a hub address is hf://owner/repo/file.onnx, not {address}")
+    hub = require("huggingface_hub", "an hf:// address", "graphkiln[hub]")
+    repository, revision, file = parts.groups()
+    try:
+        patterns = [file, f"{file}[._]data*"]
+        return f"{hub.snapshot_download(repository, revision=revision, allow_patterns=patterns)}/{file}"
+    except Exception as error:  # the client raises its HTTP library's errors too
+        raise ModelError(f"cannot download {address}: {error}") from None
