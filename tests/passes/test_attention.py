@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from graphkiln.ir import DType
+from graphkiln.ir import DType, Symbol, run_graph
 from graphkiln.ops import Attention, Softmax, attend
+from graphkiln.passes import optimise
 from tests.passes.harness import M, N, assert_same_meaning, build, optimised, steps, tensor, weights
 
 QUERIES, KEYS = tensor(N, 4, 3, 8), tensor(N, 4, M, 8)
@@ -54,6 +55,21 @@ def test_scaled_dot_product_attention_as_torch_exports_it():
     assert steps(graph) == "select Attention"
     assert only_attention(graph).op.zero_nan
     assert steps(only_attention(graph).op.adjust) == "mul add"
+
+
+def test_a_mask_whose_sizes_have_other_names():
+    def function(g, mask, q, past):
+        k = g.concat([past, q], 2)
+        return softmax(g, q @ flipped(g, k) * 0.3 + mask) @ k
+
+    batch, total, length = Symbol("batch"), Symbol("total"), Symbol("length")
+    other_batch = Symbol("other_batch")
+    types = tensor(batch, 1, 1, total), tensor(other_batch, 4, 3, 8), tensor(other_batch, 4, length, 8)
+    before = build(function, *types)
+    after = optimise(before)
+    assert steps(only_attention(after).op.adjust) == "mul add"
+    inputs = weights(2, 1, 1, 8), weights(2, 4, 3, 8), weights(2, 4, 5, 8)
+    np.testing.assert_allclose(run_graph(after, inputs), run_graph(before, inputs), atol=1e-5)
 
 
 def test_heads_merged_into_the_batch_for_the_products():

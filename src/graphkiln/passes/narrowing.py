@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from graphkiln.ir import Node, Value
+from graphkiln.ir import Dim, Node, Value
 from graphkiln.ops import (
     Attention,
     Cast,
@@ -30,10 +30,10 @@ _MAX_NODES = 64
 def slice_before_computing(g: Rewriter, node: Node) -> Value | None:
     (x,), op = node.inputs, node.op
     cut = [axis for axis in range(x.rank) if (op.starts[axis], op.shape[axis]) != (0, x.shape[axis])]
-    if len(cut) != 1 or set(op.steps) != {1} or not isinstance(size := op.shape[cut[0]], int):
+    if not cut or set(op.steps) != {1}:
         return None
-    cone = _private_cone(g, x, cut[0])
-    if all(isinstance(value.producer.op, View) for value in cone):
+    cone, size = _private_cone(g, x, cut[0]), op.shape[cut[0]]
+    if not any(_gains(value.producer, size) for value in cone):
         return None
     copies: dict[tuple[Value, int], Value] = {}
 
@@ -51,7 +51,14 @@ def slice_before_computing(g: Rewriter, node: Node) -> Value | None:
             copies[value, axis] = reshaped(g, operands[0], with_item(value.shape, axis, size))
         else:
             copies[value, axis] = g.emit(step.op, *operands)
-    return copies[x, cut[0]]
+    return g.strided(copies[x, cut[0]], with_item(op.starts, cut[0], 0), op.steps, op.shape)
+
+
+def _gains(node: Node, size: Dim) -> bool:
+    """A slice of symbolic size often only renames it. That matters between the pieces of an attention."""
+    if isinstance(size, int):
+        return not isinstance(node.op, View)
+    return isinstance(node.op, MatMul) and node.inputs[1].data is None
 
 
 def _private_cone(g: Rewriter, end: Value, axis: int) -> dict[Value, tuple[int, Sequence[int | None]]]:
@@ -61,7 +68,7 @@ def _private_cone(g: Rewriter, end: Value, axis: int) -> dict[Value, tuple[int, 
     while pending and len(cone) < _MAX_NODES:
         value, axis = pending.pop()
         reads[value, axis] += 1
-        if reads[value, axis] != g.reads(value) or value.shape[axis] == 1:
+        if reads[value, axis] != max(g.reads(value), 1) or value.shape[axis] == 1:
             continue
         if (axes := _operand_axes(value.producer, axis)) is not None:
             cone[value] = axis, axes
@@ -86,6 +93,8 @@ def _operand_axes(node: Node, axis: int) -> Sequence[int | None] | None:
             return next(([old[0]] for old, new in groups if new == [axis] and len(old) == 1), None)
         case MatMul() if axis < node.output.rank - 1:
             return [axis, None if axis == node.output.rank - 2 else axis]
+        case MatMul() if node.inputs[1].data is None:  # weights stay whole, for the layers that share them
+            return [None, axis]
         case Attention() if axis == node.output.rank - 2:
             return [axis, None, None, *[axis] * (len(node.inputs) - 3)]
     return None
