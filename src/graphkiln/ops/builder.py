@@ -90,13 +90,14 @@ class Builder(GraphBuilder):
             return a
         if dims.depends_on_data(a) or dims.depends_on_data(b):
             return dims.maximum(a, b) * dims.minimum(dims.minimum(a, b), 1)
-        return b if self.assume(dims.equal(a, 1), 0) else a
+        return b if self.assume(dims.equal(a, 1), int(_is_usually_one(a))) else a
 
     def _differ_by_broadcast(self, a: Dim, b: Dim) -> bool:
         """False if the code may rely on `a == b`, which is the usual case. A guard then holds it."""
         if dims.depends_on_data(a) or dims.depends_on_data(b) or dims.equal(a, b) == 0:
             return True
-        if self.example_of(self.constant(a - b)):
+        gap = self.example_of(self.constant(a - b))
+        if _is_usually_one(a) != _is_usually_one(b) if gap is None else gap:
             return True
         self.require(a, "==", b, "this code is for equal sizes, not {} and {}", a, b, guard=True)
         return False
@@ -328,6 +329,11 @@ class Builder(GraphBuilder):
         a = self._fit(self._with_size(a, a.rank - 1, depth), (*batch, a.shape[-2], depth))
         b = self._fit(self._with_size(b, b.rank - 2, depth), (*batch, depth, b.shape[-1]))
         return self.emit(MatMul(dtype), a, b)
+
+
+def _is_usually_one(dim: Dim) -> bool:
+    """As the size of `x[:1]` is."""
+    return dims.bounds(dim)[1] == 1
 
 
 def _simplicity(dim: Dim) -> tuple[Any, ...]:

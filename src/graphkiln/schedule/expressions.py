@@ -9,6 +9,11 @@ from typing import Any, TypeAlias
 
 from graphkiln.ir import Array, Dim, DType, Origin, Shape
 
+# Those that take about one instruction.
+CHEAP_FUNCTIONS = frozenset(
+    ["add", "sub", "mul", "max", "min", "neg", "abs", "select", "cast", "lt", "le", "eq", "and", "or", "not"]
+)
+
 
 @dataclass(eq=False)
 class Buffer:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphkiln.ir import Constant, Dim, DType, Node, Op, ReadSizes, Require, Sizes, Value
+from graphkiln.ir import Constant, Dim, DType, Node, Op, ReadSizes, Require, Sizes
 from graphkiln.ops import (
     Bitcast,
     Broadcast,
@@ -60,15 +60,8 @@ def _require(s: Scheduler, node: Node) -> list[Formula]:
     return []
 
 
-def _repeatable(s: Scheduler, value: Value) -> Formula:
-    """A value whose elements are each read many times."""
-    formula = s[value]
-    is_short_scalar = value.tensor.size == 1 and len(formula.parts) <= 8
-    return formula if is_trivial(formula) or is_short_scalar else s.store(value)
-
-
 def _elementwise(s: Scheduler, node: Node) -> Formula:
-    operands = [s[x] if x.shape == node.output.shape else _repeatable(s, x) for x in node.inputs]
+    operands = [s[x] if x.shape == node.output.shape else s.repeatable(x) for x in node.inputs]
     return apply(node.op.function, *operands, origin=s.origin)
 
 
@@ -84,7 +77,7 @@ def _gather(s: Scheduler, node: Node) -> Formula:
     is_table = all(load.buffer and load.buffer.contents is not None and not load.lookups for load in reads)
     source = s[x] if reads and (is_table or is_trivial(s[x])) else s.store(x)
     is_repeated = common_shape(*(index.shape for index in indices)) != node.output.shape or len(indices) > 1
-    positions = [_repeatable(s, index) if is_repeated else s[index] for index in indices]
+    positions = [s.repeatable(index) if is_repeated else s[index] for index in indices]
     return source.gathered(node.op.axis, positions, s.origin)
 
 
@@ -107,7 +100,7 @@ def pad(s: Scheduler, x: Formula, before: tuple[Dim, ...], fill: Formula, result
 
 def _pad(s: Scheduler, node: Node) -> Formula:
     x, fill = node.inputs
-    return pad(s, s[x], node.op.before, _repeatable(s, fill), s.home(node.output, s[x].order()))
+    return pad(s, s[x], node.op.before, s.repeatable(fill), s.home(node.output, s[x].order()))
 
 
 PORTABLE_LOWERINGS: dict[type[Op], Lowering] = {
@@ -121,7 +114,7 @@ PORTABLE_LOWERINGS: dict[type[Op], Lowering] = {
     Bitcast: _convert,
     Reshape: lambda s, node: s.reshape(s[node.inputs[0]], node.op.shape),
     Transpose: lambda s, node: s[node.inputs[0]].transposed(node.op.order),
-    Broadcast: lambda s, node: _repeatable(s, node.inputs[0]).broadcast(node.op.shape),
+    Broadcast: lambda s, node: s.repeatable(node.inputs[0]).broadcast(node.op.shape),
     Slice: lambda s, node: s[node.inputs[0]].sliced(node.op.starts, node.op.steps, node.op.shape),
     Gather: _gather,
     Concat: _concat,

@@ -15,7 +15,7 @@ import numpy as np
 
 from graphkiln.ir import Dim, DType, Graph, Node, Op, Origin, Shape, Value, dims
 from graphkiln.ops import Bitcast, Builder, Cast, Concat, Elementwise, Gather, View
-from graphkiln.schedule.expressions import Apply, Buffer, Load
+from graphkiln.schedule.expressions import CHEAP_FUNCTIONS, Apply, Buffer, Load
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.steps import Kernel, Map, Routine, Step
 
@@ -23,6 +23,7 @@ Lowering: TypeAlias = Callable[["Scheduler", Node], Formula | Sequence[Formula]]
 Order: TypeAlias = Sequence[int] | None
 
 _MAX_FORMULA_PARTS = 40
+_MAX_TRIVIAL_FUNCTIONS = 4
 _MAX_CONCAT_NESTING = 64
 _INLINED = (View, Elementwise, Cast, Bitcast, Gather)
 
@@ -106,6 +107,20 @@ class Scheduler:
             self.homes[part] = self.homes[concat.output].narrowed(axis, start, part.shape[axis])
         return self.homes[value]
 
+    def result_for(self, value: Value, order: Sequence[int]) -> Formula:
+        """Where a kernel with no epilogue puts `value`: in the wide type, contiguous along `order[-1]`."""
+        if value.dtype is value.dtype.wide and (home := self.home(value, order)).is_contiguous_along(
+            order[-1]
+        ):
+            return home
+        return self.allocate(value.dtype.wide, value.shape, order)
+
+    def repeatable(self, value: Value) -> Formula:
+        """A value whose elements are each read many times."""
+        formula = self[value]
+        is_short_scalar = value.tensor.size == 1 and len(formula.parts) <= 8
+        return formula if is_trivial(formula) or is_short_scalar else self.store(value)
+
     def write(self, formula: Formula, destination: Formula) -> None:
         if formula.expression != destination.expression and 0 not in destination.shape:
             inlined = (name for part in formula.parts if isinstance(part, Apply) for name in part.origin)
@@ -170,8 +185,10 @@ def is_trivial(formula: Formula) -> bool:
     """Whether computing it again wherever it is used costs no more than reading it."""
     if isinstance(formula.expression, Load):
         return not formula.expression.lookups
-    reads_memory = any(isinstance(part, Load) and part.buffer for part in formula.parts)
-    return not reads_memory and len(formula.parts) <= 4
+    if any(isinstance(part, Load) and part.buffer for part in formula.parts):
+        return False
+    functions = [part.function for part in formula.parts if isinstance(part, Apply)]
+    return len(functions) <= _MAX_TRIVIAL_FUNCTIONS and CHEAP_FUNCTIONS.issuperset(functions)
 
 
 def _shared_values(graph: Graph) -> set[Value]:

@@ -15,6 +15,7 @@ from graphkiln.runtime.native import NativeExecutable
 from graphkiln.runtime.program import Executable
 from graphkiln.schedule import build_schedule
 from graphkiln.targets.cpu import kernels, segments
+from graphkiln.targets.cpu.chains import chain
 from graphkiln.targets.cpu.driver import ProgramWriter
 from graphkiln.targets.cpu.frame import gather_weights
 from graphkiln.targets.cpu.linker import link
@@ -45,9 +46,9 @@ def prepare(graph: Graph) -> Graph:
 def write_program(graph: Graph, options: Options) -> ProgramWriter:
     """`graph` is prepared, and all of it is native."""
     machine = MACHINES[options.chosen_cpu]
-    return ProgramWriter(
-        build_schedule(graph, LOWERINGS, Target(machine, options.winograd)), graph.binds, machine
-    )
+    schedule = build_schedule(graph, LOWERINGS, Target(machine, options.winograd))
+    chain(schedule, machine)
+    return ProgramWriter(schedule, graph.binds, machine)
 
 
 def build_artifact(module: Module, options: Options) -> Artifact:

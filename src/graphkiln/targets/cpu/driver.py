@@ -39,7 +39,6 @@ from graphkiln.targets.cpu.writer import Argument, CpuRoutine, Work, Writer
 _STEPS_PER_FUNCTION = 128  # LLVM's time grows faster than a function's length
 _TRIPS_PER_CLOCK_READING = 64
 _TICKS_PER_POLL = {"x86_64": 1 << 27, "aarch64": 1 << 23}
-_SPREAD_CYCLES = 1 << 20
 
 
 class _Written(NamedTuple):
@@ -269,8 +268,20 @@ class _Steps:
                 inner._assign({lane.index: k.number(unit - begin)})
                 inner.write(lane.body)
             start = start + lane.count
-        written = _Written(program.unit.define(k, "Spread"), k.arguments, Work(start, _SPREAD_CYCLES))
+        first = step.lanes[0]
+        work = Work(start, dims.substitute(self._cycles(first.body), {first.index: 0}))
+        written = _Written(program.unit.define(k, "Spread"), k.arguments, work)
         self._launch(written, KernelInfo("Spread", step.origin), 0)
+
+    def _cycles(self, steps: Sequence[Step]) -> Dim:
+        total: Dim = 0
+        for step in steps:
+            if isinstance(step, Kernel):
+                work = self.program.written[step].work
+                total = total + work.units * work.cycles
+            elif isinstance(step, Repeat):
+                total = total + step.count * dims.substitute(self._cycles(step.body), {step.index: 0})
+        return total
 
 
 def _where(origin: Origin) -> str:

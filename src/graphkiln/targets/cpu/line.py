@@ -8,7 +8,7 @@ from functools import partial
 from graphkiln.ir import Dim, DType, Origin
 from graphkiln.ops.indexing import OUT_OF_RANGE
 from graphkiln.ops.rules import with_item
-from graphkiln.schedule.expressions import Apply, Expression, Literal, Load, Result, walk
+from graphkiln.schedule.expressions import Apply, Expression, Literal, Load, Result, loads, walk
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.steps import Kernel
 from graphkiln.targets.cpu.code import SCALAR, Int, Lanes, Pointer, Val
@@ -137,6 +137,22 @@ class Output:
             address.store(raw, lanes)
         else:
             address.scatter(self._k.lane_numbers(lanes.width) * self._k.size(self._stride), raw, lanes)
+
+
+def prefetch_row(
+    k: Writer, result: Formula, epilogue: Formula, position: Sequence[Int], start: Int, count: int
+) -> None:
+    """Some elements along the last axis of a result, and of the tensors that its epilogue reads."""
+    for load in dict.fromkeys([result.load, *loads(epilogue.expression)]):
+        if (
+            load.buffer
+            and not load.lookups
+            and load.strides[-1] == 1
+            and any(x != 0 for x in load.strides[:-1])
+        ):
+            row = k.start_of(load) + k.offset(load.strides, position[:-1]) + start
+            for element in range(0, count, 64 // load.dtype.itemsize):
+                (row + element).prefetch()
 
 
 def with_epilogue(kernel: Kernel) -> list[Formula]:

@@ -15,7 +15,7 @@ from graphkiln.ir import Dim, DType, Node, dims
 from graphkiln.ops import Attention
 from graphkiln.schedule.expressions import Result
 from graphkiln.schedule.formulas import Formula
-from graphkiln.schedule.scheduler import Scheduler, is_trivial
+from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel
 from graphkiln.schedule.strides import nominal
 from graphkiln.targets.cpu.code import Function, Int, Lanes, Pointer, Val, Variable
@@ -296,9 +296,12 @@ def _lower_attention(s: Scheduler, node: Node) -> Formula | list[Formula]:
         return s.expand(node)
     wide, batch, scores = output.dtype.wide, output.shape[:-2], node.op.adjust.inputs[0]
     q, keys, values = (s.contiguous(x, -1, wide).broadcast((*batch, *x.shape[-2:])) for x in tensors)
-    masks = [s[x] if is_trivial(s[x]) and not s[x].is_stored else s.contiguous(x, -2) for x in operands]
+    for x in operands:
+        if s.repeatable(x).is_stored:
+            s.contiguous(x, -2)  # lanes are queries
+    masks = [s[x] for x in operands]
     (adjusted,) = s.add_graph(node.op.adjust, [Formula(scores.shape, Result(wide)), *masks], lazy=True)
     order = [*(axis for axis in q.order() if axis != q.rank - 1), q.rank - 1]
-    result = s.allocate(wide, output.shape, order)
+    result = s.result_for(output, order)
     s.launch(FlashAttention(node.op.zero_nan), [q, keys, values, adjusted], result)
     return result.cast(output.dtype)

@@ -97,7 +97,7 @@ def _direct(s: Scheduler, x: Formula, window: Window, by_tap: Formula, groups: i
     zeros = [Formula.constant(np.zeros(run, x.dtype.numpy))] if coordinates else []
     result = s.allocate(x.dtype, (*leading, outputs // groups))
     s.launch(
-        Product(panels.vectors, tuple(taps)),
+        Product(panels.vectors, dims.product(leading), tuple(taps)),
         [left, against(per_pixel, leading), *zeros, *coordinates],
         result,
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphkiln.ir import Dim, dims
-from graphkiln.schedule.expressions import Apply, Expression, Load, loads
+from graphkiln.schedule.expressions import CHEAP_FUNCTIONS, Apply, Expression, Load, loads
 from graphkiln.schedule.formulas import Formula, coalesced
 from graphkiln.schedule.steps import Kernel
 from graphkiln.schedule.strides import nominal, order_of
@@ -15,12 +15,11 @@ from graphkiln.targets.cpu.writer import Work, Writer, is_multiple
 
 _CHUNK = 1024  # elements of a long row that make one unit
 _MAX_INTERLEAVED = 4
-_CHEAP = frozenset(["add", "sub", "mul", "max", "min", "neg", "abs", "select", "cast", "lt", "le", "eq"])
 
 
 def cycles_per_vector(formula: Formula) -> int:
     costs = (
-        3 if isinstance(x, Load) else 1 if not isinstance(x, Apply) or x.function in _CHEAP else 12
+        3 if isinstance(x, Load) else 1 if not isinstance(x, Apply) or x.function in CHEAP_FUNCTIONS else 12
         for x in formula.parts
     )
     return 3 + sum(costs)

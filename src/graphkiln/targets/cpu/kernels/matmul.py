@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphkiln.ir import Node
+from graphkiln.ir import Node, dims
 from graphkiln.ops import MatMul, Reshape
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Scheduler
@@ -30,7 +30,7 @@ def _lower_matmul(s: Scheduler, node: Node) -> Formula:
     result = s.allocate(wide, shape)
     per_row = panels.formula.viewed((*b.shape[:-2], 1, *panels.formula.shape[-3:]))
     operands = left.broadcast((*shape[:-1], a.shape[-1])), against(per_row, shape[:-1])
-    s.launch(Product(panels.vectors), operands, result)
+    s.launch(Product(panels.vectors, dims.product(shape[:-1])), operands, result)
     return result.cast(node.output.dtype)
 
 

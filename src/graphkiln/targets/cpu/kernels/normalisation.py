@@ -65,9 +65,7 @@ def _lower_softmax(s: Scheduler, node: Node) -> Formula | list[Formula]:
     if any(x.shape[inner] != 1 for inner in order[order.index(axis) + 1 :]):
         return s.expand(node)
     order = (*(other for other in order if other != axis), axis)
-    result = s.home(node.output, order)
-    if x.dtype is not x.dtype.wide or not result.is_contiguous_along(axis):
-        result = s.allocate(x.dtype.wide, x.shape, order)
+    result = s.result_for(node.output, order)
     s.launch(RowSoftmax(), [x.transposed(order)], result.transposed(order))
     return result.cast(x.dtype)
 

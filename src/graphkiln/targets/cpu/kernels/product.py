@@ -7,7 +7,7 @@ next, so that the panel is in cache for all but the first tile, and that one was
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,12 +17,22 @@ from graphkiln.schedule.steps import Kernel
 from graphkiln.schedule.strides import nominal
 from graphkiln.targets.cpu.code import Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.kernels.elementwise import cycles_per_vector
-from graphkiln.targets.cpu.kernels.tile import TABLE_WIDTH, TILE_ROWS, Left, Prefetch, Tile, heights, multiply
-from graphkiln.targets.cpu.line import Output, with_epilogue
+from graphkiln.targets.cpu.kernels.tile import (
+    MIN_ACCUMULATORS,
+    TABLE_WIDTH,
+    TILE_ROWS,
+    Left,
+    Prefetch,
+    Tile,
+    heights,
+    multiply,
+)
+from graphkiln.targets.cpu.line import Output, prefetch_row, with_epilogue
 from graphkiln.targets.cpu.writer import CpuRoutine, Work, Writer, is_multiple
 
 _TILES_IN_LARGE_BLOCK = 48
 _TILES_IN_SMALL_BLOCK = 4
+_UNROLLED_EPILOGUE_CYCLES = 20
 _STREAMING_DISTANCE = 4096  # bytes ahead, when each weight is used once
 
 
@@ -42,6 +52,7 @@ class Product(CpuRoutine):
     """
 
     vectors: int
+    all_rows: Dim  # of the whole product, where this kernel may be given only a band
     window: tuple[TapAxis, ...] = ()
     fuses_along = -1
 
@@ -63,6 +74,7 @@ class _ProductWriter:
         self.taps = math.prod(axis.taps for axis in self.window)
         self.lanes = k.machine.lanes(self.dtype)
         self.width = self.vectors * self.lanes
+        self.all_rows = routine.all_rows
         self.zeros = padding[0] if padding else None
 
         # Axes along which the panels change make groups; the rest are rows.
@@ -147,31 +159,47 @@ class _ProductWriter:
                     )
                     ahead = in_block.eq(1).select(part.address + _STREAMING_DISTANCE, following)
                     prefetch = Prefetch(k.pointer(ahead), pace)
-                for case in k.switch(height, heights(self.rows)):
-                    multiply(
-                        k,
-                        Tile(case, self.vectors, self.dtype, self.panel_dtype),
-                        left,
-                        part,
-                        sums,
-                        start,
-                        prefetch,
-                    )
-                for is_complete in k.either(start + count >= extent if self.has_slabs else True):
-                    if is_complete:
+                for is_last in k.either(start + count >= extent if self.has_slabs else True):
+                    if is_last:
+                        self._prefetch_results(group, panel * self.width, first_row, height)
+                for shape in self._tiles(height):
+                    multiply(k, shape, left, part, sums, start, prefetch)
+                for is_last in k.either(start + count >= extent if self.has_slabs else True):
+                    if is_last:
                         self._write_results(group, panel * self.width, first_row, height, sums)
 
-    def _write_results(self, group: Int, left: Val, first_row: Int, height: Val, sums: Pointer) -> None:
+    def _tiles(self, height: Val) -> Iterator[Tile]:
+        """Only a lone row may round differently, so that no result depends on the tile that it falls in."""
+        k = self.k
+        for rows in k.switch(height, heights(self.rows)):
+            is_lone = dims.equal(self.all_rows, 1) if rows == 1 and self.vectors < MIN_ACCUMULATORS else 0
+            for splits in k.either(bool(is_lone) if isinstance(is_lone, int) else k.opaque(is_lone).ne(0)):
+                yield Tile(rows, self.vectors, self.dtype, self.panel_dtype, splits)
+
+    def _result_rows(self, group: Int, first_row: Int, height: Val) -> Iterator[tuple[Int, list[Int]]]:
         k, shape, split = self.k, self.result.shape, self.result_group_rank
+        for row in k.range(height):
+            yield row, [*k.unravel(group, shape[:split]), *k.unravel(first_row + row, shape[split:-1]), 0]
+
+    def _prefetch_results(self, group: Int, left: Val, first_row: Int, height: Val) -> None:
+        """What the epilogue reads and writes then arrives during the arithmetic."""
+        k = self.k
+        if dims.known_le(dims.product(self.result.shape) * self.dtype.itemsize, k.machine.l2_bytes // 2):
+            return
+        for _, position in self._result_rows(group, first_row, height):
+            prefetch_row(k, self.result, self.epilogue, position, left, self.width)
+
+    def _write_results(self, group: Int, left: Val, first_row: Int, height: Val, sums: Pointer) -> None:
+        k = self.k
         whole_panels = is_multiple(self.columns, self.width)
         count = self.width if whole_panels else (k.opaque(self.columns) - left).at_most(self.width)
-        for row in k.range(height):
-            position = [*k.unravel(group, shape[:split]), *k.unravel(first_row + row, shape[split:-1]), 0]
-            output = Output(k, self.result, self.epilogue, position, len(shape) - 1)
-            if whole_panels and cycles_per_vector(self.epilogue) < 20:
+        for row, position in self._result_rows(group, first_row, height):
+            output = Output(k, self.result, self.epilogue, position, len(position) - 1)
+            columns: Iterable[tuple[Int, Lanes]]
+            if whole_panels and cycles_per_vector(self.epilogue) < _UNROLLED_EPILOGUE_CYCLES:
                 columns = [(vector * self.lanes, Lanes(self.lanes)) for vector in range(self.vectors)]
             else:
-                columns = k.sweep(0, count, self.lanes, whole=is_multiple(self.columns, self.lanes))  # type: ignore[assignment]
+                columns = k.sweep(0, count, self.lanes, whole=is_multiple(self.columns, self.lanes))
             for column, lanes in columns:
                 output.put(left + column, lanes, (sums + row * self.width + column).load(Lanes(self.lanes)))
 

@@ -15,7 +15,7 @@ from graphkiln.targets.cpu.code.conversions import decode, memory_type
 
 TILE_ROWS = 6
 TABLE_WIDTH = 8  # words for each tap, so that a vector can fill them
-_MIN_ACCUMULATORS = 4  # fewer would wait on each other
+MIN_ACCUMULATORS = 4  # fewer would wait on each other
 
 
 class Tile(NamedTuple):
@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     vectors: int
     dtype: DType
     panel_dtype: DType
+    splits_sums: bool = False  # into more accumulators, which changes how they round
 
 
 class Left(NamedTuple):
@@ -82,7 +83,7 @@ def _tile(f: Function, tile: Tile, prefetches: bool) -> None:
     lanes = Lanes(f.machine.lanes(tile.dtype))
     width = tile.vectors * lanes.width
     cells = [(row, vector) for row in range(tile.rows) for vector in range(tile.vectors)]
-    chains = -(-_MIN_ACCUMULATORS // len(cells))
+    chains = -(-MIN_ACCUMULATORS // len(cells)) if tile.splits_sums else 1
     totals = [{cell: f.variable(0, tile.dtype, lanes.width) for cell in cells} for _ in range(chains)]
     with f.if_(accumulates.ne(0)):
         for (row, vector), total in totals[0].items():

@@ -1,0 +1,105 @@
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import graphkiln
+from graphkiln.runtime import cache
+from graphkiln.targets import cpu as cpu_target
+from tests.onnx_models import assert_same, model, node, random, tensor
+
+X = random(3, 40)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    calls, original = [], cpu_target.build_artifact
+    monkeypatch.setattr(cpu_target, "build_artifact", lambda *given: calls.append(1) or original(*given))
+    return calls
+
+
+def save(path, seed=0, **options):
+    weights = random(40, 30, seed=seed)
+    proto = model([node("MatMul", "x w", "y")], {"x": tensor(np.float32, ["n", 40])}, ["y"], {"w": weights})
+    onnx.save(proto, path, **options)
+    return X @ weights
+
+
+def answer(path, **options):
+    return graphkiln.compile(path, **options).run({"x": X})["y"]
+
+
+def test_only_new_contents_or_options_compile_again(folder, builds, tmp_path):
+    expected = save(tmp_path / "a.onnx")
+    save(tmp_path / "copy.onnx")
+    for source in (tmp_path / "a.onnx", tmp_path / "copy.onnx", (tmp_path / "a.onnx").read_bytes()):
+        assert_same(answer(source, threads=1 + len(builds)), expected)
+    assert len(builds) == 1
+    assert_same(answer(tmp_path / "a.onnx", shapes={"x": (3, 40)}), expected)
+    expected = save(tmp_path / "a.onnx", seed=1)
+    assert_same(answer(tmp_path / "a.onnx"), expected)
+    assert len(builds) == 3
+
+
+def test_external_data_is_part_of_the_key(folder, builds, tmp_path):
+    for seed in (0, 1, 0):
+        (tmp_path / "weights").unlink(missing_ok=True)
+        expected = save(tmp_path / "a.onnx", seed, save_as_external_data=True, location="weights")
+        assert_same(answer(tmp_path / "a.onnx"), expected)
+    assert len(builds) == 2
+
+
+@pytest.mark.parametrize("damage", ["weights", "code", "footer", "cut", "empty", "notes"])
+def test_a_damaged_cache_is_ignored(folder, builds, tmp_path, damage):
+    expected = save(tmp_path / "a.onnx")
+    answer(tmp_path / "a.onnx")
+    (entry,) = folder.glob("*.files" if damage == "notes" else "*.entry")
+    contents = bytearray(entry.read_bytes())
+    if damage in ("cut", "empty"):
+        del contents[len(contents) // 2 if damage == "cut" else 0 :]
+    else:
+        contents[{"weights": 3, "code": 6000, "footer": -38, "notes": 0}[damage]] ^= 0x40
+    entry.write_bytes(contents)
+    assert_same(answer(tmp_path / "a.onnx"), expected)
+    assert len(builds) == 2
+
+
+def test_a_folder_that_cannot_be_written_is_skipped(tmp_path, monkeypatch):
+    expected = save(tmp_path / "a.onnx")
+    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "a.onnx" / "cache"))
+    assert_same(answer(tmp_path / "a.onnx"), expected)
+
+
+def test_the_cache_is_bounded_and_removes_only_its_own_files(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 40_000)
+    folder.mkdir()
+    (folder / "theirs.lock").write_bytes(bytes(50_000))
+    for seed in range(6):
+        save(tmp_path / "a.onnx", seed)
+        answer(tmp_path / "a.onnx")
+    assert 1 <= len(list(folder.glob("*.entry"))) <= 3
+    assert (folder / "theirs.lock").exists()
+
+
+START = """
+import sys, numpy, graphkiln
+graphkiln.compile(sys.argv[1]).run({"x": numpy.ones((1, 40), "f")})
+print(sorted({"onnx", "llvmlite", "ml_dtypes", "graphkiln.ir"} & sys.modules.keys()))
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="processes do not wait for each other there")
+def test_one_process_fills_the_cache_and_the_others_import_no_compiler(folder, tmp_path):
+    save(tmp_path / "a.onnx")
+    command = [sys.executable, "-c", START, tmp_path / "a.onnx"]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    imported = sorted(process.communicate()[0].strip() for process in processes)
+    assert imported == ["['graphkiln.ir', 'llvmlite', 'ml_dtypes', 'onnx']", "[]", "[]"]

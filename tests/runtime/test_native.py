@@ -1,0 +1,169 @@
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import graphkiln
+from graphkiln.runtime.system import cgroup_quota
+from tests.onnx_models import assert_same, const, model, node, node_model, parse, random, tensor
+
+
+def network():
+    nodes = [
+        node("Conv", "x w1", "a", pads=[1] * 4),
+        node("InstanceNormalization", "a scale scale", "b"),
+        node("Reshape", "b rows", "c"),
+        node("Transpose", "c", "d", perm=[0, 2, 1]),
+        node("MatMul", "d c", "scores"),
+        node("Softmax", "scores", "weights"),
+        node("MatMul", "weights d", "e"),
+        node("MatMul", "e w2", "y"),
+        node("ReduceSum", "y", "total"),
+    ]
+    constants = {"w1": random(32, 32, 3, 3), "w2": random(32, 200), "scale": random(32), "rows": [0, 32, -1]}
+    return model(nodes, {"x": tensor(np.float32, ["n", 32, "h", "w"])}, ["y", "total"], constants)
+
+
+@pytest.fixture(scope="module")
+def serialised():
+    return network().SerializeToString()
+
+
+def same_bits(a, b):
+    return all(a[name].tobytes() == b[name].tobytes() for name in a)
+
+
+def test_any_number_of_threads_gives_the_same_bits(serialised):
+    feeds = {"x": random(2, 32, 23, 30)}
+    first, *others = (
+        graphkiln.compile(serialised, threads=threads).run(feeds) for threads in (1, 2, 3, 7, 64)
+    )
+    assert all(same_bits(first, other) for other in others)
+
+
+def test_concurrent_callers_get_the_same_bits_as_one(serialised):
+    program = graphkiln.compile(serialised, threads=2)
+    feeds = [{"x": random(1 + n % 2, 32, 5 + n, 9)} for n in range(12)]
+    expected = [program.run(feed) for feed in feeds]
+    with ThreadPoolExecutor(8) as callers:
+        assert all(map(same_bits, callers.map(program.run, feeds * 10), expected * 10))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forked_child_gets_a_pool_of_its_own(serialised):
+    program, feeds = graphkiln.compile(serialised, threads=3), {"x": random(1, 32, 20, 20)}
+    expected = program.run(feeds)
+    if (child := os.fork()) == 0:
+        signal.alarm(30)
+        os._exit(0 if same_bits(program.run(feeds), expected) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+ENDLESS = """(float x) => (float y) {
+    y = Loop("", "", x) <body = body (int64 i, bool go, float a) => (bool on, float b) {
+        on = Identity(go)
+        b = Neg(a)
+    }>
+}"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
+def test_a_run_releases_the_gil_and_an_endless_loop_can_be_interrupted():
+    program = graphkiln.compile(parse(ENDLESS))
+    sender = threading.Thread(target=lambda: time.sleep(0.3) or os.kill(os.getpid(), signal.SIGINT))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        sender.start()
+        program.run({"x": np.array(1, np.float32)})
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_outputs_are_fresh_and_no_reference_leaks():
+    proto, feeds = node_model("Identity", [random(4)])
+    program, x = graphkiln.compile(proto), feeds["x0"]
+    first, before = program.run(feeds)["y0"], (sys.getrefcount(x), sys.getrefcount(x.dtype))
+    for _ in range(100):
+        assert not np.shares_memory(program.run(feeds)["y0"], first)
+    assert (sys.getrefcount(x), sys.getrefcount(x.dtype)) == before
+    del program
+    gc.collect()
+    assert first.flags.owndata
+    assert_same(first, x)
+
+
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        np.ndarray.tolist,
+        np.asfortranarray,
+        lambda x: np.repeat(x, 2, 1)[:, ::2],
+        lambda x: x.astype(">i8"),
+        lambda x: x.astype(np.int32),
+        lambda x: x.astype(np.longlong),
+        lambda x: np.frombuffer(b"\0" + x.tobytes(), np.int64, offset=1).reshape(x.shape),
+        np.ma.array,
+    ],
+)
+def test_any_array_like_is_taken(target, disguise):
+    x = random(3, 5, dtype=np.int64)
+    program = graphkiln.compile(node_model("Neg", [x])[0], target)
+    assert_same(program.run({"x0": disguise(x)})["y0"], -x)
+
+
+@pytest.mark.parametrize(
+    ("feeds", "message"),
+    [
+        ({}, r"missing input 'ids'.*int64\[n, 2\]"),
+        ({"ids": [[0, 1]], "idz": 0}, "unknown input 'idz'"),
+        ({"ids": [0, 1]}, r"'ids' must be int64\[n, 2\], but has shape \[2\]"),
+        ({"ids": np.zeros((1, 3), np.int64)}, r"'ids' must be int64\[n, 2\], but has shape \[1, 3\]"),
+        ({"ids": np.zeros((1, 2))}, "'ids' .* float64"),
+        ({"ids": [[0.5, 1]]}, "'ids' .* 0.5"),
+        ({"ids": [[0, 1], [2]]}, "'ids' must be"),
+        ({"ids": [[0, 1], [10, 3]]}, r"'look \{up\}'.*index 10 is out of range .* size 10"),
+        ({"ids": [[-11, 1]]}, "index -11 is out of range"),
+        ([[0, 1]], "dict"),
+    ],
+)
+def test_a_bad_input_is_named_and_the_program_goes_on_working(target, feeds, message):
+    table, nodes = random(10, 20), [node("Gather", "table ids", "y", name="look {up}")]
+    program = graphkiln.compile(
+        model(nodes, {"ids": tensor(np.int64, ["n", 2])}, ["y"], {"table": table}), target
+    )
+    with pytest.raises(graphkiln.GraphkilnError, match=message):
+        program.run(feeds)
+    assert_same(program.run({"ids": [[9, -10]]})["y"], table[[[9, 0]]])
+
+
+@pytest.mark.parametrize("sizes", [[2**23, 2**23], [2**40, 2**40], [2**62, 4]])
+def test_a_request_too_large_for_memory_is_an_error(sizes):
+    program = graphkiln.compile(node_model("Expand", [const([1.0]), np.array([1, 1])])[0])
+    with pytest.raises(graphkiln.GraphkilnError, match="out of memory"):
+        program.run({"x1": sizes})
+    assert program.run({"x1": [2, 3]})["y0"].shape == (2, 3)
+
+
+def test_a_profile_names_nodes_and_counts_operations():
+    nodes = [node("MatMul", "x w", "h", name="dense"), node("Relu", "h", "y", name="gate")]
+    x = random(30, 40)
+    profile = graphkiln.compile(model(nodes, {"x": x}, ["y"], {"w": random(40, 50)})).profile({"x": x})
+    (kernel,) = profile.kernels
+    assert kernel.nodes == ("MatMul 'dense'", "Relu 'gate'")
+    assert (kernel.operations, kernel.bytes > x.nbytes) == (2 * 30 * 40 * 50, True)
+    assert 0 < kernel.seconds <= profile.seconds
+    assert "MatMul 'dense'" in str(profile)
+
+
+def test_the_tightest_quota_of_a_control_group_counts(tmp_path):
+    (tmp_path / "a/b").mkdir(parents=True)
+    (tmp_path / "a/cpu.max").write_text("150000 100000\n")
+    (tmp_path / "a/b/cpu.max").write_text("max 100000\n")
+    (tmp_path / "membership").write_text("0::/a/b\n")
+    assert cgroup_quota(str(tmp_path), str(tmp_path / "membership")) == 1.5

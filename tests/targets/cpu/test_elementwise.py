@@ -1,0 +1,85 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from graphkiln.ir import DType, run_graph
+from graphkiln.ops import FUNCTIONS
+from graphkiln.targets.cpu.code.conversions import NATIVE_TYPES
+from graphkiln.targets.cpu.code.elementwise import ELEMENTWISE
+from tests.graphs import agrees, compiled, module_of, normal, run
+
+SPECIAL = [0, -0.0, 1, -1, 2, -3, 0.5, -2.5, 1e-40, 1e-20, 88.5, -100, 3e7, 3e38, np.inf, -np.inf, np.nan]
+
+
+def test_every_function_has_code():
+    assert ELEMENTWISE.keys() == FUNCTIONS.keys()
+
+
+def results(names, operands, **options):
+    """Each function's native result, beside the reference's at double precision."""
+
+    def build(g, *values):
+        return [g.apply(name, *values) for name in names]
+
+    wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in operands]
+    expected = run_graph(module_of(build, *wide).graph, wide)
+    return zip(names, run(compiled(module_of(build, *operands), **options), *operands), expected, strict=True)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 6e-7), (np.float64, 2e-15)])
+@pytest.mark.parametrize("arity", [1, 2])
+def test_float_functions_are_accurate_over_their_whole_range(cpu, dtype, tolerance, arity):
+    ordinary = np.concatenate([normal(3001) * scale for scale in (1e-4, 1, 8, 500)])
+    grid = np.array(list(itertools.product(SPECIAL, repeat=arity))).T
+    operands = [np.concatenate([np.roll(ordinary, 4000 * n), grid[n]]).astype(dtype) for n in range(arity)]
+    names = [name for name, f in FUNCTIONS.items() if f.arity == arity and "float" in f.kinds]
+    for name, actual, expected in results(names, operands, cpu=cpu):
+        with np.errstate(over="ignore"):
+            expected = expected.astype(actual.dtype)
+        floor = tolerance if name.startswith("gelu") else 2 * np.finfo(dtype).tiny
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=floor, err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.int64, np.uint64])
+def test_integer_functions_never_trap(dtype):
+    info = np.iinfo(dtype)
+    values = [n for n in (info.min, -7, -2, -1, 0, 1, 2, 3, 8, 31, 64, info.max) if n >= info.min]
+    operands = list(np.array(list(itertools.product(values, repeat=2)), dtype).T.copy())
+    names = [name for name, f in FUNCTIONS.items() if f.arity == 2 and "signed" in f.kinds]
+    for name, actual, expected in results(names, operands):
+        np.testing.assert_array_equal(actual, expected, err_msg=name)
+
+
+NARROW_FLOATS = sorted((dtype for dtype in NATIVE_TYPES if dtype.wide is not dtype), key=str)
+
+
+@pytest.mark.parametrize("dtype", NARROW_FLOATS, ids=str)
+def test_narrow_floats_convert_exactly_both_ways(cpu, dtype):
+    codes = np.arange(2**dtype.bits, dtype=f"u{dtype.itemsize}").view(dtype.numpy)
+    with np.errstate(all="ignore"):
+        exact = np.unique(codes.astype(np.float32))
+        exact = exact[np.isfinite(exact)]
+        halfway = exact[1:] / 2 + exact[:-1] / 2
+        nearby = [np.nextafter(halfway, np.float32(side)) for side in (-np.inf, np.inf)]
+        floats = np.concatenate([exact, halfway, *nearby, exact * np.float32(1.07), np.float32([np.inf])])
+
+    def build(g, codes, floats):
+        return [g.cast(codes, DType.FLOAT32), g.cast(floats, dtype)]
+
+    agrees(build, codes, floats, tolerance=0, cpu=cpu)
+
+
+def test_casts_to_integers_truncate_saturate_and_wrap(cpu):
+    targets = [DType.BOOL, DType.INT4, DType.UINT8, DType.INT32, DType.INT64, DType.UINT64]
+    x = np.array([*SPECIAL, 300.7, -300.7, 1e19, -1e19], np.float32)
+    agrees(lambda g, x: [g.cast(x, dtype) for dtype in targets], x, cpu=cpu)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.uint8])
+def test_transposing_and_interleaving_at_awkward_sizes(cpu, dtype):
+    def build(g, x, colours):
+        return [g.transpose(x, (1, 0)) + 1, g.transpose(colours, (1, 0))]
+
+    sizes = [{"m": m, "n": n} for m, n in [(1, 1), (16, 32), (37, 19), (3, 1100), (0, 5)]]
+    agrees(build, ("m", "n"), (3, "n"), sizes=sizes, dtype=dtype, cpu=cpu)

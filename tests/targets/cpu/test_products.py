@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+
+from graphkiln.ir import DType
+from graphkiln.ops import Conv, ConvTranspose, Pool, Window
+from tests.graphs import agrees, kinds, normal
+
+
+def window(x, kernel, stride=1, dilation=1, pad=0):
+    rank = len(kernel)
+    sizes = zip(x.shape[2:], kernel, strict=True)
+    output = tuple((size + 2 * pad - (taps - 1) * dilation - 1) // stride + 1 for size, taps in sizes)
+    return Window(tuple(kernel), (stride,) * rank, (dilation,) * rank, (pad,) * rank, output)
+
+
+def conv(g, x, weights, groups=1, **geometry):
+    weights = g.constant(weights) if isinstance(weights, np.ndarray) else weights
+    return g.emit(Conv(window(x, weights.shape[2:], **geometry), groups, x.dtype), x, weights)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(1, 2), (37, 83), (2500, 128)])
+def test_matmul_with_bias_and_activation_is_one_kernel_for_any_number_of_rows(cpu, depth, columns):
+    def build(g, x):
+        return g.apply("max", x @ g.constant(normal(depth, columns)) + normal(columns), 0)
+
+    code = agrees(build, ("m", depth), sizes=[{"m": m} for m in (0, 1, 2, 3, 4, 5, 6, 7, 50, 301)], cpu=cpu)
+    assert kinds(code) == ["Product"]
+
+
+def test_matmul_of_two_inputs_with_every_size_open(cpu):
+    shapes = [(2, 7, 5, 9), (1, 1, 70, 1), (3, 13, 1500, 65), (2, 4, 0, 3), (2, 3, 4, 0), (1, 9, 8, 128)]
+    sizes = [dict(zip("bmkn", shape, strict=True)) for shape in shapes]
+    agrees(lambda g, a, b: a @ g.move_axis(b, 1, 2), ("b", "m", "k"), ("b", "n", "k"), sizes=sizes, cpu=cpu)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((2, 1, 5, 7), (1, 3, 7, 20)),
+        ((9, 40), (40,)),
+        ((40,), (40, 33)),
+        ((3, 1, 8), (3, 8, 5)),
+        ((8,), (8,)),
+    ],
+)
+def test_matmul_broadcasts_and_takes_vectors(left, right):
+    agrees(lambda g, a, b: [a @ b, a @ g.constant(normal(*right))], left, right)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float16])
+def test_matmul_of_other_floats(cpu, dtype):
+    weights, tolerance = normal(50, 21, dtype=dtype), {np.float64: 1e-14, np.float16: 1e-3}[dtype]
+    agrees(lambda g, x: x @ g.constant(weights), (11, 50), dtype=dtype, tolerance=tolerance, cpu=cpu)
+
+
+def test_integer_matmul_is_exact(cpu):
+    x, weights = np.full((7, 5000), 255, np.uint8), np.full((5000, 19), -128, np.int8)
+    agrees(lambda g, x: g.matmul(x, g.constant(weights), DType.INT32), x, cpu=cpu)
+
+
+def test_flattening_a_convolution_into_a_matmul_copies_nothing():
+    def build(g, x):
+        y = conv(g, x, normal(16, 8, 1, 1))
+        return g.reshape(y, (x.shape[0], 16 * 3 * 5)) @ g.constant(normal(240, 10))
+
+    assert kinds(agrees(build, ("n", 8, 3, 5), sizes=[{"n": 3}])) == ["Map", "Product", "Product"]
+
+
+IMAGES = [{"n": 1, "h": 9, "w": 14}, {"n": 3, "h": 21, "w": 8}, {"n": 0, "h": 8, "w": 8}]
+
+
+@pytest.mark.parametrize(
+    ("channels", "weights", "options", "kind"),
+    [
+        (3, (20, 3, 7, 7), {"stride": 2, "pad": 3}, "Product"),
+        (24, (40, 24, 3, 3), {"stride": 2, "pad": 1}, "Product"),
+        (24, (40, 24, 3, 2), {"dilation": 2, "pad": 2}, "Product"),
+        (300, (64, 300, 3, 3), {"stride": 2, "pad": 1}, "Product"),
+        (16, (32, 16, 1, 1), {"stride": 2}, "Product"),
+        (16, (32, 16, 1, 1), {"pad": 1}, "Product"),
+        (24, (18, 8, 3, 3), {"groups": 3, "pad": 1}, "Product"),
+        (40, (70, 40, 3, 3), {"pad": 1}, "Winograd"),
+        (32, (32, 32, 3, 3), {}, "Winograd"),
+        (35, (35, 1, 3, 3), {"groups": 35, "pad": 1}, "Sliding"),
+        (32, (32, 1, 5, 5), {"groups": 32, "stride": 2, "pad": 2}, "Sliding"),
+        (8, (8, 1, 7, 7), {"groups": 8, "pad": 3}, "Sliding"),
+    ],
+)
+def test_convolution_at_any_image_size(cpu, channels, weights, options, kind):
+    def build(g, x):
+        return conv(g, x, normal(*weights), **options) + normal(weights[0], 1, 1)
+
+    assert kind in kinds(agrees(build, ("n", channels, "h", "w"), sizes=IMAGES, cpu=cpu))
+
+
+def test_winograd_takes_small_tiles_for_small_images_and_can_be_turned_off():
+    def build(g, x):
+        return conv(g, x, normal(128, 128, 3, 3), pad=1)
+
+    assert "Winograd" in kinds(agrees(build, (1, 128, 6, 6), tolerance=2e-6))
+    assert "Winograd" not in kinds(agrees(build, (1, 128, 24, 24), tolerance=2e-6, winograd=False))
+
+
+@pytest.mark.parametrize("space", [(30,), (5, 6, 7)])
+@pytest.mark.parametrize("groups", [1, 12])
+def test_convolution_in_one_and_three_dimensions_with_weights_as_inputs(space, groups):
+    weights = (12, 12 // groups, *(3,) * len(space))
+    agrees(lambda g, x, w: conv(g, x, w, groups, stride=2, pad=1), (2, 12, *space), weights)
+
+
+def test_transposed_convolution():
+    def build(g, x):
+        geometry = Window((4, 3), (2, 2), (1, 1), (1, 0), (2 * x.shape[2], 2 * x.shape[3] + 1))
+        return g.emit(ConvTranspose(geometry, 1), x, g.constant(normal(16, 24, 4, 3)))
+
+    agrees(build, ("n", 16, "h", "w"), sizes=IMAGES)
+
+
+@pytest.mark.parametrize("combine", ["add", "max"])
+@pytest.mark.parametrize("kernel", [(3, 3), (2, 2), (6, 5)])
+def test_pooling(cpu, combine, kernel):
+    def build(g, x):
+        return g.emit(Pool(combine, window(x, kernel, stride=2, pad=1)), x)
+
+    agrees(build, ("n", 19, "h", "w"), sizes=IMAGES, cpu=cpu)
