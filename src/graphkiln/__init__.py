@@ -9,13 +9,27 @@ from graphkiln.errors import GraphkilnError, InputError, ModelError
 
 if TYPE_CHECKING:
     from graphkiln import vespa
-    from graphkiln.api import compile
+    from graphkiln.api import compile, load
     from graphkiln.frontends.onnx.custom import register_operator
     from graphkiln.runtime.program import Program
 
-__all__ = ["GraphkilnError", "InputError", "ModelError", "Program", "compile", "register_operator", "vespa"]
+__all__ = [
+    "GraphkilnError",
+    "InputError",
+    "ModelError",
+    "Program",
+    "compile",
+    "load",
+    "register_operator",
+    "vespa",
+]
 
-_HOMES = {"compile": "api", "Program": "runtime.program", "register_operator": "frontends.onnx.custom"}
+_HOMES = {
+    "compile": "api",
+    "load": "api",
+    "Program": "runtime.program",
+    "register_operator": "frontends.onnx.custom",
+}
 
 
 def __getattr__(name: str) -> Any:

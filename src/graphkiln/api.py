@@ -1,29 +1,21 @@
-"""`graphkiln.compile`. A start from the cache imports neither `onnx` nor the compiler."""
+"""`graphkiln.compile` and `load`. Starting from compiled code imports neither `onnx` nor the compiler."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from graphkiln.errors import ModelError
 from graphkiln.options import Options
+from graphkiln.recipes import OnnxRecipe, SavedRecipe, Shapes
 from graphkiln.runtime.cache import Slot
-from graphkiln.runtime.digests import identity
-from graphkiln.runtime.entries import Entry
-from graphkiln.runtime.native import NativeExecutable
-from graphkiln.runtime.program import Executable, Program, Tensors
+from graphkiln.runtime.program import Program
+from graphkiln.runtime.saved import open_saved
 
 if TYPE_CHECKING:
     from onnx import ModelProto
-
-    from graphkiln.frontends.onnx import Source
-
-Shapes = Mapping[str, Sequence[int | str | None]]
-
-_KEPT_MODEL_BYTES = 1 << 20
 
 
 def compile(
@@ -34,59 +26,38 @@ def compile(
     *,
     cpu: str | None = None,
     winograd: bool = True,
+    tf32: bool = False,
 ) -> Program:
     """Compile an ONNX model, or load what an earlier call compiled from the cache.
 
     Args:
         model: A file's path, its bytes, or a `ModelProto`, which is not cached.
-        target: "cpu" for native code, or "ref" for the NumPy reference.
+        target: "cpu" for native code, "gpu" for Triton kernels, or "ref" for the NumPy reference.
         threads: How many threads a run may use. By default, one for each core that the process may use.
         shapes: Pins dynamic axes, as in `{"input_ids": (1, 128)}`. The axes that are left work at any size.
         cpu: The instruction set, such as "x86-64-v3". By default, the best that this machine has.
         winograd: Whether 3x3 convolutions may use Winograd's method, which is quicker and rounds more.
+        tf32: Whether a GPU may round float32 operands to 11 bits, so that its tensor cores multiply them.
     """
-    options = Options(target, threads, cpu, winograd).checked()
-    slot = _cache_slot(model, shapes, options)
-    if slot is None:
-        return _compile(_read(model, shapes), options)
-    if (entry := slot.load()) is None:
-        with slot.filling():
-            if (entry := slot.load()) is None:
-                source = _read(model, shapes)
-                program = _compile(source, options)
-                if not (source.cacheable and isinstance(program._usual, NativeExecutable)):
-                    return program
-                entry = slot.store(Entry(program._usual.artifact, source.inputs), source.files)
-    code = NativeExecutable(entry.artifact, threads)
-    return Program(entry.declared_inputs, code.outputs, code, _VariantCompiler(model, shapes, options))
+    options = Options(target, threads, cpu, winograd, bool(tf32)).checked()
+    return OnnxRecipe(model, shapes, options).compile(_cache_slot(model, shapes, options))
 
 
-class _VariantCompiler:
-    """Reads the model again when a variant is needed, so that its weights are not held twice until then."""
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, recompile: bool | None = None
+) -> Program:
+    """Open a file that `Program.save` wrote. It holds machine code, so trust it as you would a library.
 
-    def __init__(self, model: Any, shapes: Shapes | None, options: Options) -> None:
-        self._model, self._shapes, self._options = model, shapes and dict(shapes), options
-        if isinstance(model, str | os.PathLike):
-            self._model = os.path.abspath(model)
-            self._identity, self._copy = identity(self._model), None
-            if os.path.getsize(model) <= _KEPT_MODEL_BYTES:
-                with open(model, "rb") as file:
-                    self._copy = file.read()
-
-    def __call__(self, example: Tensors) -> Executable:
-        from graphkiln.compiler import build
-
-        return build(_read(self._current_model(), self._shapes).lower(example), self._options)
-
-    def _current_model(self) -> str | bytes:
-        with suppress(OSError):
-            if isinstance(self._model, bytes) or identity(self._model) == self._identity:
-                return self._model
-        if self._copy is None:
-            raise ModelError(
-                f"these inputs need other code, but {self._model} has changed since it was compiled"
-            )
-        return self._copy
+    Args:
+        path: The `.kiln` file.
+        threads: As for `compile`.
+        recompile: By default, the source in the file is compiled when its code does not suit this CPU, this
+            release or a run's inputs. False makes that an error. True never runs the file's own code.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ModelError(f"a saved program is given by its path, not as a {type(path).__name__}")
+    recipe = SavedRecipe(open_saved(os.fsdecode(path)), threads, recompile)
+    return recipe.open(None if recipe.has_usable_code else _cache_slot(path, None, recipe.options))
 
 
 def _cache_slot(model: Any, shapes: Shapes | None, options: Options) -> Slot | None:
@@ -101,15 +72,3 @@ def _cache_slot(model: Any, shapes: Shapes | None, options: Options) -> Slot | N
         if isinstance(model, bytes):
             return Slot(model, settings)
     return None
-
-
-def _read(model: Any, shapes: Shapes | None) -> Source:
-    from graphkiln.frontends.onnx import read_model
-
-    return read_model(model, shapes)
-
-
-def _compile(source: Source, options: Options) -> Program:
-    from graphkiln.compiler import build_program
-
-    return build_program(source.inputs, source.outputs, source.lower, options)

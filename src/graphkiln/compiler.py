@@ -18,6 +18,14 @@ def build(module: Module, options: Options) -> Executable:
         return importlib.import_module(f"graphkiln.targets.{options.target}").build(module, options)
 
 
+def build_usual(lower: Callable[[Tensors | None], Module], options: Options) -> Executable | None:
+    """None if there can be no code until a run's inputs are seen."""
+    try:
+        return build(lower(None), options)
+    except NeedsExample:
+        return None
+
+
 def build_program(
     inputs: Mapping[str, Spec],
     outputs: Mapping[str, Spec],
@@ -28,8 +36,5 @@ def build_program(
 
     The declared `outputs` stand only if there is no code until the first run.
     """
-    try:
-        usual = build(lower(None), options)
-    except NeedsExample:
-        usual = None
+    usual = build_usual(lower, options)
     return Program(inputs, usual.outputs if usual else outputs, usual, lambda x: build(lower(x), options))

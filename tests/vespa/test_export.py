@@ -9,7 +9,7 @@ from graphkiln.frontends.onnx import read_model
 from graphkiln.ir import format_graph
 from graphkiln.passes import optimise
 from graphkiln.targets.vespa import formulas
-from graphkiln.vespa._programs import profile_ranker
+from graphkiln.vespa._rankers import profile_ranker
 from tests.onnx_models import model, node, parse, random, tensor
 from tests.vespa_models import application, export
 

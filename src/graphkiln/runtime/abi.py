@@ -75,7 +75,7 @@ class Pool(IntEnum):
     TAKEN = 2 * CACHE_LINE_WORDS
     WORKERS = 4 * CACHE_LINE_WORDS
     SPINS = auto()  # how long a worker waits for a job before it sleeps
-    SLEEP = auto()  # sleep(semaphore, 1)
+    SLEEP = auto()  # sleep(semaphore, 1): gives 0 to make the worker return
     WAKE = auto()  # wake(semaphore)
     YIELD = auto()
     SEATS = 6 * CACHE_LINE_WORDS

@@ -6,6 +6,7 @@ import hashlib
 import os
 import stat
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
@@ -23,17 +24,24 @@ def identity(path: str) -> str:
 
 
 def file_digest(path: str, folder: str) -> str:
-    """`folder` holds what is remembered."""
+    def measure() -> str:
+        with open(path, "rb") as data:
+            return hashlib.file_digest(data, "sha256").hexdigest()
+
+    return remembered(path, folder, "sha256", measure)
+
+
+def remembered(path: str, folder: str, kind: str, measure: Callable[[], str]) -> str:
+    """What `measure` gave for this file, if it has not changed since. `folder` holds what is remembered."""
     status, known = os.stat(path), identity(path)
     if not stat.S_ISREG(status.st_mode):
         raise OSError(f"{path} is not a regular file")
-    note = os.path.join(folder, digest_of(os.fsencode(os.path.realpath(path))) + ".digest")
+    note = os.path.join(folder, digest_of(os.fsencode(kind + os.path.realpath(path))) + ".digest")
     with suppress(OSError, ValueError), open(note) as file:
-        remembered, digest, check = file.read().split("\n")
-        if remembered == known and check == digest:
+        measured, digest, check = file.read().split("\n")
+        if measured == known and check == digest:
             return digest
-    with open(path, "rb") as data:
-        digest = hashlib.file_digest(data, "sha256").hexdigest()
+    digest = measure()
     if time.time_ns() - status.st_ctime_ns > _SETTLING_NANOSECONDS:
         with suppress(OSError), open(note, "w") as file:
             file.write(f"{known}\n{digest}\n{digest}")

@@ -52,15 +52,20 @@ def read_entry(path: str) -> Entry:
     """Raises `ValueError` if the file is damaged."""
     with open(path, "rb") as file:
         status, memory = os.fstat(file.fileno()), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    footer = memory[-_FOOTER.size :]
+    is_stamped = status.st_mtime == _stamp_for(memory[-_FOOTER.size :])
+    return parse_entry(memoryview(memory), check_weights=not is_stamped)
+
+
+def parse_entry(memory: memoryview, *, check_weights: bool) -> Entry:
+    footer = bytes(memory[-_FOOTER.size :])
     weight_bytes, program_bytes, support_bytes, _, weights_sum, checksum = _FOOTER.unpack(
         footer.rjust(_FOOTER.size)
     )
-    rest = memory[weight_bytes : -_FOOTER.size]
+    rest = bytes(memory[weight_bytes : -_FOOTER.size])
     if not rest or zlib.crc32(rest) != checksum:
         raise ValueError("the code is damaged")
     weights = np.frombuffer(memory, np.uint8, weight_bytes)
-    if status.st_mtime != _stamp_for(footer) and zlib.crc32(weights.data) != weights_sum:
+    if check_weights and zlib.crc32(weights.data) != weights_sum:
         raise ValueError("the weights are damaged")
     fields = json.loads(rest[program_bytes + support_bytes :])
     artifact = Artifact(

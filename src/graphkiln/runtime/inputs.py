@@ -8,11 +8,17 @@ from typing import Any
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.runtime.device_tensors import adopt, is_foreign
 from graphkiln.signature import Spec
 
 
-def conform(specs: Mapping[str, Spec], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Tensors come back aligned, contiguous and in native byte order. Those that are so are not copied."""
+def conform(
+    specs: Mapping[str, Spec], given: Mapping[str, Any], *, on_device: bool = False
+) -> dict[str, Any]:
+    """Tensors come back aligned, contiguous and in native byte order. Those that are so are not copied.
+
+    With `on_device`, another library's tensors stay where they are.
+    """
     if not isinstance(given, Mapping):
         raise InputError(f"inputs go in a dict, not a {type(given).__name__}; {_expected(specs)}")
     if unknown := [name for name in given if name not in specs]:
@@ -23,8 +29,12 @@ def conform(specs: Mapping[str, Spec], given: Mapping[str, Any]) -> dict[str, An
     for name, spec in specs.items():
         if name in given or spec.kind.startswith("optional"):
             try:
-                inputs[name] = _convert(spec, spec.kind, given.get(name))
-            except (ValueError, TypeError, OverflowError) as error:
+                inputs[name] = (
+                    _adopt(spec, given[name])
+                    if on_device and spec.kind == "tensor" and is_foreign(given[name])
+                    else _convert(spec, spec.kind, given.get(name))
+                )
+            except (ValueError, TypeError, OverflowError, BufferError, RuntimeError) as error:
                 raise InputError(f"input {name!r} must be {spec}, but {error}") from None
     return inputs
 
@@ -49,6 +59,21 @@ def conflict(specs: Mapping[str, Spec], inputs: Mapping[str, Any]) -> str | None
     return None
 
 
+def check_destinations(specs: Mapping[str, Spec], out: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+    """Refuses arrays that compiled code could not safely write its results to."""
+    if not isinstance(out, Mapping):
+        raise InputError(f"`out` is a dict of arrays by output name, not a {type(out).__name__}")
+    in_use = [(f"input {name!r}", x) for name, x in inputs.items() if isinstance(x, np.ndarray)]
+    for name, array in out.items():
+        if name not in specs or specs[name].kind != "tensor":
+            raise InputError(f"`out` names {name!r}, which is not a tensor among the outputs {list(specs)}")
+        if not (isinstance(array, np.ndarray) and array.dtype == specs[name].dtype and array.flags.carray):
+            raise InputError(f"`out` must give a writable, contiguous array of {specs[name]} for {name!r}")
+        if shared := next((user for user, other in in_use if np.may_share_memory(array, other)), None):
+            raise InputError(f"the array that `out` gives for {name!r} overlaps {shared}")
+        in_use.append((f"output {name!r}", array))
+
+
 def _expected(specs: Mapping[str, Spec]) -> str:
     required = [f"{name!r}: {spec}" for name, spec in specs.items() if spec.required]
     return f"the model takes {', '.join(required) or 'no inputs'}"
@@ -59,6 +84,13 @@ def _has_shape(spec: Spec, shape: tuple[int, ...]) -> bool:
         len(shape) == len(spec.shape)
         and all(isinstance(dim, str) or dim == size for dim, size in zip(spec.shape, shape, strict=True))
     )
+
+
+def _adopt(spec: Spec, value: Any) -> Any:
+    tensor = adopt(value, spec.dtype)
+    if not _has_shape(spec, tensor.shape):
+        raise ValueError(f"has shape {list(tensor.shape)}")
+    return tensor
 
 
 def _convert(spec: Spec, kind: str, value: Any) -> Any:
@@ -80,6 +112,8 @@ def _convert(spec: Spec, kind: str, value: Any) -> Any:
 
 def _elements(value: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     """An array's type must convert without loss. Python's numbers have no width, and need only fit."""
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):  # neither way copies
+        value = np.from_dlpack(value)
     array = np.asarray(value)
     if array.dtype == dtype and dtype.kind != "O":
         return array

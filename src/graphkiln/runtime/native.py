@@ -36,6 +36,9 @@ class NativeExecutable(Executable):
     def run(self, inputs: Tensors) -> Tensors:
         return self._bound.run(inputs)
 
+    def run_into(self, inputs: Tensors, out: Tensors) -> Tensors:
+        return self._bound.run(inputs, out)
+
     def profile(self, inputs: Tensors, runs: int) -> Profile:
         from graphkiln.runtime.profile import KernelProfile, Profile, memory_gbps  # off the path of a start
 
@@ -112,11 +115,11 @@ class _Bound:
             support["discard"]
         )
 
-    def run(self, inputs: Tensors) -> Tensors:
+    def run(self, inputs: Tensors, out: Tensors | None = None) -> Tensors:
         self._pool.provide(self._threads)
         arrays = {name: inputs[name].view(dtype) for name, _, dtype in self._ports[: len(inputs)]}
         try:
-            result = self._call(arrays)
+            result = self._call((arrays, out or {}))
         except (MemoryError, ValueError) as error:
             raise InputError(f"out of memory for an output: {error}") from None
         if isinstance(result, dict):

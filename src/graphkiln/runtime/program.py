@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
 
 from graphkiln.errors import GraphkilnError, GuardFailed, InputError
-from graphkiln.runtime.inputs import conflict, conform
+from graphkiln.runtime.device_tensors import to_numpy
+from graphkiln.runtime.inputs import check_destinations, conflict, conform
 from graphkiln.signature import Spec
 
 if TYPE_CHECKING:
@@ -28,6 +31,10 @@ class Executable:
         """Takes conformed inputs that match `self.inputs`. Raises `GuardFailed` if a variant is needed."""
         raise NotImplementedError
 
+    def run_into(self, inputs: Tensors, out: Tensors) -> Tensors:
+        """As `run`, but a result may be computed straight into the array of that name in `out`."""
+        return self.run(inputs)
+
     def profile(self, inputs: Tensors, runs: int) -> Profile:
         raise GraphkilnError(
             f"only compiled code has a profile, and NumPy interprets {sorted(self.fallbacks)}"
@@ -36,6 +43,14 @@ class Executable:
     def attempt(self, inputs: Any) -> Tensors | None:
         """A short cut for unchecked inputs, which gives None unless they are exactly right."""
         return None
+
+
+class Keeper(Protocol):
+    """Knows a program's source, and so can store it."""
+
+    def save(self, program: Program, path: str | os.PathLike[str]) -> None: ...
+
+    def pickled(self, program: Program) -> tuple[Any, ...]: ...
 
 
 class Program:
@@ -47,11 +62,14 @@ class Program:
         outputs: Mapping[str, Spec],
         usual: Executable | None,
         compile_variant: Callable[[Tensors], Executable],
+        keeper: Keeper | None = None,
+        *,
+        on_device: bool = False,
     ) -> None:
         self._inputs, self._outputs = dict(inputs), dict(outputs)
-        self._usual = usual
+        self._usual, self._on_device = usual, on_device
         self._variants: list[Executable] = []
-        self._compile_variant = compile_variant
+        self._compile_variant, self._keeper = compile_variant, keeper
         self._attempt = (usual or Executable()).attempt
 
     @property
@@ -68,9 +86,38 @@ class Program:
         """The operators that NumPy interprets. Empty when everything is compiled."""
         return sorted({name for code in self._all_code() for name in code.fallbacks})
 
-    def run(self, inputs: Mapping[str, Any]) -> Tensors:
-        """Compute the outputs, as fresh arrays in the model's order."""
-        return self._attempt(inputs) or self._dispatch(inputs, lambda code, arrays: code.run(arrays))
+    def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> Tensors:
+        """Compute the outputs, in the model's order. They are fresh arrays, unless given in `out`."""
+        if out is None:
+            return self._attempt(inputs) or self._dispatch(inputs, lambda code, arrays: code.run(arrays))
+        return self._dispatch(inputs, partial(_run_into, out))
+
+    def with_feedback(self, feedback: Mapping[str, str]) -> Callable[[Mapping[str, Any]], Tensors]:
+        """A function like `run` that carries state, uncopied, from each call to the next.
+
+        `feedback` maps an input to the output that gives its next value. The first call must give these
+        inputs; a later one may, to reset them.
+        """
+        feedback, state = dict(feedback), {}
+        for names, known in ((feedback.keys(), self._inputs), (feedback.values(), self._outputs)):
+            if unknown := [name for name in names if name not in known]:
+                raise InputError(
+                    f"feedback maps inputs to outputs, and {unknown[0]!r} is not in {list(known)}"
+                )
+
+        def step(inputs: Mapping[str, Any]) -> Tensors:
+            results = self.run({**state, **inputs})
+            state.update({name: results[source] for name, source in feedback.items()})
+            return results
+
+        return step
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the code, the weights and the source as one `.kiln` file, for `graphkiln.load`."""
+        self._require_keeper().save(self, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._require_keeper().pickled(self)
 
     def profile(self, inputs: Mapping[str, Any], runs: int = 10) -> Profile:
         """Each kernel's mean time over some runs, with its ONNX nodes and its share of the peak."""
@@ -78,11 +125,16 @@ class Program:
             raise GraphkilnError(f"a profile needs at least one run, not {runs}")
         return self._dispatch(inputs, lambda code, arrays: code.profile(arrays, runs))
 
+    def _require_keeper(self) -> Keeper:
+        if self._keeper is None:
+            raise GraphkilnError("this program was built from no model or profile, so it cannot be stored")
+        return self._keeper
+
     def _all_code(self) -> list[Executable]:
         return [self._usual, *self._variants] if self._usual else self._variants
 
     def _dispatch(self, given: Mapping[str, Any], call: Callable[[Executable, Tensors], Any]) -> Any:
-        inputs = conform(self._inputs, given)
+        inputs = conform(self._inputs, given, on_device=self._on_device)
         reasons = []
         for code in self._all_code():
             try:
@@ -103,9 +155,20 @@ class Program:
         import logging  # slow to import, and a cached start has no other use for it
 
         logging.getLogger("graphkiln").info("compiling a variant: %s", reason)
-        code = self._compile_variant(inputs)
+        code = self._compile_variant({name: to_numpy(value) for name, value in inputs.items()})
         self._variants = [code, *self._variants][:MAX_VARIANTS]
         return code
 
     def __repr__(self) -> str:
         return f"<Program {self.inputs} -> {self.outputs}>"
+
+
+def _run_into(out: Mapping[str, Any], code: Executable, inputs: Tensors) -> Tensors:
+    check_destinations(code.outputs, out, inputs)
+    results = code.run_into(inputs, dict(out))
+    for name, array in out.items():
+        if (shape := results[name].shape) != array.shape:
+            raise InputError(f"`out` gives shape {list(array.shape)} for {name!r}, which is {list(shape)}")
+        if results[name] is not array:
+            array[...] = to_numpy(results[name])
+    return results | dict(out)

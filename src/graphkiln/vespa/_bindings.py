@@ -21,7 +21,7 @@ from graphkiln.ops.rules import concrete
 from graphkiln.targets.vespa.identifiers import Identifiers
 from graphkiln.targets.vespa.terms import cell_of
 from graphkiln.targets.vespa.translate import Source, axis_names, require_numbers
-from graphkiln.vespa._programs import OnnxReader
+from graphkiln.vespa._rankers import OnnxReader
 
 Binding: TypeAlias = str | Sequence[str]
 

@@ -15,7 +15,8 @@ from graphkiln.frontends.vespa.profile import canonical_feature
 from graphkiln.frontends.vespa.types import SCALAR, Type
 from graphkiln.ir import Array
 from graphkiln.options import Options
-from graphkiln.vespa._programs import expression_ranker, profile_ranker, program_of
+from graphkiln.vespa._programs import program_of
+from graphkiln.vespa._rankers import expression_ranker, profile_ranker
 
 _FILE_SUFFIXES = (".json", ".lz4", ".npy")
 
@@ -37,7 +38,7 @@ class Evaluation:
         given, types = ({canonical_feature(name): x for name, x in each.items()} for each in (given, types))
         batch = [canonical_feature(name) for name in batch]
         implied = {name: _own_type(value, name in batch) for name, value in given.items()}
-        if source.endswith((".sd", ".profile")):
+        if source.lower().endswith((".sd", ".profile")):
             ranker = profile_ranker(Path(source), outputs, profile, types, batch)
             ranker.profile.declare(
                 {name: t for name, t in implied.items() if name not in ranker.profile.features}
@@ -74,12 +75,12 @@ def read_features(path: Path) -> dict[str, Any]:
 
 def read_value(text: str) -> Any:
     """The name of a `.json` or `.npy` file, JSON, or a literal."""
-    if text.endswith(".npy"):
+    if text.lower().endswith(".npy"):
         try:
             return np.load(text)
         except (OSError, ValueError, EOFError) as error:
             raise InputError(f"cannot read {text}: {getattr(error, 'strerror', error)}") from None
-    if text.endswith(_FILE_SUFFIXES):
+    if text.lower().endswith(_FILE_SUFFIXES):
         return values.read_json(Path(text))
     try:
         return json.loads(text)

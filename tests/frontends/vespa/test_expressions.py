@@ -5,7 +5,7 @@ import pytest
 
 import graphkiln
 from graphkiln import ModelError, ops, vespa
-from graphkiln.vespa._programs import expression_ranker
+from graphkiln.vespa._rankers import expression_ranker
 from tests.vespa_models import evaluate
 
 U, M = np.array([1.5, -2.0, 0.25, 3.0]), np.arange(12.0).reshape(4, 3) - 4
@@ -177,6 +177,8 @@ def test_a_join_and_a_sum_are_one_float_matmul_with_no_outer_product(text):
 def test_depth_is_not_bound_by_the_stack():
     assert evaluate("(" * 3000 + "a" + " + 1)" * 3000, a=1.0) == 3001
     assert vespa.format("1" + " + 1" * 3000).count("(") == 0
+    with pytest.raises(ModelError, match="nested more than 50000 deep"):
+        vespa.type_of("(" * 10**5 + "1" + ")" * 10**5)
 
 
 def test_a_sum_of_trees_is_one_operator_with_the_same_values(target):

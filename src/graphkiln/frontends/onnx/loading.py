@@ -26,8 +26,21 @@ def load_file(path: Path) -> onnx.ModelProto:
         contents = map_file(path)
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    form = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
-    return load_bytes(contents, str(path), form or "protobuf")
+    return load_bytes(contents, str(path), _form_of(path))
+
+
+def binary_form(model: str | bytes | onnx.ModelProto) -> bytes | memoryview:
+    """A model that has been read, in ONNX's binary format."""
+    if isinstance(model, onnx.ModelProto):
+        raise ModelError("a model over 2 GB must be compiled from a file with external data to be saved")
+    if isinstance(model, bytes):
+        return model
+    path = Path(model)
+    return map_file(path) if _form_of(path) == "protobuf" else load_file(path).SerializeToString()
+
+
+def _form_of(path: Path) -> str:
+    return onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
 
 
 def load_bytes(contents: memoryview, name: str, form: str = "protobuf") -> onnx.ModelProto:

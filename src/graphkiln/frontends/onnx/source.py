@@ -41,10 +41,17 @@ class Source:
     inputs: dict[str, Spec]
     outputs: dict[str, Spec]  # as declared, which may be wrong: a module's own are right
     files: list[Path]  # of external data
+    external_data: dict[str, memoryview]  # their contents, by the names that the model gives them
     cacheable: bool  # whether the files and options decide the code, which a user's operator would not
 
-    def __init__(self, model: onnx.ModelProto, path: Path | None, shapes: Shapes | None) -> None:
-        tensors = TensorReader(path)
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        path: Path | None,
+        shapes: Shapes | None,
+        data: dict[str, memoryview] | None = None,
+    ) -> None:
+        tensors = TensorReader(path, data)
         implied = {"": 1} if 0 < model.ir_version < 3 else {}  # opsets came with version 3 of the format
         parser = Parser(tensors, implied | opsets_of(model.opset_import))
         self._main = parser.graph(model.graph).require_closed()
@@ -55,7 +62,7 @@ class Source:
             for function in model.functions
         }
         self.cacheable = not survey(self._main, self._functions).uses_custom
-        self.files = tensors.files
+        self.files, self.external_data = tensors.files, tensors.data
         declared = {name: self._declaration(name) for name in self._main.inputs}
         self._declared = declared if shapes is None else pin_shapes(declared, shapes)
         self.inputs = {name: declared.spec(name) for name, declared in self._declared.items()}

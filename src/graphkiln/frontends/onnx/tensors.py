@@ -28,11 +28,14 @@ def element_type(code: int) -> DType:
 
 
 class TensorReader:
-    """Reads the tensors of the model at `path`, which is None for a model in memory."""
+    """Reads the tensors of the model at `path`, which is None for a model in memory.
 
-    def __init__(self, path: Path | None = None) -> None:
+    `data` is the contents of external files by location, of which some may be known from the start.
+    """
+
+    def __init__(self, path: Path | None = None, data: dict[str, memoryview] | None = None) -> None:
         self._path = path
-        self._mapped: dict[str, memoryview] = {}
+        self.data = dict(data or {})
         self.files: list[Path] = []  # of external data
 
     def dense(self, tensor: TensorProto) -> Array:
@@ -75,9 +78,9 @@ class TensorReader:
     def _external(self, fields: dict[str, str], needed: int) -> memoryview:
         location = fields.get("location", "")
         offset, length = int(fields.get("offset") or 0), int(fields.get("length") or needed)
-        if location not in self._mapped:
-            self._mapped[location] = self._map(location)
-        contents = self._mapped[location]
+        if location not in self.data:
+            self.data[location] = self._map(location)
+        contents = self.data[location]
         if not 0 <= offset <= offset + length <= len(contents):
             raise ValueError(
                 f"it takes {length} bytes from byte {offset} of {location!r}, which has only {len(contents)}"

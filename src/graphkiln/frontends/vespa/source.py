@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from graphkiln.errors import ModelError
 STRING = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
 
 _STRING_OR_COMMENT = re.compile(rf"{STRING}|(#[^\r\n]*)")
+_FILES_READ: ContextVar[set[Path]] = ContextVar("files read")
 
 
 class LocatedError(ModelError):
@@ -36,7 +38,7 @@ class Span:
     @staticmethod
     def read(path: Path) -> Span:
         try:
-            return Span.of(path.read_text(encoding="utf-8-sig"), str(path))
+            return Span.of(noted(path).read_text(encoding="utf-8-sig"), str(path))
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 
@@ -62,6 +64,21 @@ class Span:
             raise
         except ModelError as error:
             raise self.error(error) from None
+
+
+@contextmanager
+def recording_files() -> Iterator[set[Path]]:
+    """Gathers the paths that are `noted`: those that a saved program must hold."""
+    token = _FILES_READ.set(set())
+    try:
+        yield _FILES_READ.get()
+    finally:
+        _FILES_READ.reset(token)
+
+
+def noted(path: Path) -> Path:
+    _FILES_READ.get(set()).add(path.resolve())
+    return path
 
 
 def path_inside(root: Path, folder: Path, name: str) -> Path:

@@ -15,7 +15,7 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa import syntax
 from graphkiln.frontends.vespa.functions import MAX_LITERAL_CELLS
 from graphkiln.frontends.vespa.parser import parse
-from graphkiln.frontends.vespa.source import Span
+from graphkiln.frontends.vespa.source import Span, noted
 from graphkiln.frontends.vespa.tensors import stored
 from graphkiln.frontends.vespa.types import SCALAR, Type
 from graphkiln.ir import Array, DType
@@ -29,7 +29,7 @@ _CHUNK_BYTES = 2**24
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(_unpacked(path) if path.suffix == ".lz4" else path.read_bytes())
+        return json.loads(_unpacked(path) if noted(path).suffix == ".lz4" else path.read_bytes())
     except (OSError, ValueError, RuntimeError, EOFError) as error:
         raise ModelError(f"cannot read {path} as JSON: {getattr(error, 'strerror', error)}") from None
 

@@ -61,10 +61,24 @@ class _Call:
             f.run("Py_IncRef", item)
             self.arrays[index], self.buffers[index] = item, array[_DATA]
 
+    def take_outputs(self, offered: Val) -> None:
+        """Use the arrays in a dict that have the right shapes. Python has checked all else about them."""
+        f = self.f
+        for index, port in self.ports(self.inputs, self.count):
+            item = f.call("PyDict_GetItem", offered, port[Port.NAME])
+            with f.if_(item.ne(0) & port[Port.IS_LATE].eq(0)):
+                array, rank = self.fields(item), port[Port.RANK]
+                fits = f.variable((array + _RANK).of(DType.INT32)[0].to(DType.INT64).eq(rank))
+                for axis in f.range(fits.value.select(rank, 0)):
+                    fits.value &= array.pointer(_SHAPE)[axis].eq(self.sizes[port[Port.FIRST_SIZE] + axis])
+                with f.if_(fits.value):
+                    f.run("Py_IncRef", item)
+                    self.arrays[index], self.buffers[index] = item, array[_DATA]
+
     def make_outputs(self, *, late: bool) -> None:
         f, binding = self.f, self.binding
         for index, port in self.ports(self.inputs, self.count):
-            with f.if_(port[Port.IS_LATE].eq(late)):
+            with f.if_(port[Port.IS_LATE].eq(late) & self.arrays[index].eq(0)):
                 shape, rank = self.sizes + port[Port.FIRST_SIZE], port[Port.RANK]
                 f.run("Py_IncRef", port[Port.DTYPE])
                 layout = rank.to(DType.INT32), shape, 0, 0, "i32 0", 0
@@ -83,9 +97,12 @@ class _Call:
 
 def _compute(f: Function) -> None:
     call = _Call(f, f.pointer_parameter(), f.pointer_parameter())
-    call.take_inputs(f.integer_parameter())
+    given, offered = f.integer_parameter(), f.integer_parameter()
+    call.take_inputs(given)
     status = f.call(call.binding.pointer(Binding.PLAN), call.context, call.sizes)
     call.return_if(status.ne(0), status)
+    with f.if_(offered.ne(0), rare=True):
+        call.take_outputs(offered)
     call.make_outputs(late=False)
     thread = f.call("PyEval_SaveThread")
     status = f.call(call.binding.pointer(Binding.RUN), call.context, call.sizes, call.buffers)
@@ -120,15 +137,15 @@ def _idle_context(f: Function, binding: Pointer) -> Pointer:
 
 
 def _invoke(f: Function) -> None:
-    """Gives the outputs. On failure it gives None, or the error record as bytes if asked to explain."""
+    """Gives the outputs. On failure it gives None, or with a dict of `offered` outputs, the error record."""
     binding = f.pointer(f.call("PyLong_AsVoidPtr", f.integer_parameter()))
-    given, explains = f.integer_parameter(), f.integer_parameter()
+    given, offered = f.integer_parameter(), f.integer_parameter()
     none = binding[Binding.NONE]
     with f.if_(binding.pointer(Context.POOL)[Pool.WORKERS] + 1 < binding[Context.THREADS], rare=True):
         f.run("Py_IncRef", none)
         f.return_(none)  # so that Python starts the workers
     context = _idle_context(f, binding)
-    status = f.call(f.unit.shared(_compute), binding, context, given)
+    status = f.call(f.unit.shared(_compute), binding, context, given, offered)
 
     call, result = _Call(f, binding, context), f.variable(0)
     with f.if_(status.eq(Status.OK)):
@@ -137,7 +154,7 @@ def _invoke(f: Function) -> None:
             f.run("PyDict_SetItem", result.value, port[Port.NAME], call.arrays[index])
     with f.if_(status > 0, rare=True):
         context[Context.STATUS] = status
-        for explaining in f.either(explains.ne(0)):
+        for explaining in f.either(offered.ne(0)):
             if explaining:
                 result.value = f.call(
                     "PyBytes_FromStringAndSize", context + Context.STATUS, 8 + 8 * MAX_DETAILS
@@ -158,7 +175,10 @@ def attempt(f: Function) -> None:
 
 
 def call(f: Function) -> None:
-    f.return_(f.call(f.unit.shared(_invoke), f.integer_parameter(), f.integer_parameter(), 1))
+    """Takes a pair: the inputs, and arrays to use as outputs."""
+    binding, pair = f.integer_parameter(), f.integer_parameter()
+    given, offered = (f.call("PyTuple_GetItem", pair, index) for index in range(2))
+    f.return_(f.call(f.unit.shared(_invoke), binding, given, offered))
 
 
 def discard(f: Function) -> None:

@@ -98,7 +98,9 @@ def serve(f: Function) -> None:
     last_job, idle = f.variable(0), f.variable(0)
 
     def sleep() -> None:
-        f.run(pool.pointer(Pool.SLEEP), seat.pointer(Seat.SEMAPHORE), "i32 1")
+        woken = f.call(pool.pointer(Pool.SLEEP), seat.pointer(Seat.SEMAPHORE), "i32 1", returns=DType.INT32)
+        with f.if_(woken.eq(0), rare=True):
+            f.return_()
 
     def is_new(word: Val) -> Val:
         return (word & _OPEN).ne(0) & (word >> _JOB_SHIFT).ne(last_job.value)

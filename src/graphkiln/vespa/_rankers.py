@@ -1,0 +1,61 @@
+"""From expressions and rank profiles to rankers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from graphkiln.errors import GraphkilnError, ModelError
+from graphkiln.frontends.vespa.profile import Profile
+from graphkiln.frontends.vespa.ranker import Ranker, usual_outputs
+from graphkiln.frontends.vespa.schema import read_profile
+from graphkiln.frontends.vespa.source import noted
+from graphkiln.ir import Module
+
+OUTPUT = "value"
+
+
+def expression_ranker(expression: str, inputs: Mapping[str, str] | None, batch: Sequence[str] = ()) -> Ranker:
+    profile = Profile()
+    profile.declare(inputs or {})
+    return Ranker(profile, {OUTPUT: expression}, listed(batch), OnnxReader())
+
+
+def profile_ranker(
+    path: Path,
+    outputs: Sequence[str] | None,
+    name: str | None,
+    inputs: Mapping[str, str] | None,
+    batch: Sequence[str],
+) -> Ranker:
+    profile = read_profile(path, name)
+    profile.declare(inputs or {})
+    if not (outputs := usual_outputs(profile) if outputs is None else listed(outputs)):
+        raise ModelError(f"the profile in {path} has no phase or function to compute")
+    return Ranker(profile, {output: output for output in outputs}, listed(batch), OnnxReader())
+
+
+def listed(names: Collection[str]) -> list[str]:
+    if not isinstance(names, Collection):
+        raise GraphkilnError(f"expected a list of names, not {names!r}")
+    return [names] if isinstance(names, str) else list(names)
+
+
+class OnnxReader:
+    """Imports the ONNX frontend only for a profile that has a model."""
+
+    def input_names(self, path: Path) -> list[str]:
+        from graphkiln.frontends.onnx import read_model
+
+        return [name for name, spec in read_model(path).inputs.items() if spec.required]
+
+    def lower(self, path: Path, shapes: Mapping[str, Sequence[int]]) -> Module:
+        from graphkiln.frontends.onnx import read_model
+
+        try:
+            source = read_model(noted(path), shapes)
+            for file in source.files:
+                noted(file)
+            return source.lower()
+        except GraphkilnError as error:
+            raise ModelError(f"{path.name}: {str(error).replace('`shapes`', 'the profile')}") from None
