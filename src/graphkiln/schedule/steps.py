@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from graphkiln.ir import Dim, Origin, Require, Symbol
-from graphkiln.schedule.expressions import Buffer, Expression, loads
+from graphkiln.schedule.expressions import Buffer, Expression, Result, loads
 from graphkiln.schedule.formulas import Formula
 
 
@@ -143,6 +143,12 @@ class Schedule:
     inputs: list[Buffer]
     outputs: list[Buffer]
     steps: list[Step]
+
+
+def with_epilogue(kernel: Kernel) -> list[Formula]:
+    """The first result and its epilogue, as formulas of one shape, ready to be viewed alike."""
+    result = kernel.results[0]
+    return [result, Formula(result.shape, kernel.epilogue or Result(result.dtype))]
 
 
 def flattened(steps: Sequence[Step]) -> Iterator[Step]:

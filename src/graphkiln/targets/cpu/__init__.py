@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from dataclasses import replace
 
+from graphkiln.errors import ModelError
 from graphkiln.interpreted import Interpreted
 from graphkiln.ir import Graph, Module
 from graphkiln.options import Options
@@ -14,8 +15,10 @@ from graphkiln.runtime.artifact import Artifact
 from graphkiln.runtime.native import NativeExecutable
 from graphkiln.runtime.program import Executable
 from graphkiln.schedule import build_schedule
-from graphkiln.targets.cpu import kernels, segments
+from graphkiln.schedule.segments import Splitter
+from graphkiln.targets.cpu import kernels
 from graphkiln.targets.cpu.chains import chain
+from graphkiln.targets.cpu.code.conversions import NATIVE_TYPES
 from graphkiln.targets.cpu.driver import ProgramWriter
 from graphkiln.targets.cpu.frame import gather_weights
 from graphkiln.targets.cpu.linker import link
@@ -25,7 +28,9 @@ from graphkiln.targets.cpu.native.support import support_image
 from graphkiln.targets.cpu.policy import LOWERINGS
 from graphkiln.targets.cpu.writer import Target
 
-__all__ = ["build", "build_artifact", "kernels", "prepare", "write_program"]
+__all__ = ["build", "build_artifact", "kernels", "prepare", "prepare_native", "segments", "write_program"]
+
+segments = Splitter(LOWERINGS, NATIVE_TYPES)
 
 
 def build(module: Module, options: Options) -> Executable:
@@ -41,6 +46,15 @@ def build(module: Module, options: Options) -> Executable:
 
 def prepare(graph: Graph) -> Graph:
     return expand_composites(optimise(graph), keep=lambda node: type(node.op) in LOWERINGS)
+
+
+def prepare_native(module: Module) -> Module:
+    """For code that is written out whole, and so can have nothing interpreted."""
+    graph = prepare(module.graph)
+    if not segments.is_native(graph):
+        interpreted = ", ".join(segments.interpreted_operators(graph)) or "its inputs"
+        raise ModelError(f"this model cannot be compiled ahead of time: NumPy must interpret {interpreted}")
+    return replace(module, graph=graph)
 
 
 def write_program(graph: Graph, options: Options) -> ProgramWriter:

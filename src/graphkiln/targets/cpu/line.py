@@ -10,7 +10,6 @@ from graphkiln.ops.indexing import OUT_OF_RANGE
 from graphkiln.ops.rules import with_item
 from graphkiln.schedule.expressions import Apply, Expression, Literal, Load, Result, loads, walk
 from graphkiln.schedule.formulas import Formula
-from graphkiln.schedule.steps import Kernel
 from graphkiln.targets.cpu.code import SCALAR, Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.code.conversions import cast, decode, encode, memory_type, register_type
 from graphkiln.targets.cpu.code.elementwise import ELEMENTWISE
@@ -153,12 +152,6 @@ def prefetch_row(
             row = k.start_of(load) + k.offset(load.strides, position[:-1]) + start
             for element in range(0, count, 64 // load.dtype.itemsize):
                 (row + element).prefetch()
-
-
-def with_epilogue(kernel: Kernel) -> list[Formula]:
-    """The first result and its epilogue, as formulas of one shape, ready to be viewed alike."""
-    result = kernel.results[0]
-    return [result, Formula(result.shape, kernel.epilogue or Result(result.dtype))]
 
 
 def checked_index(k: Writer, index: Val, size: Dim, origin: Origin, lanes: Lanes) -> Val:

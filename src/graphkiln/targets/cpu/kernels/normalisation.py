@@ -10,13 +10,13 @@ from graphkiln.ops import Normalize, Softmax
 from graphkiln.schedule.expressions import Load
 from graphkiln.schedule.formulas import Formula, apply, coalesced
 from graphkiln.schedule.scheduler import Scheduler
-from graphkiln.schedule.steps import Kernel
+from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.schedule.strides import inverse
 from graphkiln.targets.cpu.code import Int, Lanes, Val
 from graphkiln.targets.cpu.code.transcendental import exp_of_negative
 from graphkiln.targets.cpu.kernels.elementwise import cycles_per_vector
 from graphkiln.targets.cpu.kernels.reduction import reduce_line, reduced
-from graphkiln.targets.cpu.line import Line, Output, with_epilogue
+from graphkiln.targets.cpu.line import Line, Output
 from graphkiln.targets.cpu.policy import lowers
 from graphkiln.targets.cpu.writer import CpuRoutine, Work, Writer, is_multiple
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from graphkiln.ir import Dim, DType, dims
 from graphkiln.schedule.formulas import Formula, coalesced
-from graphkiln.schedule.steps import Kernel
+from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.schedule.strides import nominal
 from graphkiln.targets.cpu.code import Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.kernels.elementwise import cycles_per_vector
@@ -27,7 +27,7 @@ from graphkiln.targets.cpu.kernels.tile import (
     heights,
     multiply,
 )
-from graphkiln.targets.cpu.line import Output, prefetch_row, with_epilogue
+from graphkiln.targets.cpu.line import Output, prefetch_row
 from graphkiln.targets.cpu.writer import CpuRoutine, Work, Writer, is_multiple
 
 _TILES_IN_LARGE_BLOCK = 48

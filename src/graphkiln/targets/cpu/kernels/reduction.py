@@ -12,13 +12,13 @@ from graphkiln.ops.reductions import Combiner, identity_of
 from graphkiln.ops.rules import with_item
 from graphkiln.schedule.formulas import Formula, coalesced
 from graphkiln.schedule.scheduler import Scheduler
-from graphkiln.schedule.steps import Kernel
+from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.schedule.strides import inverse, nominal
 from graphkiln.targets.cpu.code import SCALAR, Int, Lanes, Val
 from graphkiln.targets.cpu.code.conversions import register_type
 from graphkiln.targets.cpu.code.elementwise import ELEMENTWISE
 from graphkiln.targets.cpu.kernels.elementwise import cycles_per_vector
-from graphkiln.targets.cpu.line import Line, Output, with_epilogue
+from graphkiln.targets.cpu.line import Line, Output
 from graphkiln.targets.cpu.policy import lowers
 from graphkiln.targets.cpu.writer import CpuRoutine, Work, Writer, is_multiple
 

@@ -10,12 +10,12 @@ from graphkiln.ir import Dim, DType, Node, dims
 from graphkiln.ops.detection import BAD_BATCH_INDEX, BAD_BOX, MAX_SAMPLES, RoiAlign
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
-from graphkiln.schedule.steps import Kernel
+from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.targets.cpu.code import Int, Lanes, Pointer, Val, Variable
 from graphkiln.targets.cpu.code.conversions import decode
 from graphkiln.targets.cpu.code.elementwise import ELEMENTWISE
 from graphkiln.targets.cpu.kernels.sliding import channels_first, channels_last
-from graphkiln.targets.cpu.line import Output, with_epilogue
+from graphkiln.targets.cpu.line import Output
 from graphkiln.targets.cpu.policy import lowers
 from graphkiln.targets.cpu.writer import CpuRoutine, Work, Writer, is_multiple
 

@@ -15,12 +15,12 @@ from graphkiln.ops import Pool, Window
 from graphkiln.ops.reductions import Combiner, identity_of
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
-from graphkiln.schedule.steps import Kernel
+from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.targets.cpu.code import Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.code.conversions import decode, register_type
 from graphkiln.targets.cpu.code.elementwise import ELEMENTWISE
 from graphkiln.targets.cpu.kernels.elementwise import cycles_per_vector
-from graphkiln.targets.cpu.line import Output, with_epilogue
+from graphkiln.targets.cpu.line import Output
 from graphkiln.targets.cpu.policy import lowers
 from graphkiln.targets.cpu.writer import CpuRoutine, Work, Writer, is_multiple
 

@@ -15,7 +15,7 @@ from graphkiln.ops import Window
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
-from graphkiln.schedule.steps import Kernel
+from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.schedule.strides import nominal
 from graphkiln.targets.cpu.code import Function, Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.kernels.packing import packed_array, panel_vectors
@@ -29,7 +29,7 @@ from graphkiln.targets.cpu.kernels.tile import (
     multiply,
     point_at_rows,
 )
-from graphkiln.targets.cpu.line import Output, with_epilogue
+from graphkiln.targets.cpu.line import Output
 from graphkiln.targets.cpu.writer import CpuRoutine, Target, Work, Writer, is_multiple
 
 F32 = DType.FLOAT32

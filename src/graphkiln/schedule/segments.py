@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,32 +29,8 @@ from graphkiln.ir.op import symbols_in
 from graphkiln.ops import Builder, Composite, If, Loop
 from graphkiln.runtime.program import Executable
 from graphkiln.schedule.lowerings import PORTABLE_LOWERINGS
-from graphkiln.targets.cpu.code.conversions import NATIVE_TYPES
-from graphkiln.targets.cpu.policy import LOWERINGS
 
 _FREE = (Constant, Sizes, ReadSizes, Require)  # not worth a native call by themselves
-
-
-def is_native_type(value: Value) -> bool:
-    return isinstance(value.type, TensorType) and value.type.dtype in NATIVE_TYPES
-
-
-def has_kernel(node: Node) -> bool:
-    known = (
-        isinstance(node.op, Composite) or type(node.op) in LOWERINGS or type(node.op) in PORTABLE_LOWERINGS
-    )
-    return known and all(map(is_native_type, (*node.inputs, *node.outputs)))
-
-
-def is_native(graph: Graph) -> bool:
-    return all(map(is_native_type, graph.inputs)) and all(map(has_kernel, graph.walk()))
-
-
-def interpreted_operators(graph: Graph) -> tuple[str, ...]:
-    nodes = (node for node in graph.walk() if not has_kernel(node) and not isinstance(node.op, Constant))
-    return tuple(
-        sorted({node.origin[0].split()[0] if node.origin else type(node.op).__name__ for node in nodes})
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,30 +52,63 @@ class Segment(Op):
         return tuple(results)
 
 
-def split(graph: Graph, compile_module: Callable[[Module], Executable]) -> Graph:
-    """The graph for the interpreter, with a `Segment` in place of each stretch of native nodes."""
-    constants = [node for node in graph.nodes if isinstance(node.op, Constant)]
-    others = [node for node in graph.nodes if not isinstance(node.op, Constant)]
-    last_use = {value: index for index, node in enumerate(others) for value in node.inputs}
-    last_use.update(dict.fromkeys(graph.outputs, len(others)))
-    nodes, done = constants, 0
-    for native, group in itertools.groupby(
-        others, lambda n: has_kernel(n) and all(map(is_native, n.subgraphs.values()))
-    ):
-        stretch = list(group)
-        done += len(stretch)
-        if native and not all(isinstance(node.op, _FREE) for node in stretch):
-            outputs = [value for node in stretch for value in node.outputs if last_use.get(value, 0) >= done]
-            nodes.append(_segment(stretch, outputs, compile_module))
-            continue
-        for node in stretch:
-            if isinstance(node.op, If | Loop):
-                bodies: dict[str, Any] = {
-                    name: split(body, compile_module) for name, body in node.subgraphs.items()
-                }
-                node = dataclasses.replace(node, op=dataclasses.replace(node.op, **bodies))
-            nodes.append(node)
-    return dataclasses.replace(graph, nodes=nodes)
+@dataclass(frozen=True)
+class Splitter:
+    """Knows the operators and the element types that a target has kernels for."""
+
+    lowerings: Container[type[Op]]
+    types: Container[DType]
+
+    def _is_native_type(self, value: Value) -> bool:
+        return isinstance(value.type, TensorType) and value.type.dtype in self.types
+
+    def _has_kernel(self, node: Node) -> bool:
+        known = (
+            isinstance(node.op, Composite)
+            or type(node.op) in self.lowerings
+            or type(node.op) in PORTABLE_LOWERINGS
+        )
+        return known and all(map(self._is_native_type, (*node.inputs, *node.outputs)))
+
+    def is_native(self, graph: Graph) -> bool:
+        return all(map(self._is_native_type, graph.inputs)) and all(map(self._has_kernel, graph.walk()))
+
+    def interpreted_operators(self, graph: Graph) -> tuple[str, ...]:
+        nodes = (
+            node for node in graph.walk() if not self._has_kernel(node) and not isinstance(node.op, Constant)
+        )
+        return tuple(
+            sorted(
+                {node.origin[0].self.split()[0] if node.origin else type(node.op).__name__ for node in nodes}
+            )
+        )
+
+    def split(self, graph: Graph, compile_module: Callable[[Module], Executable]) -> Graph:
+        """The graph for the interpreter, with a `Segment` in place of each stretch of native nodes."""
+        constants = [node for node in graph.nodes if isinstance(node.op, Constant)]
+        others = [node for node in graph.nodes if not isinstance(node.op, Constant)]
+        last_use = {value: index for index, node in enumerate(others) for value in node.inputs}
+        last_use.update(dict.fromkeys(graph.outputs, len(others)))
+        nodes, done = constants, 0
+        for native, group in itertools.groupby(
+            others, lambda n: self._has_kernel(n) and all(map(self.is_native, n.subgraphs.values()))
+        ):
+            stretch = list(group)
+            done += len(stretch)
+            if native and not all(isinstance(node.op, _FREE) for node in stretch):
+                outputs = [
+                    value for node in stretch for value in node.outputs if last_use.get(value, 0) >= done
+                ]
+                nodes.append(_segment(stretch, outputs, compile_module))
+                continue
+            for node in stretch:
+                if isinstance(node.op, If | Loop):
+                    bodies: dict[str, Any] = {
+                        name: self.split(body, compile_module) for name, body in node.subgraphs.items()
+                    }
+                    node = dataclasses.replace(node, op=dataclasses.replace(node.op, **bodies))
+                nodes.append(node)
+        return dataclasses.replace(graph, nodes=nodes)
 
 
 def _segment(nodes: list[Node], outputs: list[Value], compile_module: Callable[[Module], Executable]) -> Node:
