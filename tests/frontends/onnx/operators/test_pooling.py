@@ -29,7 +29,23 @@ def test_a_float16_average_does_not_overflow(target):
     check_node(target, "AveragePool", [x], x[..., :1], kernel_shape=[4])
 
 
-def test_a_vast_window_is_refused():
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_window_far_larger_than_the_map_pools_all_of_it(target, dynamic):
+    options = {"kernel_shape": [1280] * 2, "strides": [1280] * 2, "ceil_mode": 1, "dynamic": dynamic}
+    check_node(target, "AveragePool", [X], X.mean((2, 3), keepdims=True), count_include_pad=1, **options)
+
+
+def test_a_vast_window_still_slides_over_a_larger_map(target):
+    check_node(target, "MaxPool", [random(1, 1, 5001)], kernel_shape=[5000], dynamic=True)
+
+
+def test_taps_that_never_meet_the_input_cost_nothing(target):
+    window = {"kernel_shape": [10**7, 2], "strides": [10**7, 2], "ceil_mode": 1}
+    expected = run_node("ref", "MaxPool", [X], outputs=2, **window | {"kernel_shape": [8, 2]})
+    check_node(target, "MaxPool", [X], expected, outputs=2, **window)
+
+
+def test_a_vast_window_over_padding_is_refused():
     with pytest.raises(ModelError, match="over the limit"):
         run_node("ref", "MaxPool", [X], kernel_shape=[10**6] * 2, auto_pad="SAME_UPPER")
 

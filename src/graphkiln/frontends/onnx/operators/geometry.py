@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -11,8 +10,6 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.attribute_groups import grouping
 from graphkiln.ir import Dim, Shape, Value, dims
 from graphkiln.ops import Builder, Window
-
-MAX_TAPS = 1 << 20
 
 
 def per_axis(attribute: str, values: Sequence[int], count: int, default: int) -> tuple[int, ...]:
@@ -35,10 +32,6 @@ class Geometry:
             raise ModelError("attribute 'kernel_shape' is missing")
         if min(*self.kernel_shape, *self.strides, *self.dilations, 1) < 1:
             raise ModelError("kernel_shape, strides and dilations must be positive")
-        if math.prod(self.kernel_shape) > MAX_TAPS:
-            raise ModelError(
-                f"a window of {list(self.kernel_shape)} is over the limit of {MAX_TAPS} elements"
-            )
         auto_pad = self.auto_pad or "NOTSET"
         return Geometry(
             kernel_shape=per_axis("kernel_shape", self.kernel_shape, rank, 1),

@@ -14,11 +14,12 @@ from graphkiln.frontends.onnx.operators.operands import (
     per_channel,
 )
 from graphkiln.frontends.onnx.operators.ordering import position_of
+from graphkiln.frontends.onnx.operators.pooling import pool
 from graphkiln.frontends.onnx.operators.reductions import l1_norm, l2_norm
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import Dim, Value, dims
-from graphkiln.ops import Builder, Elementwise, Normalize, Pool, Reduce, Softmax
+from graphkiln.ops import Builder, Elementwise, Normalize, Reduce, Softmax
 from graphkiln.ops.rules import normal_axes, normal_axis
 
 
@@ -157,7 +158,7 @@ def local_response_normalization(
     window = Geometry(kernel_shape=[size], auto_pad="SAME_UPPER").completed(1).sliding(g, (_channels(x),))
     squares = g.move_axis(wide * wide, 1, -1)
     rows = g.reshape(squares, (dims.product(squares.shape[:-1]), 1, _channels(x)))
-    sums = g.move_axis(g.reshape(g.emit(Pool("add", window), rows), squares.shape), -1, 1)
+    sums = g.move_axis(g.reshape(pool(g, "add", rows, window), squares.shape), -1, 1)
     return g.cast(wide * g.apply("exp", g.apply("log", sums * (alpha / size) + bias) * -beta), x.dtype)
 
 

@@ -2,17 +2,51 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
+from typing import Literal
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry, tap_positions
 from graphkiln.frontends.onnx.operators.operands import is_given, require_rank, spatial_shape
 from graphkiln.frontends.onnx.operators.ordering import is_extreme
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
+from graphkiln.frontends.onnx.sizes import usually
 from graphkiln.ir import Dim, Shape, Value, dims
 from graphkiln.ops import Builder, Pool, Window
+
+MAX_TAPS = 1 << 20
+_VAST_TAPS = 1 << 12  # exporters write a window larger than this to mean the whole map
+
+
+def _trimmed(window: Window, space: Shape) -> Window:
+    """Without the last taps, where they lie past the end of the input in every window."""
+    fields = zip(window.kernel, window.dilations, window.before, space, strict=True)
+    kernel = tuple(
+        min(taps, max(dims.bounds(dims.ceil_div(before + size, dilation))[1], 1))
+        for taps, dilation, before, size in fields
+    )
+    if math.prod(kernel) > MAX_TAPS:
+        raise ModelError(f"a window of {list(kernel)} is over the limit of {MAX_TAPS} elements")
+    return replace(window, kernel=kernel)
+
+
+def pool(g: Builder, combine: Literal["add", "max"], x: Value, window: Window) -> Value:
+    """A lone window that covers the whole map is a reduction."""
+    at_most = partial(usually, g) if math.prod(window.kernel) > _VAST_TAPS else dims.known_le
+    fields = zip(window.kernel, window.dilations, window.before, window.output, x.shape[2:], strict=True)
+    if all(
+        dilation == 1
+        and dims.known_le(0, before)
+        and at_most(before + size, taps)
+        and at_most(1, count)
+        and at_most(count, 1)
+        for taps, dilation, before, count, size in fields
+    ):
+        return g.reduce(combine, x, _spatial_axes(x))
+    return g.emit(Pool(combine, _trimmed(window, x.shape[2:])), x)
 
 
 def _spatial_axes(x: Value) -> range:
@@ -36,13 +70,14 @@ def max_pool(
     g: Builder, x: Value, *, node: NodeInfo, ceil_mode: int = 0, storage_order: int = 0, geometry: Geometry
 ) -> list[Value]:
     window = geometry.completed(len(spatial_shape(x))).sliding(g, x.shape[2:], ceil_mode)
-    y = g.emit(Pool("max", window), x)
+    y = pool(g, "max", x, window)
     return [y, _indices_of_maxima(g, x, y, window, storage_order)] if any(node.outputs[1:]) else [y]
 
 
 def _indices_of_maxima(g: Builder, x: Value, y: Value, window: Window, column_major: int) -> Value:
     """Where in the flattened `x` each window first meets its maximum."""
     space, taps = x.shape[2:], _spatial_axes(x)
+    window = _trimmed(replace(window, output=y.shape[2:]), space)
     area, positions = dims.product(space), tap_positions(g, window)
     met = g.gather(x, 2, *(g.clip(at, 0, size - 1) for at, size in zip(positions, space, strict=True)))
     found = is_extreme(g, met, g.unsqueeze(y, taps)) & _all_inside(positions, space)
@@ -60,7 +95,8 @@ def average_pool(
 ) -> Value:
     geometry, space = geometry.completed(len(spatial_shape(x))), x.shape[2:]
     window = geometry.sliding(g, space, ceil_mode)
-    sums = g.emit(Pool("add", window), g.widen(x))
+    sums = pool(g, "add", g.widen(x), window)
+    window = replace(window, output=sums.shape[2:])
     divisor = g.constant(1, sums.dtype)
     for axis, size in enumerate(space):
         before, after = geometry.padding(axis, size) if count_include_pad else (0, 0)
@@ -93,8 +129,8 @@ def _p_norm(g: Builder, x: Value, p: float, add_up: Callable[[Value], Value]) ->
 @importer("LpPool")
 @takes_geometry
 def lp_pool(g: Builder, x: Value, *, p: float = 2, ceil_mode: int = 0, geometry: Geometry) -> Value:
-    pool = Pool("add", geometry.completed(len(spatial_shape(x))).sliding(g, x.shape[2:], ceil_mode))
-    return _p_norm(g, x, p, lambda powers: g.emit(pool, powers))
+    window = geometry.completed(len(spatial_shape(x))).sliding(g, x.shape[2:], ceil_mode)
+    return _p_norm(g, x, p, lambda powers: pool(g, "add", powers, window))
 
 
 @importer("GlobalLpPool")
