@@ -49,6 +49,11 @@ def test_an_expression_on_a_tensor_in_each_form(given):
     assert evaluate("t * (t / t)", *given) == {"value": expected}
 
 
+def test_a_file_name_in_capitals_is_not_taken_for_a_string(tmp_path):
+    (tmp_path / "A.JSON").write_text("2.5")
+    assert evaluate("a", "--input", f"a={tmp_path / 'A.JSON'}") == {"value": 2.5}
+
+
 def test_numbers_and_strings():
     assert evaluate("if(kind == 'hat', $a, 0)", "--input", "kind=hat", "--input", "query(a)=+.5") == {
         "value": 0.5

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import timeit
 import warnings
 from pathlib import Path
@@ -11,13 +10,12 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.errors import InputError
+from graphkiln.cli.subject import Several, pairs, sizes
 
 app = typer.Typer(
     help="Turn ONNX models into Vespa ranking expressions, and run rank profiles.", no_args_is_help=True
 )
 
-Several = list[str] | None
 Types = Annotated[
     Several,
     typer.Option("--type", metavar="FEATURE=TYPE", help="The type of a feature that no file declares."),
@@ -54,9 +52,9 @@ def export(
         result = vespa.export(
             model,
             folder,
-            {key: _shape(text) for key, text in _pairs(shapes, "--shape").items()},
-            bind=_pairs(bind, "--bind"),
-            inputs=_pairs(types, "--type"),
+            {key: sizes(text) for key, text in pairs(shapes, "--shape").items()},
+            bind=pairs(bind, "--bind"),
+            inputs=pairs(types, "--type"),
             outputs=outputs or None,
             name=name,
             schema=schema,
@@ -104,24 +102,12 @@ def evaluate(
     from graphkiln.vespa._evaluate import Evaluation, read_features, read_value
 
     given = read_features(features) if features else {}
-    given |= {feature: read_value(text) for feature, text in _pairs(inputs, "--input").items()}
+    given |= {feature: read_value(text) for feature, text in pairs(inputs, "--input").items()}
     options = Options(target, threads)
     evaluation = Evaluation(
-        source, given, _pairs(types, "--type"), outputs or None, profile, batch or (), options
+        source, given, pairs(types, "--type"), outputs or None, profile, batch or (), options
     )
     typer.echo(json.dumps(evaluation.results()))
     if time:
         runs, seconds = timeit.Timer(lambda: evaluation.program.run(evaluation.inputs)).autorange()
         typer.echo(f"{seconds / runs * 1e6:,.1f} microseconds a run, over {runs} runs", err=True)
-
-
-def _pairs(texts: Several, option: str) -> dict[str, str]:
-    if malformed := [text for text in texts or () if "=" not in text]:
-        raise InputError(f"{option} takes NAME=VALUE, not {malformed[0]!r}")
-    return {name.strip(): value.strip() for name, value in (text.split("=", 1) for text in texts or ())}
-
-
-def _shape(text: str) -> list[int]:
-    if not re.fullmatch(r"[\[(]?[0-9x, ]*[\])]?", text):
-        raise InputError(f"a shape is sizes with commas between them, such as 1,16, not {text!r}")
-    return [int(size) for size in re.findall(r"[0-9]{1,18}", text)]

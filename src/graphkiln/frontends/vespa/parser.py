@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -18,6 +19,9 @@ from graphkiln.frontends.vespa.source import Span
 from graphkiln.frontends.vespa.syntax import Call, Expression, Literal, Operation, bare_name
 from graphkiln.frontends.vespa.types import Type, written_dimensions
 
+MAX_NESTING = 50_000
+
+_NESTING = {"(": 1, "[": 1, ")": -1, "]": -1}
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
 _parsing: ContextVar[Span] = ContextVar("parsing")  # lark shares one transformer between all parses
@@ -35,6 +39,11 @@ class _Written(NamedTuple):
 
 def parse(span: Span) -> Expression:
     text = span.whole[span.start : span.end].rstrip()
+    if (
+        max(itertools.accumulate(map(_NESTING.__getitem__, re.findall("[][()]", text))), default=0)
+        > MAX_NESTING
+    ):
+        raise span.error(f"brackets are nested more than {MAX_NESTING} deep")
     outer = _parsing.set(span)
     try:
         tree: Any = _parser().parse(text)
