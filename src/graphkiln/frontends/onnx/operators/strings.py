@@ -36,7 +36,9 @@ def regex_full_match(g: Builder, x: Value, *, pattern: str) -> Value:
 @importer("StringSplit")
 def string_split(g: Builder, x: Value, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Value, ...]:
     def split(texts: Array) -> tuple[Array, Array]:
-        rows = [text.split(delimiter or None, maxsplit) if text else [] for text in texts.flat]
+        rows: list[list[str]] = [
+            text.split(delimiter or None, maxsplit) if text else [] for text in texts.flat
+        ]
         width = max(map(len, rows), default=0)
         padded = np.array([row + [""] * (width - len(row)) for row in rows], object)
         return padded.reshape(*texts.shape, width), np.reshape([len(row) for row in rows], texts.shape)
