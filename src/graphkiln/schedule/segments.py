@@ -78,9 +78,7 @@ class Splitter:
             node for node in graph.walk() if not self._has_kernel(node) and not isinstance(node.op, Constant)
         )
         return tuple(
-            sorted(
-                {node.origin[0].self.split()[0] if node.origin else type(node.op).__name__ for node in nodes}
-            )
+            sorted({node.origin[0].split()[0] if node.origin else type(node.op).__name__ for node in nodes})
         )
 
     def split(self, graph: Graph, compile_module: Callable[[Module], Executable]) -> Graph:
