@@ -1,10 +1,22 @@
 import pytest
 
 
-@pytest.fixture(params=["ref", "cpu"])
-def target(request):
-    """Runs a test once on every target."""
-    return request.param
+def pytest_addoption(parser):
+    parser.addoption(
+        "--target", action="append", help="run only the tests of targets, on this one, such as gpu"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `target` runs once on each."""
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "target" in metafunc.fixturenames and not any("target" in mark.args[0] for mark in marks):
+        metafunc.parametrize("target", metafunc.config.getoption("target") or ["ref", "cpu"])
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("target"):
+        items[:] = [item for item in items if "target" in item.fixturenames]
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,0 +1,156 @@
+"""A GPU, or Triton's interpreter in its place. All that differs between the two is here."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+import triton
+
+from graphkiln.errors import GraphkilnError
+from graphkiln.targets.gpu.compilation import MAX_KERNELS, compile_kernel, interpreted_kernel, is_interpreting
+from graphkiln.targets.gpu.machine import INTERPRETER, Machine
+from graphkiln.targets.gpu.writer import Source
+
+Action: TypeAlias = Callable[[], Any]
+
+_OLDEST_NVIDIA = 80
+_ONE_AT_A_TIME = threading.Lock()  # for the interpreter, and for capturing: both have process-wide state
+
+
+class Turns:
+    """Orders the runs that share some memory, whichever threads and streams they come from."""
+
+    def __init__(self, memory: Callable[[], Sequence[Any]]) -> None:
+        self.memory, self.lock = memory, threading.Lock()
+        self.stream: Any = None  # that of the latest run
+        self.finished: Any = None
+
+
+class Device:
+    """The interpreter, whose memory is the host's."""
+
+    def __init__(self, machine: Machine, place: Any) -> None:
+        self.machine, self.place = machine, place
+
+    def allocate(self, size: int) -> Any:
+        try:
+            with torch.inference_mode(False):  # or only runs in that mode could write to it
+                return torch.empty(size, dtype=torch.uint8, device=self.place)
+        except (RuntimeError, TypeError, ValueError) as error:
+            reason = str(error).splitlines()[0]
+            raise GraphkilnError(f"too little device memory for {size} more bytes: {reason}") from None
+
+    def holds(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.device.type == self.place.type
+
+    def launcher(self, source: Source, programs: int, arguments: Sequence[Any]) -> Action:
+        def launch() -> None:
+            with _ONE_AT_A_TIME, np.errstate(all="ignore"):
+                interpreted_kernel(source)[(programs,)](*arguments)
+
+        return launch
+
+    def captured(self, launches: Sequence[Action]) -> Action:
+        """One action that repeats launches which have all run before."""
+        return lambda: [launch() for launch in launches]
+
+    @contextmanager
+    def turn(self, turns: Turns) -> Iterator[None]:
+        with turns.lock:
+            yield
+
+
+class Gpu(Device):
+    """Work goes to the current stream. torch has the same names for CUDA and for HIP."""
+
+    def launcher(self, source: Source, programs: int, arguments: Sequence[Any]) -> Action:
+        try:
+            run = _compiled(source, self.machine, self.place)[(programs, 1, 1)]
+        except (RuntimeError, triton.TritonError) as error:
+            raise GraphkilnError(f"Triton could not build the kernel {source.name}: {error}") from error
+        return lambda: run(*arguments)
+
+    def captured(self, launches: Sequence[Action]) -> Action:
+        graph = torch.cuda.CUDAGraph()
+        # Capturing needs a stream of its own, and must leave other threads free to use the GPU.
+        with (
+            _ONE_AT_A_TIME,
+            torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+        ):
+            for launch in launches:
+                launch()
+        return _Graph(graph, launches)
+
+    @contextmanager
+    def turn(self, turns: Turns) -> Iterator[None]:
+        with turns.lock, torch.cuda.device(self.place):
+            if torch.cuda.is_current_stream_capturing():
+                raise GraphkilnError(
+                    "a program captures its own graphs, and cannot run inside another capture"
+                )
+            stream = torch.cuda.current_stream()
+            if turns.finished is None:
+                turns.finished = torch.cuda.Event()
+            if stream != turns.stream:
+                stream.wait_event(turns.finished)
+                for block in turns.memory():  # so that torch does not reuse it while this stream does
+                    block.record_stream(stream)
+                turns.stream = stream
+            try:
+                yield
+            except torch.OutOfMemoryError as error:
+                raise GraphkilnError(f"too little device memory: {error}") from None
+            finally:
+                turns.finished.record(stream)
+
+
+class _Graph:
+    def __init__(self, graph: Any, launches: Sequence[Action]) -> None:
+        self._graph = graph
+        self._launches = launches  # they keep alive the code and the memory that the graph points to
+
+    def __call__(self) -> None:
+        self._graph.replay()
+
+
+@lru_cache(MAX_KERNELS)
+def _compiled(source: Source, machine: Machine, place: Any) -> Any:
+    """A kernel is loaded onto one GPU, so each `place` needs its own."""
+    return compile_kernel(source, machine)
+
+
+def open_device(*, tf32: bool) -> Device:
+    """torch's current GPU."""
+    if is_interpreting():
+        return Device(INTERPRETER, torch.device("cpu"))
+    if not (torch.version.cuda or torch.version.hip):
+        raise GraphkilnError(
+            f"torch {torch.__version__} is built for the CPU only, and the gpu target needs a CUDA or ROCm build"
+        )
+    try:
+        index = torch.cuda.current_device()
+    except (RuntimeError, AssertionError) as error:  # torch says whether it is the GPU or its driver
+        raise GraphkilnError(f"no GPU can be used: {error}") from None
+    try:
+        driver = triton.runtime.driver.active
+        target, limits = driver.get_current_target(), driver.utils.get_device_properties(index)
+    except Exception as error:  # it builds a small C module first, which can fail in many ways
+        raise GraphkilnError(f"Triton cannot reach the GPU's driver: {error}") from None
+    if target.backend == "cuda" and target.arch < _OLDEST_NVIDIA:
+        raise GraphkilnError(
+            f"this GPU is sm_{target.arch}, and the gpu target needs sm_{_OLDEST_NVIDIA} or later"
+        )
+    machine = Machine(
+        target.backend,
+        target.arch,
+        target.warp_size,
+        limits["max_shared_mem"],
+        limits["multiprocessor_count"],
+    )
+    return Gpu(machine.allowing_tf32(tf32), torch.device("cuda", index))

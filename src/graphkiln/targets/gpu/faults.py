@@ -1,0 +1,40 @@
+"""How bad data that a kernel meets, such as an index out of range, becomes an error."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from graphkiln.errors import InputError
+from graphkiln.ir import Origin
+from graphkiln.targets.gpu.device import Device
+from graphkiln.targets.gpu.writer import Argument, Fault
+
+
+def where(origin: Origin) -> str:
+    return f"{origin[0]}: " if origin else ""
+
+
+class Faults:
+    """A kernel skips the bad element and leaves a note, so the GPU stays usable."""
+
+    def __init__(self, device: Device, arguments: Iterable[Argument]) -> None:
+        faults = dict.fromkeys(argument for argument in arguments if isinstance(argument, Fault))
+        self._rows = {fault: row for row, fault in enumerate(faults)}
+        self.words = device.allocate(16 * (len(faults) or 1)).view(torch.int64).view(-1, 2)
+
+    def words_of(self, fault: Fault) -> Any:
+        return self.words[self._rows[fault]]
+
+    def clear(self) -> None:
+        if self._rows:
+            self.words.zero_()
+
+    def raise_first(self) -> None:
+        """Waits for the device, unless no kernel can fail."""
+        rows = self.words.tolist() if self._rows else []
+        for fault, (flag, first) in zip(self._rows, rows, strict=True):
+            if flag:
+                raise InputError(where(fault.origin) + fault.message.format(first, flag - 1))

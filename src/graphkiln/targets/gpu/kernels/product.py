@@ -1,0 +1,131 @@
+"""The tiled product behind both matmul and convolution."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphkiln.ir import Dim, DType, Node, Value, dims
+from graphkiln.ops import MatMul
+from graphkiln.schedule.expressions import loads
+from graphkiln.schedule.formulas import Formula, coalesced
+from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.schedule.steps import Kernel, with_epilogue
+from graphkiln.targets.gpu.conversions import literal, register
+from graphkiln.targets.gpu.kernels.rows import extended
+from graphkiln.targets.gpu.machine import Machine
+from graphkiln.targets.gpu.policy import GpuRoutine, Measure, Tiling, lowers
+from graphkiln.targets.gpu.tile import Side, Tile
+from graphkiln.targets.gpu.writer import Writer
+
+# Largest first. Those for few rows, and for types that `tl.dot` lacks, multiply element by element.
+_HALF_TILINGS = (Tiling(128, 128, 32, 8), Tiling(64, 64, 64), Tiling(16, 32, 128))
+_FLOAT32_TILINGS = (Tiling(128, 128, 16, 8), Tiling(64, 64, 16), Tiling(16, 32, 32))
+_PLAIN_TILINGS = (Tiling(4, 128, 16, 8), Tiling(1, 128, 32), Tiling(1, 16, 128))
+FEW_ROWS = _PLAIN_TILINGS[0].rows
+
+
+@dataclass
+class Product(GpuRoutine):
+    """Sums `left * right` over the axes that they have beyond the result's.
+
+    `left` does not vary along the result's last axis. Further operands are positions, at which `left` is 0
+    unless they are below `limits`.
+    """
+
+    limits: Sequence[Dim] = ()
+    fuses_along = -1
+
+    def tilings(self, kernel: Kernel, machine: Machine) -> Sequence[Tiling]:
+        return (*self._dot_tilings(kernel, machine), *_PLAIN_TILINGS)
+
+    def choose(self, kernel: Kernel, machine: Machine, measure: Measure) -> Tiling:
+        """The largest tile that is more than half full and leaves no processor idle."""
+        shape = kernel.results[0].shape
+        batch, rows, columns = (measure(dims.product(shape[axis] for axis in x)) for x in _roles(kernel)[:3])
+        table = (rows > FEW_ROWS and self._dot_tilings(kernel, machine)) or _PLAIN_TILINGS
+        for tiling in table:
+            programs = batch * -(-rows // tiling.rows) * -(-columns // tiling.columns)
+            if 2 * rows > tiling.rows and 2 * columns > tiling.columns and programs >= machine.processors:
+                return tiling
+        return table[-1]
+
+    def write(self, k: Writer, kernel: Kernel, tiling: Tiling) -> None:
+        results = [extended(formula, kernel.operands[0].shape) for formula in with_epilogue(kernel)]
+        (left, right, *positions, result, epilogue), ranks = coalesced(
+            [*kernel.operands, *results], _roles(kernel)
+        )
+        row_axis, column_axis, depth_axis = ranks[0], sum(ranks[:2]), sum(ranks[:3])
+        shape, wide = left.shape, result.dtype.wide
+        heights, depths = shape[row_axis:column_axis], shape[depth_axis:]
+        blocks = (
+            dims.ceil_div(dims.product(heights), tiling.rows),
+            dims.ceil_div(shape[column_axis], tiling.columns),
+        )
+        is_plain = tiling in _PLAIN_TILINGS
+        k.contracts = True
+
+        def operand(tile: Tile, x: Formula) -> str:
+            if not is_plain and self._is_half(kernel, k.machine):
+                return tile.filled_as_stored(x)
+            return tile.filled(x if x.dtype.wide is wide else x.cast(wide), 0)
+
+        with k.programs(dims.product(shape[:row_axis]), *blocks) as (item, row_block, column_block):
+            batch = k.unravel("batch", item, shape[:row_axis])
+            rows = Side.block(k, "row", row_axis, heights, row_block, tiling.rows)
+            columns = Side.block(k, "column", column_axis, [shape[column_axis]], column_block, tiling.columns)
+            held = (tiling.rows, *[tiling.depth] * is_plain, tiling.columns)
+            total = k.variable("total", literal(0, wide, held))
+            with k.loop("start", k.size(dims.product(depths), "depth_count"), tiling.depth) as start:
+                depth = Side.of(k, "depth", depth_axis, depths, start, tiling.depth)
+                a = operand(Tile(k, rows, depth, leading=batch).within(positions, self.limits), left)
+                b = operand(Tile(k, depth, columns, leading=batch), right)
+                if is_plain:
+                    k.line(f"{total} += {a}[:, :, None] * {b}[None, :, :]")
+                else:
+                    k.line(f"{total} = {dot(k, a, b, total)}")
+            if is_plain:
+                total = k.let("total", f"tl.sum({total}, 1).to({register(wide)})")
+            Tile(k, rows, columns, leading=batch).store(result, epilogue, total)
+
+    def _is_half(self, kernel: Kernel, machine: Machine) -> bool:
+        left, right = kernel.operands[:2]
+        return left.dtype is right.dtype and left.dtype in machine.half_types
+
+    def _dot_tilings(self, kernel: Kernel, machine: Machine) -> Sequence[Tiling]:
+        if kernel.results[0].dtype.wide is not DType.FLOAT32:
+            return ()
+        return _HALF_TILINGS if self._is_half(kernel, machine) else _FLOAT32_TILINGS
+
+
+def dot(k: Writer, a: str, b: str, total: str | None = None) -> str:
+    """Left to itself, Triton rounds float32 operands to tf32."""
+    return f'tl.dot({a}, {b}, {total}, input_precision="{"tf32" if k.machine.tf32 else "ieee"}")'
+
+
+def _roles(kernel: Kernel) -> list[list[int]]:
+    """The axes of the batch, the rows, the columns and the sum. Rows are all that share one right operand."""
+    right, last = kernel.operands[1], kernel.results[0].rank - 1
+    reads = loads(right.expression)
+    rows = [axis for axis in range(last) if all(load.strides[axis] == 0 for load in reads)]
+    return [[axis for axis in range(last) if axis not in rows], rows, [last], [*range(last + 1, right.rank)]]
+
+
+def _operand(s: Scheduler, value: Value) -> Formula:
+    """A weight that is widened or dequantised stays narrow in memory."""
+    reads = loads(s[value].expression)
+    is_weight = all(load.buffer and load.buffer.contents is not None and not load.lookups for load in reads)
+    return s[value] if is_weight else s.store(value)
+
+
+@lowers(MatMul)
+def _lower_matmul(s: Scheduler, node: Node) -> Formula:
+    (a, b), output = (_operand(s, value) for value in node.inputs), node.output
+    *batch, depth, columns = b.shape
+    if depth == 0:
+        return Formula.filled(output.shape, 0, output.dtype)
+    left = a.viewed((*a.shape[:-1], 1, depth))
+    right = b.transposed((*range(len(batch)), b.rank - 1, b.rank - 2)).viewed((*batch, 1, columns, depth))
+    result = s.allocate(output.dtype, output.shape)
+    s.launch(Product(), [x.broadcast((*output.shape, depth)) for x in (left, right)], result)
+    return result

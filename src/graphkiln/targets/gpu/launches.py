@@ -1,0 +1,106 @@
+"""Turns the steps of a schedule that run on the device into Triton source."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+from graphkiln.ir import Dim, dims
+from graphkiln.schedule.expressions import Buffer
+from graphkiln.schedule.liveness import plan_storage
+from graphkiln.schedule.steps import Kernel, Repeat, Schedule, Spread, Step
+from graphkiln.targets.gpu.kernels.elementwise import Elementwise
+from graphkiln.targets.gpu.machine import Machine
+from graphkiln.targets.gpu.policy import GpuRoutine, Measure, Tiling
+from graphkiln.targets.gpu.writer import Writer, Written
+
+_PRIVATE_ALIGNMENT = 16  # elements
+_SPREAD_TILING = Tiling(warps=8)
+
+
+class Launch:
+    """A kernel or a spread. It has a source for each tiling and width of offsets, written when first needed."""
+
+    def __init__(self, step: Kernel | Spread, machine: Machine, private: Sequence[Buffer] = ()) -> None:
+        self.step, self._machine = step, machine
+        self._written: dict[tuple[Tiling, bool], Written] = {}
+        programs = sum(lane.count for lane in step.lanes) if isinstance(step, Spread) else 0
+        # Each has a row for every program.
+        self.scratch = {buffer: Buffer(buffer.dtype, (programs, _room(buffer))) for buffer in private}
+
+    @property
+    def tilings(self) -> Sequence[Tiling]:
+        step = self.step
+        return _routine(step).tilings(step, self._machine) if isinstance(step, Kernel) else (_SPREAD_TILING,)
+
+    def choose(self, measure: Measure) -> Tiling:
+        step = self.step
+        return (
+            _routine(step).choose(step, self._machine, measure)
+            if isinstance(step, Kernel)
+            else _SPREAD_TILING
+        )
+
+    def written(self, tiling: Tiling, *, wide: bool = False) -> Written:
+        if (tiling, wide) not in self._written:
+            k, step = Writer(self._machine, wide=wide), self.step
+            k.warps = tiling.warps
+            if isinstance(step, Kernel):
+                _routine(step).write(k, step, tiling)
+                name = re.sub("(?<=.)([A-Z])", r"_\1", type(_routine(step)).__name__).lower()
+            else:
+                self._write_spread(k, step)
+                name = "recurrence"
+            self._written[tiling, wide] = k.finish(name)
+        return self._written[tiling, wide]
+
+    def _write_spread(self, k: Writer, spread: Spread) -> None:
+        with k.programs(sum(lane.count for lane in spread.lanes)) as (program,):
+            for buffer, rows in self.scratch.items():
+                k.private[buffer] = k.let(
+                    "private", f"{k.pointer(rows)} + {program} * {k.size(rows.shape[1])}"
+                )
+            start: Dim = 0
+            for lane in spread.lanes:
+                index = k.counters[lane.index] = k.let("lane", f"{program} - {k.size(start)}")
+                with k.block(f"if ({index} >= 0) & ({index} < {k.size(lane.count)})"):
+                    self._write_steps(k, lane.body)
+                start = start + lane.count
+
+    def _write_steps(self, k: Writer, steps: Sequence[Step]) -> None:
+        alone = self._machine._replace(processors=1)
+        for step in steps:
+            if isinstance(step, Repeat):
+                with k.loop("step", k.size(step.count, "steps")) as k.counters[step.index]:
+                    self._write_steps(k, step.body)
+            else:
+                assert isinstance(step, Kernel)
+                routine = _routine(step)
+                routine.write(k, step, routine.choose(step, alone, lambda dim: dims.bounds(dim)[1]))
+
+
+def plan_launches(schedule: Schedule, machine: Machine) -> dict[Step, Launch]:
+    private, launches = plan_storage(schedule).private, dict[Step, Launch]()
+
+    def visit(steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Kernel):
+                launches[step] = Launch(step, machine)
+            elif isinstance(step, Spread):
+                launches[step] = Launch(step, machine, private[step])
+            else:
+                for block in step.blocks:
+                    visit(block)
+
+    visit(schedule.steps)
+    return launches
+
+
+def _routine(kernel: Kernel) -> GpuRoutine:
+    return kernel.routine if isinstance(kernel.routine, GpuRoutine) else Elementwise()
+
+
+def _room(buffer: Buffer) -> int:
+    most = math.prod(dims.bounds(size)[1] for size in buffer.shape)
+    return -(-most // _PRIVATE_ALIGNMENT) * _PRIVATE_ALIGNMENT

@@ -1,0 +1,115 @@
+"""A program's device memory: its weights, one arena, and blocks for sizes that only running can tell."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphkiln.errors import InputError
+from graphkiln.ir import DType, dims
+from graphkiln.runtime.device_tensors import as_torch
+from graphkiln.schedule.expressions import Buffer
+from graphkiln.schedule.liveness import plan_storage
+from graphkiln.schedule.steps import Schedule, flattened
+from graphkiln.targets.gpu.conversions import memory_type
+from graphkiln.targets.gpu.device import Action, Device
+from graphkiln.targets.gpu.policy import Measure
+
+_ALIGNMENT = 256
+
+
+def torch_type(dtype: DType) -> Any:
+    return getattr(torch, memory_type(dtype).numpy_name)
+
+
+class Memory:
+    """Inputs and outputs are in the arena too, since a captured graph holds their addresses.
+
+    The arena and the blocks only ever grow. Before one moves, `version` changes and `on_moving` is called.
+    """
+
+    def __init__(
+        self, device: Device, schedule: Schedule, scratch: Iterable[Buffer], on_moving: Action
+    ) -> None:
+        self._device, self._on_moving, self.version = device, on_moving, 0
+        storage = plan_storage(schedule)
+        slots = [*storage.growing, *([buffer] for buffer in scratch)]
+        self._slot_of = {buffer: number for number, slot in enumerate(slots) for buffer in slot}
+        self._blocks = [device.allocate(_ALIGNMENT) for _ in slots]
+        ports = (buffer for buffer in schedule.inputs + schedule.outputs if buffer not in self._slot_of)
+        self._planned = [*storage.planned, *([buffer] for buffer in ports)]
+        self._arena = device.allocate(0)
+        read = dict.fromkeys(buffer for step in flattened(schedule.steps) for buffer in step.reads)
+        self._upload([buffer for buffer in read if buffer.contents is not None])
+
+    def allocations(self) -> list[Any]:
+        return [self._weights, self._arena, *self._blocks]
+
+    def lay_out(self, measure: Measure) -> None:
+        """Place the arena's slots for one run's sizes."""
+        sizes = [max(_byte_count(buffer, measure) for buffer in slot) for slot in self._planned]
+        if sum(sizes) > len(self._arena):
+            first = not len(self._arena)
+            self._announce_move()
+            self._arena, self._places = self._device.allocate(0), self._constants  # the old one goes first
+            self._arena = self._device.allocate(sum(sizes) if first else _with_headroom(sum(sizes)))
+        parts = self._arena[: sum(sizes)].split(sizes)
+        self._places = self._constants | {
+            x: part for slot, part in zip(self._planned, parts, strict=False) for x in slot
+        }
+
+    def reserve(self, buffer: Buffer, measure: Measure) -> None:
+        """Make room for a buffer that is about to be written, keeping what it holds."""
+        if (slot := self._slot_of.get(buffer)) is not None:
+            old, needed = self._blocks[slot], _byte_count(buffer, measure)
+            if needed > len(old):
+                self._announce_move()
+                self._blocks[slot] = self._device.allocate(_with_headroom(needed))
+                self._blocks[slot][: len(old)].copy_(old)
+
+    def swap(self, a: Buffer, b: Buffer) -> None:
+        i, j = self._slot_of[a], self._slot_of[b]
+        self._blocks[i], self._blocks[j] = self._blocks[j], self._blocks[i]
+
+    def elements(self, buffer: Buffer) -> Any:
+        """A vector with at least the buffer's elements."""
+        block = self._blocks[self._slot_of[buffer]] if buffer in self._slot_of else self._places[buffer]
+        return block.view(torch_type(buffer.dtype))
+
+    def tensor(self, buffer: Buffer, measure: Measure) -> Any:
+        shape = [measure(dim) for dim in buffer.shape]
+        return self.elements(buffer)[: math.prod(shape)].view(shape)
+
+    def _announce_move(self) -> None:
+        self.version += 1
+        self._on_moving()
+
+    def _upload(self, constants: Sequence[Buffer]) -> None:
+        arrays = [np.ascontiguousarray(buffer.contents) for buffer in constants]
+        sizes = [_aligned(array.nbytes) for array in arrays]
+        self._weights = self._device.allocate(sum(sizes))
+        self._constants = dict(zip(constants, self._weights.split(sizes) if sizes else (), strict=True))
+        self._places = self._constants
+        for buffer, array in zip(constants, arrays, strict=True):
+            self.elements(buffer)[: array.size].copy_(as_torch(array.reshape(-1), torch_type(buffer.dtype)))
+
+
+def _byte_count(buffer: Buffer, measure: Measure) -> int:
+    shape = [max(measure(dim), 0) for dim in buffer.shape]
+    if math.prod(filter(None, shape)) > dims.MAX_SIZE:
+        raise InputError(f"a tensor of shape {shape} would have more than {dims.MAX_SIZE} elements")
+    return _aligned(math.prod(shape) * buffer.dtype.itemsize)
+
+
+def _aligned(size: int) -> int:
+    """Never 0, since an empty tensor has no address."""
+    return max(-(-size // _ALIGNMENT), 1) * _ALIGNMENT
+
+
+def _with_headroom(size: int) -> int:
+    """What has grown once, such as a decoder's cache, tends to grow again."""
+    return _aligned(size + size // 4)

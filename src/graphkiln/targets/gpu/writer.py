@@ -1,0 +1,221 @@
+"""Writes the source of one Triton kernel."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from graphkiln.ir import Dim, DType, Origin, Symbol, dims
+from graphkiln.schedule.expressions import Buffer
+from graphkiln.targets.gpu.machine import Machine
+
+_LARGEST_LITERAL = 4  # larger sizes are arguments, so that layers of different widths share a kernel
+_ALIGNMENT = 16  # all that Triton needs to know of a pointer or a size to use its widest loads
+_NAME = re.compile(r"(?<![.\w])[a-z_]\w*")
+
+
+class Fault(NamedTuple):
+    """Two words in which a kernel reports bad data: 1 + the message's second number, and its first."""
+
+    origin: Origin
+    message: str
+
+
+Argument: TypeAlias = "Buffer | Fault | Dim"
+
+
+class Parameter(NamedTuple):
+    name: str
+    dtype: DType
+    is_pointer: bool
+    divisor: int
+
+
+class Source(NamedTuple):
+    """All that decides a kernel's machine code."""
+
+    name: str
+    text: str
+    parameters: tuple[Parameter, ...]
+    warps: int
+    contracts: bool  # whether a product and a sum may be rounded once
+
+
+class Written(NamedTuple):
+    source: Source
+    arguments: tuple[Argument, ...]
+    programs: Dim
+
+
+@dataclass
+class _Scope:
+    lines: list[str] = field(default_factory=list)
+    names: dict[str, str] = field(default_factory=dict)  # by the expression that each stands for
+
+
+class Writer:
+    """Values are pieces of source text. Offsets are 64 bits wide if `wide`, and otherwise 32."""
+
+    def __init__(self, machine: Machine, *, wide: bool) -> None:
+        self.machine, self.index_type = machine, DType.INT64 if wide else DType.INT32
+        self.warps, self.contracts = 4, False
+        self.counters: dict[Symbol, str] = {}  # symbols that the kernel's own loops set
+        self.private: dict[Buffer, str] = {}  # buffers of which each program has its own
+        self._programs: Dim | None = None
+        self._scopes = [_Scope()]
+        self._depths: dict[str, int] = {}
+        self._variables: set[str] = set()
+        self._uses: Counter[str] = Counter()
+        self._parameters: dict[tuple[Argument, str, Hashable], Parameter] = {}
+        self._functions: dict[str, str] = {}
+
+    def line(self, text: str) -> None:
+        self._scopes[-1].lines.append(text)
+
+    def let(self, hint: str, text: str, *, reads_memory: bool = False) -> str:
+        """Name an expression, once, and outside every loop that it does not depend on."""
+        if text.isidentifier() or text.lstrip("-").isdigit():
+            return text
+        for scope in self._scopes:
+            if text in scope.names:
+                return scope.names[text]
+        depth = len(self._scopes) - 1 if reads_memory else self.depth_of(text)
+        name = self._new_name(hint, depth)
+        self._scopes[depth].lines.append(f"{name} = {text}")
+        if self._variables.isdisjoint(_NAME.findall(text)):
+            self._scopes[depth].names[text] = name
+        return name
+
+    def depth_of(self, text: str) -> int:
+        """How many blocks deep an expression must be computed."""
+        names = _NAME.findall(text)
+        if not self._variables.isdisjoint(names):
+            return len(self._scopes) - 1
+        return max((self._depths.get(name, 0) for name in names), default=0)
+
+    def variable(self, hint: str, initial: str) -> str:
+        """A name that later lines assign to. Its type and shape must stay the same."""
+        name = self._new_name(hint, len(self._scopes) - 1)
+        self._variables.add(name)
+        self.line(f"{name} = {initial}")
+        return name
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self._scopes.append(_Scope())
+        yield
+        body = self._scopes.pop().lines or ["pass"]
+        self._scopes[-1].lines += [f"{header}:", *(f"    {line}" for line in body)]
+
+    @contextmanager
+    def loop(self, hint: str, stop: str, step: int = 1) -> Iterator[str]:
+        name = self._new_name(hint, len(self._scopes))
+        with self.block(f"for {name} in range({stop if step == 1 else f'0, {stop}, {step}'})"):
+            yield name
+
+    @contextmanager
+    def programs(self, *counts: Dim) -> Iterator[list[str]]:
+        """Share out a grid of work, and give the position in it.
+
+        Inside another such grid, one program does it all, and its stores are visible to it afterwards.
+        """
+        if self._programs is None:
+            self._programs = dims.product(counts)
+            # Even a count of 1 is an argument, so that it makes for no kernel of its own.
+            inner = [self._parameter("blocks", n, self.index_type, 1, at) for at, n in enumerate(counts[1:])]
+            yield self._split("block", self.let("program", self.index("tl.program_id(0)")), inner)
+            return
+        with self.loop("unit", self.size(dims.product(counts), "units")) as unit:
+            yield self.unravel("block", unit, counts)
+        self.line("tl.debug_barrier()")
+
+    def unravel(self, hint: str, number: str, sizes: Sequence[Dim]) -> list[str]:
+        """The position of an element from its number in row-major order."""
+        moving = [axis for axis, size in enumerate(sizes) if size != 1] or [0]
+        inner = [self.size(sizes[axis], f"{hint}_size", axis) for axis in moving[1:]]
+        position = dict(zip(moving, self._split(hint, number, inner), strict=True))
+        return [position.get(axis, "0") for axis in range(len(sizes))]
+
+    def index(self, text: str) -> str:
+        return f"tl.cast({text}, tl.{self.index_type})"
+
+    def size(self, dim: Dim, hint: str = "size", owner: Hashable = None) -> str:
+        """Sizes that are equal by chance have different owners, and so are different arguments."""
+        if isinstance(dim, int) and abs(dim) <= _LARGEST_LITERAL:
+            return str(dim)
+        if dims.symbols_of(dim).isdisjoint(self.counters):
+            divisor = math.gcd(_ALIGNMENT, *dims.terms_of(dim).values())
+            return self._parameter(hint, dim, self.index_type, divisor, owner)
+        return self.let(hint, self._counted(dim))
+
+    def pointer(self, buffer: Buffer) -> str:
+        return self.private.get(buffer) or self._parameter("buffer", buffer, buffer.dtype)
+
+    def fault(self, origin: Origin, message: str) -> str:
+        return self._parameter("fault", Fault(origin, message), DType.INT64)
+
+    def function(self, hint: str, expression: str) -> str:
+        """A function of `a` and `b`, as a reduction or a scan takes."""
+        if expression not in self._functions:
+            self._functions[expression] = self._new_name(hint, 0)
+        return self._functions[expression]
+
+    def finish(self, name: str) -> Written:
+        assert self._programs is not None
+        parameters = tuple(self._parameters.values())
+        sizes = [x.name for x in parameters if not x.is_pointer and self.index_type is DType.INT64]
+        # The interpreter gives each argument the narrowest type that holds its value.
+        body = [*(f"{size} = {self.index(size)}" for size in sizes), *self._scopes[0].lines]
+        functions = [_define(called, "a, b", [f"return {text}"]) for text, called in self._functions.items()]
+        text = "\n\n".join([*functions, _define(name, ", ".join(x.name for x in parameters), body)])
+        source = Source(name, text, parameters, self.warps, self.contracts)
+        return Written(source, tuple(key[0] for key in self._parameters), self._programs)
+
+    def _split(self, hint: str, number: str, inner_sizes: Sequence[str]) -> list[str]:
+        position = []
+        for size in reversed(inner_sizes):
+            position.append(self.let(hint, f"{number} % {size}"))
+            number = self.let(hint, f"{number} // {size}")
+        return [number, *reversed(position)]
+
+    def _new_name(self, hint: str, depth: int) -> str:
+        name = f"{hint}_{self._uses[hint]}"
+        self._uses[hint] += 1
+        self._depths[name] = depth
+        return name
+
+    def _parameter(
+        self, hint: str, argument: Argument, dtype: DType, divisor: int = _ALIGNMENT, owner: Hashable = None
+    ) -> str:
+        key = argument, hint, owner
+        if key not in self._parameters:
+            is_pointer = isinstance(argument, Buffer | Fault)
+            self._parameters[key] = Parameter(self._new_name(hint, 0), dtype, is_pointer, divisor)
+        return self._parameters[key].name
+
+    def _counted(self, dim: Dim) -> str:
+        """A size that depends on the kernel's own loops."""
+        if isinstance(dim, Symbol):
+            return self.counters[dim]
+        if isinstance(dim, dims.Call):
+            a, b = self.size(dim.a), self.size(dim.b)
+            if dim.function is not dims.floor_div:
+                return f"tl.{dim.function.__name__}({a}, {b})"
+            assert dims.known_le(1, dim.b)
+            return f"{a} // {b}" if dims.known_le(0, dim.a) else f"({a} - ({a} % {b} + {b}) % {b}) // {b}"
+        factors: dict[tuple[Dim, ...], Dim] = {}
+        for monomial, coefficient in dims.terms_of(dim).items():
+            counted = tuple(atom for atom in monomial if not atom.symbols.isdisjoint(self.counters))
+            rest = dims.product(atom for atom in monomial if atom not in counted)
+            factors[counted] = factors.get(counted, 0) + coefficient * rest
+        terms = (atoms if atoms and factor == 1 else (*atoms, factor) for atoms, factor in factors.items())
+        return " + ".join(" * ".join(map(self.size, term)) for term in terms)
+
+
+def _define(name: str, parameters: str, body: Sequence[str]) -> str:
+    return f"@triton.jit\ndef {name}({parameters}):\n" + "".join(f"    {line}\n" for line in body)
