@@ -7,7 +7,7 @@ from typing import NamedTuple
 from graphkiln.errors import GraphkilnError
 from graphkiln.runtime import system
 
-TARGETS = ("cpu", "ref")
+TARGETS = ("cpu", "gpu", "ref")
 
 
 class Options(NamedTuple):
@@ -15,6 +15,7 @@ class Options(NamedTuple):
     threads: int | None = None
     cpu: str | None = None
     winograd: bool = True
+    tf32: bool = False
 
     @property
     def chosen_cpu(self) -> str:
