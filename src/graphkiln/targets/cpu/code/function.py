@@ -35,6 +35,11 @@ class Unit:
             self._names[signature, body] = name
         return self._names[signature, body]
 
+    def publish(self, functions: dict[str, Function]) -> None:
+        """Define these, and let a linker see nothing else, so that one program can link several units."""
+        self._definitions = [x.replace("define hidden", "define internal", 1) for x in self._definitions]
+        self._definitions += [f"define i64 @{name}{f.signature} #0 {f.body}" for name, f in functions.items()]
+
     def shared(self, write: Callable[..., None], *settings: Hashable) -> str:
         """The function that `write(f, *settings)` writes, which is called only the first time."""
         if (write, settings) not in self._names:

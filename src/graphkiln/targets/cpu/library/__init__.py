@@ -1,0 +1,32 @@
+"""A program as a C library: an object file, a header and the weights."""
+
+from __future__ import annotations
+
+import re
+import struct
+import zlib
+
+from graphkiln.errors import ModelError
+from graphkiln.ir import Module
+from graphkiln.options import Options
+from graphkiln.targets.cpu import prepare_native, write_program
+from graphkiln.targets.cpu.frame import gather_weights
+from graphkiln.targets.cpu.library.entry import Entry
+from graphkiln.targets.cpu.library.header import write_header
+from graphkiln.targets.cpu.llvm import compile_object
+
+
+def build_library(module: Module, options: Options, name: str) -> dict[str, list[bytes | memoryview]]:
+    """The pieces of each file, by its extension. The functions' names start with `name`."""
+    prefix = re.sub(r"^(?![A-Za-z])", "model_", re.sub(r"[^A-Za-z0-9]", "_", name))
+    module = prepare_native(module)
+    program = write_program(module.graph, options)
+    weights = gather_weights(program.layout.weight_offsets.items(), program.layout.weight_bytes).data
+    tag = zlib.crc32(weights)  # the file's last word, by which the code knows its own weights
+    entry = Entry(program, len(weights) + 8, tag)
+    entry.define(prefix)
+    return {
+        ".o": [compile_object(program.unit, "linux")],
+        ".h": [write_header(prefix, module, entry.rank, options.chosen_cpu).encode()],
+        ".weights": [weights, struct.pack("<Q", tag)],
+    }
