@@ -7,24 +7,37 @@ from collections.abc import Sequence
 
 import typer
 
-from graphkiln.cli import run, vespa
+from graphkiln.cli import cache, compile, inspect, perf, run, verify, vespa
 from graphkiln.cli.habits import translate
 from graphkiln.errors import GraphkilnError
 
 app = typer.Typer(
     help="Compile ONNX models to native code, then run, check and time them.",
-    no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command()(run.run)
+for command in (inspect.inspect, run.run, verify.verify, perf.perf, compile.compile):
+    app.command()(command)
+app.add_typer(cache.app, name="cache")
 app.add_typer(vespa.app, name="vespa")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        app(translate(sys.argv[1:] if arguments is None else arguments), prog_name="graphkiln")
+        words = translate(sys.argv[1:] if arguments is None else arguments)
+        is_bare = words in ([], ["cache"], ["vespa"])
+        sys.exit(
+            app([*words, "--help"] if is_bare else words, prog_name="graphkiln", standalone_mode=False) or 0
+        )
     except (GraphkilnError, OSError) as error:
-        typer.echo(f"error: {' '.join(str(error).split())}", err=True)
-        sys.exit(1)
+        _fail(str(error), 1)
+    except MemoryError:
+        _fail("out of memory", 1)
+    except typer.TyperException as error:
+        _fail(f"{error.format_message()} (see --help)", 2)
+
+
+def _fail(message: str, status: int) -> None:
+    typer.echo(f"error: {' '.join(message.split())}", err=True)
+    sys.exit(status)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import deque
 from collections.abc import Sequence
@@ -11,9 +12,8 @@ from graphkiln.errors import InputError
 _COMMANDS = {
     "read": ["inspect", "--stage", "imported"],
     "params": ["inspect"],
-    "time": ["perf", "--no-kernels"],
+    "time": ["perf", "--kernels", "0"],
 }
-_CPU_NAME = re.compile(r"(x86|armv)[\w-]*")
 
 
 def translate(arguments: Sequence[str]) -> list[str]:
@@ -21,7 +21,7 @@ def translate(arguments: Sequence[str]) -> list[str]:
         return list(arguments)
     result, rest = list(_COMMANDS.get(arguments[0], arguments[:1])), deque(arguments[1:])
 
-    def take(pattern: str | re.Pattern[str]) -> list[str]:
+    def take(pattern: str) -> list[str]:
         taken = []
         while rest and re.fullmatch(pattern, rest[0]):
             taken.append(rest.popleft())
@@ -40,7 +40,9 @@ def translate(arguments: Sequence[str]) -> list[str]:
         elif word in ("--fill0", "--fill1") and rest:
             for name in [rest.popleft(), *take(r"(?!-|hf://|.*\.(onnx|kiln)$).*")]:
                 result += [word, name]
-        elif word == "--cpu" and not (rest and _CPU_NAME.fullmatch(rest[0])):
+        elif word == "--cpu" and not (
+            rest and re.fullmatch(r"\w[\w-]*", rest[0]) and not os.path.isfile(rest[0])
+        ):
             result += ["--target", "cpu"]
         elif word in ("--ref", "--gpu"):
             result += ["--target", word[2:]]

@@ -37,6 +37,10 @@ class Subject:
     ] = None
     threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None
     winograd: Annotated[bool, typer.Option(help="Allow Winograd's method in 3x3 convolutions.")] = True
+    tf32: Annotated[bool, typer.Option("--tf32", help="Let a GPU round float32 operands to 11 bits.")] = False
+    recompile: Annotated[
+        bool | None, typer.Option(help="Always, or never, recompile a .kiln file from its source.")
+    ] = None
 
     @functools.cached_property
     def path(self) -> str:
@@ -56,7 +60,7 @@ class Subject:
     def options(self) -> Options:
         from graphkiln.options import Options
 
-        return Options(self.target, self.threads, self.cpu, self.winograd)
+        return Options(self.target, self.threads, self.cpu, self.winograd, self.tf32)
 
     @property
     def onnx_path(self) -> str:
@@ -66,12 +70,10 @@ class Subject:
 
     def compile(self) -> Program:
         if not self.is_saved:
-            return graphkiln.compile(
-                self.path, self.target, self.threads, self.shapes, cpu=self.cpu, winograd=self.winograd
-            )
-        if self.shape or self.cpu or self.target != "cpu" or not self.winograd:
+            return graphkiln.compile(self.path, shapes=self.shapes, **self.options._asdict())
+        if self.shape or self.cpu or self.target != "cpu" or not self.winograd or self.tf32:
             raise GraphkilnError(f"{self.model} is already compiled, so only --threads applies to it")
-        return graphkiln.load(self.path, self.threads)
+        return graphkiln.load(self.path, self.threads, recompile=self.recompile)
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -99,15 +99,20 @@ class Slot:
         return os.path.join(self._folder, name + suffix)
 
 
-def _evict(folder: str, incoming_bytes: int) -> None:
-    """Remove the cache's least recently used files until there is room."""
+def cache_files(folder: str) -> list[tuple[float, int, str]]:
+    """When each was last used, its size and its path. Files that the cache did not make are left out."""
     files = []
     for file in os.scandir(folder):
         with suppress(OSError):
             if file.name.endswith(_SUFFIXES) and len(file.name.partition(".")[0]) == len(digest_of(b"")):
                 files.append((file.stat().st_atime, file.stat().st_size, file.path))
+    return files
+
+
+def _evict(folder: str, incoming_bytes: int) -> None:
+    """Remove the cache's least recently used files until there is room."""
     total = incoming_bytes
-    for count, (_, size, path) in enumerate(sorted(files, reverse=True)):
+    for count, (_, size, path) in enumerate(sorted(cache_files(folder), reverse=True)):
         total += size
         if total > MAX_BYTES or count >= MAX_FILES:
             with suppress(OSError):

@@ -62,7 +62,7 @@ class Splitter:
     def _is_native_type(self, value: Value) -> bool:
         return isinstance(value.type, TensorType) and value.type.dtype in self.types
 
-    def _has_kernel(self, node: Node) -> bool:
+    def has_kernel(self, node: Node) -> bool:
         known = (
             isinstance(node.op, Composite)
             or type(node.op) in self.lowerings
@@ -71,11 +71,11 @@ class Splitter:
         return known and all(map(self._is_native_type, (*node.inputs, *node.outputs)))
 
     def is_native(self, graph: Graph) -> bool:
-        return all(map(self._is_native_type, graph.inputs)) and all(map(self._has_kernel, graph.walk()))
+        return all(map(self._is_native_type, graph.inputs)) and all(map(self.has_kernel, graph.walk()))
 
     def interpreted_operators(self, graph: Graph) -> tuple[str, ...]:
         nodes = (
-            node for node in graph.walk() if not self._has_kernel(node) and not isinstance(node.op, Constant)
+            node for node in graph.walk() if not self.has_kernel(node) and not isinstance(node.op, Constant)
         )
         return tuple(
             sorted({node.origin[0].split()[0] if node.origin else type(node.op).__name__ for node in nodes})
@@ -89,7 +89,7 @@ class Splitter:
         last_use.update(dict.fromkeys(graph.outputs, len(others)))
         nodes, done = constants, 0
         for native, group in itertools.groupby(
-            others, lambda n: self._has_kernel(n) and all(map(self.is_native, n.subgraphs.values()))
+            others, lambda n: self.has_kernel(n) and all(map(self.is_native, n.subgraphs.values()))
         ):
             stretch = list(group)
             done += len(stretch)

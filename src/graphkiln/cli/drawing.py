@@ -1,0 +1,85 @@
+"""Draws a model's ONNX nodes, with a box around those that became one kernel."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from graphkiln.cli.stages import native_parts
+from graphkiln.cli.subject import Subject
+from graphkiln.cli.surgery import Surgeon, label_of, reads_of
+from graphkiln.errors import GraphkilnError
+from graphkiln.frontends.onnx import read_model
+from graphkiln.schedule.steps import Kernel, flattened
+from graphkiln.targets import cpu
+
+_PREAMBLE = """digraph model {
+  graph [fontname=Helvetica fontsize=11 labeljust=l ranksep=0.25 style="rounded,filled" color="#e08a3c"
+         fillcolor="#fdf0e3" fontcolor="#9a4d00"]
+  node [fontname=Helvetica fontsize=11 shape=box style="rounded,filled" fillcolor=white height=0.3]
+  edge [color="#666666" arrowsize=0.6]"""
+_PORT = 'style=filled fillcolor="#dcebf7" color="#5b8db8"'
+_FREE = 'style="rounded,dashed" color="#999999" fontcolor="#777777"'
+_INTERPRETED = 'fillcolor="#f8d0d0"'
+
+
+def draw_model(subject: Subject, path: Path) -> None:
+    form = path.suffix.lower().lstrip(".")
+    if form not in ("dot", "svg", "png"):
+        raise GraphkilnError(f"--draw takes a file that ends in .dot, .svg or .png, not {path}")
+    if form != "dot" and not shutil.which("dot"):
+        raise GraphkilnError(
+            f"a .{form} file needs Graphviz: install it (apt install graphviz), or draw a .dot"
+        )
+    drawing = "\n".join(_dot_lines(subject)).encode()
+    if form != "dot":
+        done = subprocess.run(["dot", f"-T{form}"], input=drawing, capture_output=True)
+        if done.returncode:
+            raise GraphkilnError(f"Graphviz failed: {done.stderr.decode(errors='replace')}")
+        drawing = done.stdout
+    path.write_bytes(drawing)
+
+
+def _dot_lines(subject: Subject) -> Iterator[str]:
+    module = read_model(subject.onnx_path, subject.shapes).lower()
+    prepared, surgeon = cpu.prepare(module.graph), Surgeon(subject.onnx_path)
+    interpreted = {
+        name for node in prepared.walk() if not cpu.segments.has_kernel(node) for name in node.origin
+    }
+    steps = [step for part in native_parts(prepared, subject) for step in flattened(part.schedule.steps)]
+    kernels_of = defaultdict(list)
+    for kernel in (step for step in steps if isinstance(step, Kernel)):
+        for name in kernel.origin:
+            kernels_of[name].append(kernel)
+
+    yield _PREAMBLE
+    drawn = {name: f"input{index}" for index, name in enumerate(module.inputs)}
+    boxes: defaultdict[Kernel, list[int]] = defaultdict(list)
+    for index in sorted(surgeon.ancestors(module.outputs) & surgeon.variable):
+        node = surgeon.nodes[index]
+        label = label_of(node)
+        if label in kernels_of:
+            boxes[kernels_of[label][-1]].append(index)
+        style = "" if label in kernels_of else _INTERPRETED if label in interpreted else _FREE
+        yield f"  node{index} [label={_quoted(node.op_type)} tooltip={_quoted(label)} {style}]"
+        drawn |= dict.fromkeys(node.output, f"node{index}")
+        sources = dict.fromkeys(drawn[name] for name in reads_of(node) if name in drawn)
+        yield from (f"  {source} -> node{index}" for source in sources)
+    for number, members in enumerate(boxes.values()):
+        kernels = (kernel for index in members for kernel in kernels_of[label_of(surgeon.nodes[index])])
+        title = _quoted(" + ".join(dict.fromkeys(type(kernel.routine).__name__ for kernel in kernels)))
+        yield f"  subgraph cluster{number} {{ label={title}; {' '.join(f'node{x}' for x in members)} }}"
+    for side, specs in (("input", module.inputs), ("output", module.outputs)):
+        for index, (name, spec) in enumerate(specs.items()):
+            yield f"  {side}{index} [label={_quoted(name, str(spec))} {_PORT}]"
+            if side == "output" and name in drawn:
+                yield f"  {drawn[name]} -> output{index}"
+    yield "}\n"
+
+
+def _quoted(*lines: str) -> str:
+    escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
+    return '"' + "\\n".join(escaped) + '"'

@@ -1,0 +1,75 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import graphkiln
+from graphkiln.cli import datasets
+from graphkiln.cli.comparison import Tolerance
+from graphkiln.ops import MatMul
+from graphkiln.passes import pipeline, rewrite
+
+
+@rewrite("tanh")
+def forget_tanh_of_a_product(g, node):
+    return node.inputs[0] if isinstance(node.inputs[0].producer.op, MatMul) else None
+
+
+@pytest.fixture
+def planted(monkeypatch, tmp_path):
+    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(pipeline, "SWEEPS", (*pipeline.SWEEPS, [forget_tanh_of_a_product]))
+
+
+@pytest.fixture(params=["ref", "onnxruntime"])
+def engine(request):
+    if request.param != "ref":
+        pytest.importorskip(request.param)
+    return request.param
+
+
+def test_a_right_model_passes(kiln, engine):
+    assert kiln(f"verify m.onnx --against {engine}").endswith(f"cpu agrees with {engine}.\n")
+
+
+def test_a_wrong_rewrite_is_found_and_shrunk(kiln, planted, engine):
+    report = kiln(f"verify m.onnx --against {engine} --bisect --reduce small --json", status=1)
+    assert report["node"] == "Tanh 'squash'"
+    assert report["rewrite"]["rule"] == "forget_tanh_of_a_product"
+    onnx.checker.check_model(small := onnx.load("small/model.onnx"))
+    assert [node.op_type for node in small.graph.node] == ["MatMul", "Tanh"]
+    assert "diverges is Tanh 'squash'" in kiln(
+        "verify small/model.onnx --against small/test_data_set_0", status=1
+    )
+    kiln("verify small/model.onnx --against small/test_data_set_0 --ref")
+
+
+def test_tolerances_can_be_loosened(kiln, planted):
+    kiln("verify m.onnx --atol 100")
+    kiln("verify m.onnx --atol 0 --rtol 100")
+
+
+def test_wrong_expectations_blame_no_node(kiln):
+    inputs = {"ids": np.array([[3, 4]])}
+    datasets.write(Path("data"), inputs, {"y": graphkiln.compile("m.onnx").run(inputs)["y"] + 1})
+    assert kiln("verify m.onnx --against data --json", status=1)["node"] is None
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "agrees"),
+    [
+        (np.array([np.nan, np.inf, 1]), np.array([np.nan, np.inf, 1.0001]), True),
+        (np.array([np.nan]), np.array([1.0]), False),
+        (np.array(1.0), np.array(np.inf), False),
+        (np.array([10**6]), np.array([10**6 + 1]), False),
+        (np.zeros(2, "f"), np.zeros(2), False),
+        (np.zeros((0, 2)), np.zeros((0, 2)), True),
+        (np.array(["a"], object), np.array(["b"], object), False),
+        ([{"a": 0.5}], [{"a": 0.50001}], True),
+        ([np.zeros(1)], [], False),
+        (None, None, True),
+    ],
+)
+def test_comparison(actual, expected, agrees):
+    assert (not Tolerance().problems({"y": actual}, {"y": expected})) == agrees
