@@ -1,0 +1,1 @@
+"""Interfaces that users already know, as thin adapters over `graphkiln.compile`."""
