@@ -46,7 +46,8 @@ def assert_close(actual, expected, tolerance=2e-5):
     if not DType.of(expected.dtype).is_float:
         np.testing.assert_array_equal(actual, expected)
         return
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
 

@@ -19,6 +19,7 @@ class Message(NamedTuple):
 class KernelInfo(NamedTuple):
     kind: str
     nodes: tuple[str, ...]
+    parts: int = 0  # how many of the kernels just before it run inside it
 
 
 class Artifact(NamedTuple):

@@ -77,7 +77,7 @@ def parse_entry(memory: memoryview, *, check_weights: bool) -> Entry:
         late_outputs=fields["late_outputs"],
         context_words=fields["context_words"],
         messages=[Message(*message) for message in fields["messages"]],
-        kernels=[KernelInfo(kind, tuple(nodes)) for kind, nodes in fields["kernels"]],
+        kernels=[KernelInfo(kind, tuple(nodes), *rest) for kind, nodes, *rest in fields["kernels"]],
     )
     return Entry(artifact, _specs(fields["declared"]))
 

@@ -40,7 +40,7 @@ class NativeExecutable(Executable):
         return self._bound.run(inputs, out)
 
     def profile(self, inputs: Tensors, runs: int) -> Profile:
-        from graphkiln.runtime.profile import KernelProfile, Profile, memory_gbps  # off the path of a start
+        from graphkiln.runtime.profile import Profile, kernel_profiles, memory_gbps  # off the path of a start
 
         counters = np.zeros((len(self.artifact.kernels), 3), np.int64)
         bound = _Bound(self.artifact, self.threads, counters.ctypes.data)
@@ -51,9 +51,7 @@ class NativeExecutable(Executable):
             bound.run(inputs)
         seconds, ticks = time.perf_counter() - start, bound.clock() - first_tick
         means = (counters * [seconds / max(ticks, 1), 1, 1] / runs).tolist()
-        kernels = tuple(
-            KernelProfile(*info, *mean) for info, mean in zip(self.artifact.kernels, means, strict=True)
-        )
+        kernels = kernel_profiles(self.artifact.kernels, means)
         return Profile(seconds / runs, kernels, self.threads, bound.peak_gflops(), memory_gbps())
 
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
+
+from graphkiln.runtime.artifact import KernelInfo
 
 _STREAMED_BYTES = 256 << 20  # more than any core's share of a cache
 
@@ -45,9 +48,11 @@ class Profile:
     peak_gbps: float  # from memory, which a kernel whose data is in cache can pass
 
     def share_of_peak(self, kernel: KernelProfile) -> float:
-        """Against whichever limit it is nearer to."""
-        limit = max(kernel.gflops / self.peak_gflops, kernel.gbps / self.peak_gbps)
-        return limit / self.threads
+        """Against whichever limit it is nearer to. Data that moves faster than memory can is in a cache."""
+        arithmetic, traffic = kernel.gflops / self.peak_gflops, kernel.gbps / self.peak_gbps
+        if traffic > self.threads:
+            return arithmetic / self.threads or 1.0
+        return max(arithmetic, traffic) / self.threads
 
     def __str__(self) -> str:
         lines = [f"{'ms':>9} {'GFLOP/s':>8} {'GB/s':>6} {'peak':>5}  {'kernel':15} nodes"]
@@ -66,6 +71,21 @@ class Profile:
         peaks = f"{self.peak_gflops:.0f} GFLOP/s and {self.peak_gbps:.0f} GB/s"
         lines.append(f"{self.threads} thread(s), each with a peak of {peaks}")
         return "\n".join(lines)
+
+
+def kernel_profiles(
+    kernels: Sequence[KernelInfo], means: Sequence[Sequence[float]]
+) -> tuple[KernelProfile, ...]:
+    """Kernels that ran side by side count each thread's time, so they share out their container's instead."""
+    profiles: list[KernelProfile] = []
+    for info, (seconds, operations, traffic) in zip(kernels, means, strict=True):
+        if not info.parts:
+            profiles.append(KernelProfile(info.kind, info.nodes, seconds, operations, traffic))
+            continue
+        parts = profiles[-info.parts :]
+        scale = seconds / (sum(part.seconds for part in parts) or 1)
+        profiles[-info.parts :] = [replace(part, seconds=part.seconds * scale) for part in parts]
+    return tuple(profiles)
 
 
 @cache

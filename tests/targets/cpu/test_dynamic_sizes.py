@@ -64,7 +64,7 @@ def test_a_gru_has_code_of_the_same_size_for_10_steps_as_for_10000(compilations)
         ]
         assert_same(results[0]["y0"], results[1]["y0"])
     short, long = map(len, compilations)
-    assert long == pytest.approx(short, rel=0.05)  # constants, and the tiles for leftover rows, differ
+    assert long == pytest.approx(short, rel=0.02)  # a larger constant takes more bytes
 
     program = graphkiln.compile(proto)
     for steps in (10, 10_000):

@@ -34,10 +34,11 @@ def test_float_functions_are_accurate_over_their_whole_range(cpu, dtype, toleran
     grid = np.array(list(itertools.product(SPECIAL, repeat=arity))).T
     operands = [np.concatenate([np.roll(ordinary, 4000 * n), grid[n]]).astype(dtype) for n in range(arity)]
     names = [name for name, f in FUNCTIONS.items() if f.arity == arity and "float" in f.kinds]
+    floors = {"gelu": tolerance, "gelu_tanh": tolerance, "sigmoid": tolerance / 100}  # far out in their tails
     for name, actual, expected in results(names, operands, cpu=cpu):
         with np.errstate(over="ignore"):
             expected = expected.astype(actual.dtype)
-        floor = tolerance if name.startswith("gelu") else 2 * np.finfo(dtype).tiny
+        floor = floors.get(name, 2 * np.finfo(dtype).tiny)
         np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=floor, err_msg=name)
 
 

@@ -262,6 +262,7 @@ class _Steps:
         inner = _Steps(program, k, k.context, frame)
         inner.in_spread = True
         start: Dim = 0
+        earlier = len(program.kernels)
         for lane in step.lanes:
             begin, end = k.size(start), k.size(start + lane.count)
             for unit in k.range(k.first.at_least(begin), k.last.at_most(end)):
@@ -271,7 +272,7 @@ class _Steps:
         first = step.lanes[0]
         work = Work(start, dims.substitute(self._cycles(first.body), {first.index: 0}))
         written = _Written(program.unit.define(k, "Spread"), k.arguments, work)
-        self._launch(written, KernelInfo("Spread", step.origin), 0)
+        self._launch(written, KernelInfo("Spread", step.origin, len(program.kernels) - earlier), 0)
 
     def _cycles(self, steps: Sequence[Step]) -> Dim:
         total: Dim = 0

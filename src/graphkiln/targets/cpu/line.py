@@ -13,6 +13,7 @@ from graphkiln.schedule.formulas import Formula
 from graphkiln.targets.cpu.code import SCALAR, Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.code.conversions import cast, decode, encode, memory_type, register_type
 from graphkiln.targets.cpu.code.elementwise import ELEMENTWISE
+from graphkiln.targets.cpu.machine import CACHE_LINE
 from graphkiln.targets.cpu.writer import Writer
 
 Given = Mapping[Expression, Val]
@@ -150,7 +151,7 @@ def prefetch_row(
             and any(x != 0 for x in load.strides[:-1])
         ):
             row = k.start_of(load) + k.offset(load.strides, position[:-1]) + start
-            for element in range(0, count, 64 // load.dtype.itemsize):
+            for element in range(0, count, CACHE_LINE // load.dtype.itemsize):
                 (row + element).prefetch()
 
 

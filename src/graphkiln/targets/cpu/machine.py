@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from graphkiln.ir import DType
 
 KIB = 1024
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True)

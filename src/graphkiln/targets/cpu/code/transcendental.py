@@ -110,8 +110,12 @@ def tanh(x: Val) -> Val:
 
 def sigmoid(x: Val) -> Val:
     reach = _PRECISIONS[x.dtype].bias / LOG2_E
-    _, power, excess = _expm1_parts((-x).at_least(-reach).at_most(reach + 0.5))
-    return 1 / (excess + 1).fma(power, 1)
+    x = x.at_least(-reach - 0.5).at_most(reach)
+    if x.dtype is not DType.FLOAT32:
+        _, power, excess = _expm1_parts(-x)
+        return 1 / (excess + 1).fma(power, 1)
+    n, power = _nearest_power(x, -LOG2_E)
+    return 1 / polynomial(x.fma(-LOG2_E, -n), _EXP2).fma(power, 1)
 
 
 def _normal_tail(x: Val) -> Val:

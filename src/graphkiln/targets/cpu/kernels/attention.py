@@ -8,8 +8,9 @@ time, with vectors along the features.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from graphkiln.ir import Dim, DType, Node, dims
 from graphkiln.ops import Attention
@@ -25,14 +26,17 @@ from graphkiln.targets.cpu.kernels.tile import (
     TABLE_WIDTH,
     TILE_ROWS,
     Left,
+    Prefetch,
     Tile,
     heights,
     multiply,
+    multiply_transposed,
     point_at_rows,
 )
 from graphkiln.targets.cpu.line import Line
+from graphkiln.targets.cpu.machine import CACHE_LINE
 from graphkiln.targets.cpu.policy import lowers
-from graphkiln.targets.cpu.writer import CpuRoutine, Work, Writer
+from graphkiln.targets.cpu.writer import CpuRoutine, Work, Writer, is_multiple
 
 _KEYS_IN_BLOCK = 22 * TILE_ROWS
 _FEW_QUERIES = 3
@@ -128,23 +132,24 @@ class _AttentionWriter:
     # Many queries
 
     def _panel(self, head: Sequence[Int], first: Int, count: Int) -> None:
-        k, lanes, dtype, step = self.k, self.lanes, self.dtype, self.lanes.width
-        queries, sums = (
-            k.scratch(self.depth * self.width, dtype),
-            k.scratch(self.features * self.width, dtype),
+        k, step, most = self.k, self.lanes.width, self.k.machine.tile_vectors
+        if isinstance(total := self.query_count, int):
+            cases = sorted(
+                {-(-part // step) for part in (min(total, self.width), total % self.width) if part}
+            )
+        else:
+            cases = sorted({1, 2, most})
+        queries, sums = (k.scratch(rows * self.width, self.dtype) for rows in (self.depth, self.features))
+        needed, turn = k.number((count + step - 1) // step), k.unit.shared(_turn, self.dtype)
+        pitch = reduce(
+            lambda rest, case: needed.eq(case).select(case * step, rest),
+            cases[:-1],
+            k.number(cases[-1] * step),
         )
-        peaks, totals, turn = (
-            k.scratch(self.width, dtype),
-            k.scratch(self.width, dtype),
-            k.unit.shared(_turn, dtype),
-        )
-        vectors = (count + step - 1) // step
-        if not isinstance(self.query_count, int) and k.machine.tile_vectors > 3:
-            vectors = k.number(vectors).eq(3).select(4, vectors)
-        pitch = vectors * step
-        with k.if_(k.number(count) < pitch):  # the unused lanes must hold numbers that are quick to multiply
+        self._prefetch(head, first, count)
+        with k.if_(pitch > count):  # the unused lanes must hold numbers that are quick to multiply
             for index in k.range(0, self.depth * pitch, step):
-                (queries + index).store(k.number(0, dtype), lanes)
+                (queries + index).store(k.number(0, self.dtype), self.lanes)
         k.call(
             turn,
             k.address(self.q, [*head, first]),
@@ -154,85 +159,95 @@ class _AttentionWriter:
             count,
             self.depth,
         )
-        for column in k.range(0, pitch, step):
-            (peaks + column).store(k.number(-math.inf, dtype), lanes)
-            (totals + column).store(k.number(0, dtype), lanes)
+        for vectors in k.switch(needed, cases):
+            is_full = is_multiple(self.query_count, step) and isinstance(self.query_count, int)
+            self._attend(
+                head,
+                first,
+                k.first_lanes(vectors * step if is_full else count, vectors * step),
+                queries,
+                sums,
+            )
+        rows = k.address(self.result, [*head, first])
+        k.call(turn, sums, pitch, rows, k.size(self.result.strides[-2]), self.features, count)
 
-        table = k.stack(TABLE_WIDTH)
+    def _prefetch(self, head: Sequence[Int], first: Int, count: Int) -> None:
+        """Short rows that lie far apart would otherwise miss the cache one after another."""
+        k, keys = self.k, self.k.size(dims.minimum(self.key_count, _KEYS_IN_BLOCK))
+        for tensor, start, rows in (
+            (self.q, first, count),
+            (self.keys, 0, keys),
+            (self.values, 0, keys),
+            (self.result, first, count),
+        ):
+            for row in k.range(rows):
+                for element in range(0, nominal(tensor.shape[-1]), CACHE_LINE // self.dtype.itemsize):
+                    (k.address(tensor, [*head, start + row]) + element).prefetch()
+
+    def _attend(self, head: Sequence[Int], first: Int, used: Lanes, queries: Pointer, sums: Pointer) -> None:
+        """`queries` and `sums` have a row for each feature, which is one wide vector."""
+        k, pitch, table = self.k, used.width, self.k.stack(TABLE_WIDTH)
+        peak, total = (k.variable(start, self.dtype, pitch) for start in (-math.inf, 0))
+
+        def tile(rows: int) -> Tile:
+            return Tile(rows, pitch // self.lanes.width, self.dtype, self.dtype)
+
+        def update_sums(change: Callable[[Val], Val]) -> None:
+            for feature in k.range(self.features):
+                (sums + feature * pitch).store(change((sums + feature * pitch).load(Lanes(pitch))))
+
         for start, keys in self._key_blocks():
             for key in k.range(0, keys, TILE_ROWS):
                 rows = k.address(self.keys, [*head, start + key])
                 point_at_rows(k, table, rows, k.size(self.keys.strides[-2]), keys - key - 1)
-                self._multiply(
-                    TILE_ROWS, vectors, Left(table, 1, self.depth), queries, self.weights + key * pitch, 0
-                )
-            for column in k.range(0, pitch, step):
-                used = k.first_lanes(count - column, step) if self._is_ragged() else lanes
-                decay = self._soften(head, first + column, used, start, keys, column, pitch, peaks, totals)
-                with k.if_(k.number(start) > 0):
-                    for feature in k.range(self.features):
-                        cell = sums + feature * pitch + column
-                        cell.store(cell.load(lanes) * decay)
-            left = Left(table, 1, keys, 0, k.size(self.values.strides[-2]))
+                multiply(k, tile(TILE_ROWS), Left(table, 1, self.depth), queries, self.weights + key * pitch)
+            decay = self._soften([*head, first], used, start, keys, peak, total)
+            with k.if_(k.number(start) > 0):
+                update_sums(decay.__mul__)
+            values, spacing = k.address(self.values, [*head, start]), k.size(self.values.strides[-2])
             for feature in k.range(0, self.features, TILE_ROWS):
-                point_at_rows(k, table, k.address(self.values, [*head, start]) + feature, 1)
+                ahead = self._line_of_next_block([*head, start + keys], k.number(feature // TILE_ROWS))
                 for height in k.switch(k.minimum(self.features - feature, TILE_ROWS), heights(self.features)):
-                    self._multiply(height, vectors, left, self.weights, sums + feature * pitch, start)
+                    rows = sums + feature * pitch
+                    multiply_transposed(
+                        k, tile(height), values + feature, spacing, keys, self.weights, rows, start, ahead
+                    )
+        share, is_zero = self._share(total.value)
+        update_sums(lambda row: is_zero.select(0, row * share))
 
-        for column in k.range(0, pitch, step):
-            share, is_zero = self._share((totals + column).load(lanes))
-            for feature in k.range(self.features):
-                cell = sums + feature * pitch + column
-                cell.store(is_zero.select(0, cell.load(lanes) * share))
-        k.call(
-            turn,
-            sums,
-            pitch,
-            k.address(self.result, [*head, first]),
-            k.size(self.result.strides[-2]),
-            self.features,
-            count,
+    def _line_of_next_block(self, position: Sequence[Int], line: Val) -> Prefetch:
+        """One cache line of each of the next keys; lines past their last are those of the values."""
+        k, item = self.k, self.dtype.itemsize
+        key_lines, value_lines = (-(-size * item // CACHE_LINE) for size in (self.depth, self.features))
+        is_key, keys, values = (
+            line < key_lines,
+            k.address(self.keys, position),
+            k.address(self.values, position),
         )
-
-    def _is_ragged(self) -> bool:
-        return not isinstance(self.query_count, int) or self.query_count % self.lanes.width != 0
-
-    def _multiply(
-        self, rows: int, vectors: Int, left: Left, panel: Pointer, sums: Pointer, accumulates: Int
-    ) -> None:
-        most, count = self.k.machine.tile_vectors, self.query_count
-        if isinstance(count, int):
-            cases = {
-                -(-part // self.lanes.width) for part in (min(count, self.width), count % self.width) if part
-            }
-        else:
-            cases = {1, 2, most}
-        for case in self.k.switch(vectors, sorted(cases, reverse=True)):
-            multiply(self.k, Tile(rows, case, self.dtype, self.dtype), left, panel, sums, accumulates)
+        start = is_key.select(keys.address, values.address - key_lines * CACHE_LINE)
+        pace = is_key.select(*(k.size(x.strides[-2] * item) for x in (self.keys, self.values)))
+        return Prefetch(k.pointer(start + line.at_most(key_lines + value_lines - 1) * CACHE_LINE), pace)
 
     def _soften(
-        self, head: Sequence[Int], query: Int, used: Lanes, start: Int, keys: Int, column: Int, pitch: Int,
-        peaks: Pointer, totals: Pointer,
-    ) -> Val:  # fmt: skip
-        """Turn one vector of queries' scores into weights. Gives the factor for their earlier sums."""
-        k, lanes = self.k, self.lanes
-        earlier = (peaks + column).load(lanes)
-        peak = k.variable(earlier)
+        self, position: Sequence[Int], used: Lanes, start: Int, keys: Int, peak: Variable, total: Variable
+    ) -> Val:
+        """Turn a block's scores into weights. Gives the factor that the earlier sums shrink by."""
+        k, lanes, earlier = self.k, Lanes(used.width), peak.value
         for key in k.range(keys):
-            cell = self.weights + key * pitch + column
-            score = self._adjusted([*head, 0, start + key], len(head), query, used, cell.load(lanes))
+            cell = self.weights + key * lanes.width
+            score = self._adjusted(
+                [*position, start + key], len(position) - 1, position[-1], used, cell.load(lanes)
+            )
             cell.store(score)
             peak.value = peak.value.at_least(score)
         reference = self._finite(peak.value)
         decay = exp_of_negative(earlier - reference)
-        total = k.variable((totals + column).load(lanes) * decay)
+        total.value *= decay
         for key in k.range(keys):
-            cell = self.weights + key * pitch + column
+            cell = self.weights + key * lanes.width
             weight = exp_of_negative(cell.load(lanes) - reference)
             cell.store(weight)
             total.value += weight
-        (peaks + column).store(peak.value)
-        (totals + column).store(total.value)
         return decay
 
     # Few queries

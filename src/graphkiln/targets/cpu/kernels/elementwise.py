@@ -25,6 +25,21 @@ def cycles_per_vector(formula: Formula) -> int:
     return 3 + sum(costs)
 
 
+def interleaved_width(k: Writer, formula: Formula, width: int) -> int:
+    """Several vectors as one, where a long chain of dependent instructions would leave the core waiting."""
+    length = formula.shape[-1]
+    if width == 1 or all(not isinstance(x, Apply) or x.function in CHEAP_FUNCTIONS for x in formula.parts):
+        return width
+    return next(
+        (
+            n * width
+            for n in range(k.machine.tile_vectors, 1, -1)
+            if is_multiple(length, n * width) and _CHUNK % n == 0
+        ),
+        width,
+    )
+
+
 def write_map(k: Writer, kernel: Kernel) -> Work:
     (result,), (formula,) = kernel.results, kernel.operands
     (result, formula), _ = coalesced([result, formula], [order_of(result.strides)])
@@ -40,11 +55,11 @@ def write_map(k: Writer, kernel: Kernel) -> Work:
 def _rows(k: Writer, result: Formula, formula: Formula) -> Work:
     *outer, length = result.shape
     width = 1 if length == 1 else k.machine.lanes(result.dtype)
-    chunks = dims.ceil_div(length, _CHUNK)
+    chunks, step = dims.ceil_div(length, _CHUNK), interleaved_width(k, formula, width)
     for *position, chunk in k.units([*outer, chunks]):
         output, start = Output(k, result, formula, [*position, 0], len(outer)), chunk * _CHUNK
         stop = k.minimum(start + _CHUNK, k.size(length))
-        for index, lanes in k.sweep(start, stop, width, whole=is_multiple(length, width)):
+        for index, lanes in k.sweep(start, stop, step, whole=is_multiple(length, step)):
             output.write(index, lanes, output.compute(index, lanes))
     return Work(dims.product(outer) * chunks, _cycles(formula, dims.minimum(length, _CHUNK), width))
 

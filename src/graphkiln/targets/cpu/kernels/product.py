@@ -7,7 +7,7 @@ next, so that the panel is in cache for all but the first tile, and that one was
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from graphkiln.targets.cpu.kernels.tile import (
     MIN_ACCUMULATORS,
     TABLE_WIDTH,
     TILE_ROWS,
+    Accumulators,
     Left,
     Prefetch,
     Tile,
@@ -32,7 +33,8 @@ from graphkiln.targets.cpu.writer import CpuRoutine, Work, Writer, is_multiple
 
 _TILES_IN_LARGE_BLOCK = 48
 _TILES_IN_SMALL_BLOCK = 4
-_UNROLLED_EPILOGUE_CYCLES = 20
+_SHALLOW_DEPTH = 128
+_UNROLLED_EPILOGUE_CYCLES = 24
 _STREAMING_DISTANCE = 4096  # bytes ahead, when each weight is used once
 
 
@@ -146,27 +148,64 @@ class _ProductWriter:
             else:
                 left = Left(self.table, 1, count, start)
             part = weights + start * per_extent
-            pace = self.width * self.panel_dtype.itemsize // in_block
             for tile in k.range(begin, end):
                 first_row = (block_start + tile) * TILE_ROWS
                 height = (rows - first_row).at_most(TILE_ROWS)
                 sums = self.sums + (tile * (TILE_ROWS * self.width) if self.has_slabs else 0)
-                self._fill_table(group_position, first_row, height)
-                prefetch = None
-                if not self.weights_stay_cached:
-                    following = (part + count * per_extent).address + tile * pace * (
-                        count * per_extent // self.width
-                    )
-                    ahead = in_block.eq(1).select(part.address + _STREAMING_DISTANCE, following)
-                    prefetch = Prefetch(k.pointer(ahead), pace)
-                for is_last in k.either(start + count >= extent if self.has_slabs else True):
-                    if is_last:
+                for is_direct in k.either(height.eq(TILE_ROWS) if self._is_shallow() else False):
+                    if is_direct:
+                        self._write_shallow_tile(
+                            group, group_position, panel * self.width, first_row, weights
+                        )
+                        continue
+                    self._fill_table(group_position, first_row, height)
+                    is_last = start + count >= extent if self.has_slabs else k.number(True, DType.BOOL)
+                    with k.if_(is_last):
                         self._prefetch_results(group, panel * self.width, first_row, height)
-                for shape in self._tiles(height):
-                    multiply(k, shape, left, part, sums, start, prefetch)
-                for is_last in k.either(start + count >= extent if self.has_slabs else True):
-                    if is_last:
+                    ahead = self._prefetch(part, count * per_extent, tile, in_block)
+                    for shape in self._tiles(height):
+                        multiply(k, shape, left, part, sums, start, ahead)
+                    with k.if_(is_last):
                         self._write_results(group, panel * self.width, first_row, height, sums)
+
+    def _prefetch(self, slab: Pointer, elements: Val, tile: Int, tiles: Val) -> Prefetch | None:
+        """Each tile of a block fetches its share of the next slab. A lone tile runs ahead in its own."""
+        if self.weights_stay_cached:
+            return None
+        pace = self.width * self.panel_dtype.itemsize // tiles
+        share = (slab + elements).address + tile * pace * (elements // self.width)
+        return Prefetch(self.k.pointer(tiles.eq(1).select(slab.address + _STREAMING_DISTANCE, share)), pace)
+
+    def _is_shallow(self) -> bool:
+        """Whether passing the sums through memory would be a large share of a tile's work."""
+        return (
+            dims.known_le(self.taps * self.depth, _SHALLOW_DEPTH)
+            and not dims.known_le(self.rows, TILE_ROWS - 1)
+            and self.weights_stay_cached
+            and self.result.rank - self.result_group_rank == 2
+            and is_multiple(self.columns, self.width)
+            and cycles_per_vector(self.epilogue) < _UNROLLED_EPILOGUE_CYCLES
+        )
+
+    def _write_shallow_tile(
+        self, group: Int, group_position: Sequence[Int], left: Val, first_row: Int, weights: Pointer
+    ) -> None:
+        """A tile of this kernel's own, whose epilogue takes the sums from registers."""
+        k, height = self.k, self.k.number(TILE_ROWS)
+        self._fill_table(group_position, first_row, height)
+        self._prefetch_results(group, left, first_row, height)
+        totals, depth = (
+            Accumulators(k, Tile(TILE_ROWS, self.vectors, self.dtype, self.panel_dtype)),
+            k.size(self.depth),
+        )
+        for tap in k.range(self.taps):
+            rows = [self.table.pointer(tap * TABLE_WIDTH + row, self.dtype) for row in range(TILE_ROWS)]
+            totals.add_product(rows, weights + tap * depth * self.width, depth)
+        outer = k.unravel(group, self.result.shape[: self.result_group_rank])
+        for row in range(TILE_ROWS):
+            output = Output(k, self.result, self.epilogue, [*outer, first_row + row, 0], self.result.rank - 1)
+            for vector, total in enumerate(totals.row(row)):
+                output.put(left + vector * self.lanes, Lanes(self.lanes), total)
 
     def _tiles(self, height: Val) -> Iterator[Tile]:
         """Only a lone row may round differently, so that no result depends on the tile that it falls in."""
@@ -184,10 +223,11 @@ class _ProductWriter:
     def _prefetch_results(self, group: Int, left: Val, first_row: Int, height: Val) -> None:
         """What the epilogue reads and writes then arrives during the arithmetic."""
         k = self.k
-        if dims.known_le(dims.product(self.result.shape) * self.dtype.itemsize, k.machine.l2_bytes // 2):
-            return
-        for _, position in self._result_rows(group, first_row, height):
-            prefetch_row(k, self.result, self.epilogue, position, left, self.width)
+        with k.if_(
+            k.opaque(dims.product(self.result.shape)) > k.machine.l2_bytes // 2 // self.dtype.itemsize
+        ):
+            for _, position in self._result_rows(group, first_row, height):
+                prefetch_row(k, self.result, self.epilogue, position, left, self.width)
 
     def _write_results(self, group: Int, left: Val, first_row: Int, height: Val, sums: Pointer) -> None:
         k = self.k
@@ -195,13 +235,10 @@ class _ProductWriter:
         count = self.width if whole_panels else (k.opaque(self.columns) - left).at_most(self.width)
         for row, position in self._result_rows(group, first_row, height):
             output = Output(k, self.result, self.epilogue, position, len(position) - 1)
-            columns: Iterable[tuple[Int, Lanes]]
-            if whole_panels and cycles_per_vector(self.epilogue) < _UNROLLED_EPILOGUE_CYCLES:
-                columns = [(vector * self.lanes, Lanes(self.lanes)) for vector in range(self.vectors)]
-            else:
-                columns = k.sweep(0, count, self.lanes, whole=is_multiple(self.columns, self.lanes))
-            for column, lanes in columns:
-                output.put(left + column, lanes, (sums + row * self.width + column).load(Lanes(self.lanes)))
+            # One wide vector interleaves its parts' long chains of dependent instructions.
+            step = self.width if whole_panels else self.lanes
+            for column, lanes in k.sweep(0, count, step, whole=is_multiple(self.columns, step)):
+                output.put(left + column, lanes, (sums + row * self.width + column).load(Lanes(step)))
 
     def _fill_table(self, group_position: Sequence[Int], first_row: Int, height: Val) -> None:
         k, formulas = self.k, [self.left, *self.coordinates]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -21,10 +21,12 @@ from graphkiln.targets.cpu.code.conversions import decode, register_type
 from graphkiln.targets.cpu.code.elementwise import ELEMENTWISE
 from graphkiln.targets.cpu.kernels.elementwise import cycles_per_vector
 from graphkiln.targets.cpu.line import Output
+from graphkiln.targets.cpu.machine import CACHE_LINE
 from graphkiln.targets.cpu.policy import lowers
 from graphkiln.targets.cpu.writer import CpuRoutine, Work, Writer, is_multiple
 
 _MAX_UNROLLED_TAPS = 25
+_COLUMNS_IN_BLOCK = 7
 
 
 def channels_last(x: Formula) -> Formula:
@@ -57,6 +59,7 @@ class Sliding(CpuRoutine):
         *outer, columns, channels = writer.result.shape
         width, taps = k.machine.lanes(writer.x.dtype), math.prod(self.window.kernel)
         for position in k.units(outer):
+            writer.prefetch_next_row(position)
             for channel, lanes in k.sweep(0, k.size(channels), width, whole=is_multiple(channels, width)):
                 writer.write_row(position, channel, lanes)
         cycles = columns * dims.ceil_div(channels, width) * (2 * taps + cycles_per_vector(writer.epilogue))
@@ -72,12 +75,28 @@ class _SlidingWriter:
         self.result, self.epilogue = with_epilogue(kernel)
         self.padded = is_padded(self.window, self.x.shape[1:-1])
 
+    def prefetch_next_row(self, position: Sequence[Int]) -> None:
+        """Rows are read a vector of channels at a time, in strides that the hardware does not follow."""
+        k, x = self.k, self.x
+        if self.window.rank != 2 or dims.known_le(
+            dims.product(x.shape) * x.dtype.itemsize, k.machine.l2_bytes
+        ):
+            return
+        image, row = position
+        lowest = self._coordinate(0, row, self.window.kernel[0] - 1)
+        for formula, first, count in ((x, lowest + 1, self.window.strides[0]), (self.result, row, 1)):
+            start = k.address(formula, [image, first])
+            for element in k.range(
+                0, k.size(count * formula.strides[1]), CACHE_LINE // formula.dtype.itemsize
+            ):
+                (start + element).prefetch()
+
     def write_row(self, position: Sequence[Int], channel: Int, lanes: Lanes) -> None:
         k, window = self.k, self.window
         columns = k.size(self.result.shape[-2])
         if math.prod(window.kernel) > _MAX_UNROLLED_TAPS:
-            for column in k.range(columns):
-                self._put(position, column, channel, lanes, self._looped([*position, column], channel, lanes))
+            for column in k.range(0, columns, _COLUMNS_IN_BLOCK):
+                self._write_block(position, column, channel, lanes)
             return
 
         taps = list(itertools.product(*map(range, window.kernel)))
@@ -114,7 +133,7 @@ class _SlidingWriter:
         for edge in k.range(columns - (end - begin)):
             write_column((k.number(edge) < begin).select(edge, edge + (end - begin)), checks=True)
 
-    def _input_row(self, position: Sequence[Int], taps: Sequence[int], channel: Int) -> tuple[Pointer, Int]:
+    def _input_row(self, position: Sequence[Int], taps: Sequence[Int], channel: Int) -> tuple[Pointer, Int]:
         """Its start, and the distance between its pixels. A row of padding is one vector, over and over."""
         k, coordinates = (
             self.k,
@@ -131,23 +150,26 @@ class _SlidingWriter:
         inside = reduce(Val.__and__, tests)
         return self._or_padding(inside, row), inside.select(step, 0)
 
-    def _looped(self, position: Sequence[Int], channel: Int, lanes: Lanes) -> Val:
-        k, dtype = self.k, self.x.dtype
-        total = k.variable(identity_of(self.combine, dtype), register_type(dtype), lanes.width)
-
-        def visit(taps: list[Int], coordinates: list[Val]) -> Iterator[tuple[list[Int], list[Val]]]:
-            if (axis := len(taps)) == self.window.rank:
-                yield taps, coordinates
-                return
-            for tap in k.range(self.window.kernel[axis]):
-                at = self._coordinate(axis, position[1 + axis], tap)
-                with k.if_(at.is_index_below(k.size(self.x.shape[1 + axis]))):
-                    yield from visit([*taps, tap], [*coordinates, at])
-
-        for taps, coordinates in visit([], []):
-            value = decode((k.address(self.x, [position[0], *coordinates]) + channel).load(lanes), dtype)
-            total.value = self._include(total.value, value, self._weight(taps, channel, lanes))
-        return total.value
+    def _write_block(self, position: Sequence[Int], first: Int, channel: Int, lanes: Lanes) -> None:
+        """For a large window: its taps are loops, and each serves several columns."""
+        k, dtype, last_axis = self.k, self.x.dtype, self.window.rank - 1
+        start = k.number(identity_of(self.combine, dtype), register_type(dtype))
+        totals = [k.variable(start, lanes=lanes.width) for _ in range(_COLUMNS_IN_BLOCK)]
+        for outer in k.positions(self.window.kernel[:-1]):
+            row, step = self._input_row(position, outer, channel)
+            for tap in k.range(self.window.kernel[-1]):
+                weight = self._weight([*outer, tap], channel, lanes)
+                for offset, total in enumerate(totals):
+                    at = self._coordinate(last_axis, first + offset, tap)
+                    pointer = self._or_padding(at.is_index_below(k.size(self.x.shape[-2])), row + at * step)
+                    total.value = self._include(total.value, decode(pointer.load(lanes), dtype), weight)
+        block = k.stack(_COLUMNS_IN_BLOCK * lanes.width, start.dtype)
+        for offset, total in enumerate(totals):
+            (block + offset * lanes.width).store(total.value)
+        for done in k.range(k.minimum(k.size(self.result.shape[-2]) - first, _COLUMNS_IN_BLOCK)):
+            self._put(
+                position, first + done, channel, lanes, (block + done * lanes.width).load(Lanes(lanes.width))
+            )
 
     def _coordinate(self, axis: int, output: Int, tap: Int) -> Val:
         window = self.window

@@ -7,11 +7,13 @@ pointer for each row and tap. The right one is a panel: `[taps * depth, vectors 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
-from graphkiln.ir import DType
-from graphkiln.targets.cpu.code import Function, Int, Lanes, Pointer
+from graphkiln.ir import Dim, DType
+from graphkiln.targets.cpu.code import Function, Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.code.conversions import decode, memory_type
+from graphkiln.targets.cpu.machine import CACHE_LINE
 
 TILE_ROWS = 6
 TABLE_WIDTH = 8  # words for each tap, so that a vector can fill them
@@ -27,13 +29,12 @@ class Tile(NamedTuple):
 
 
 class Left(NamedTuple):
-    """Element `i` of a row's tap is at `pointer + skip + i * step`."""
+    """Each tap of a row is `depth` elements, which start `skip` past its pointer in the table."""
 
     table: Pointer
     taps: Int
     depth: Int
     skip: Int = 0
-    step: Int = 1
 
 
 class Prefetch(NamedTuple):
@@ -53,9 +54,23 @@ def multiply(
     prefetch: Prefetch | None = None,
 ) -> None:
     """`sums[rows, vectors * lanes]` becomes the product, or has it added if `accumulates` is not 0."""
-    f.call(
-        f.unit.shared(_tile, tile, prefetch is not None), *left, panel, sums, accumulates, *(prefetch or ())
-    )
+    function = f.unit.shared(_tile, tile, prefetch is not None)
+    f.call(function, panel, sums, accumulates, *left, *(prefetch or ()))
+
+
+def multiply_transposed(
+    f: Function,
+    tile: Tile,
+    left: Pointer,
+    pitch: Int,
+    depth: Int,
+    panel: Pointer,
+    sums: Pointer,
+    accumulates: Int,
+    prefetch: Prefetch,
+) -> None:
+    """For a left operand whose rows are adjacent in memory. It prefetches one line for each step in depth."""
+    f.call(f.unit.shared(_transposed_tile, tile), panel, sums, accumulates, left, pitch, depth, *prefetch)
 
 
 def point_at_rows(
@@ -66,57 +81,103 @@ def point_at_rows(
         table[row] = (first + (row if last_row is None else f.minimum(row, last_row)) * stride).address
 
 
-def heights(rows: object) -> Sequence[int]:
+def heights(rows: Dim) -> Sequence[int]:
     """The heights of the tiles that cover this many rows, commonest first."""
     if not isinstance(rows, int):
         return [TILE_ROWS, *range(1, TILE_ROWS)]
     return [height for height in dict.fromkeys([min(rows, TILE_ROWS), rows % TILE_ROWS]) if height] or [1]
 
 
-def _tile(f: Function, tile: Tile, prefetches: bool) -> None:
-    table = f.pointer_parameter()
-    taps, depth, skip, step = (f.integer_parameter() for _ in range(4))
-    panel, sums = f.pointer_parameter(memory_type(tile.panel_dtype)), f.pointer_parameter(tile.dtype)
-    accumulates = f.integer_parameter()
-    if prefetches:
-        ahead, pace = f.variable(f.pointer_parameter().address), f.integer_parameter()
-    lanes = Lanes(f.machine.lanes(tile.dtype))
-    width = tile.vectors * lanes.width
-    cells = [(row, vector) for row in range(tile.rows) for vector in range(tile.vectors)]
-    chains = -(-MIN_ACCUMULATORS // len(cells)) if tile.splits_sums else 1
-    totals = [{cell: f.variable(0, tile.dtype, lanes.width) for cell in cells} for _ in range(chains)]
-    with f.if_(accumulates.ne(0)):
-        for (row, vector), total in totals[0].items():
-            total.value = (sums + (row * width + vector * lanes.width)).load(lanes)
+class Accumulators:
+    """A tile's sums, in registers."""
 
-    def advance(rows: list[Pointer], weights: Pointer, index: Int, chain: int) -> None:
-        raw = ((weights + index * width + vector * lanes.width).load(lanes) for vector in range(tile.vectors))
+    def __init__(self, f: Function, tile: Tile, prefetch: Prefetch | None = None) -> None:
+        self._f, self._tile, self._lanes = f, tile, Lanes(f.machine.lanes(tile.dtype))
+        self.width = tile.vectors * self._lanes.width
+        cells = [(row, vector) for row in range(tile.rows) for vector in range(tile.vectors)]
+        chains = -(-MIN_ACCUMULATORS // len(cells)) if tile.splits_sums else 1
+        self._chains = [
+            {cell: f.variable(0, tile.dtype, self._lanes.width) for cell in cells} for _ in range(chains)
+        ]
+        self._prefetch = prefetch and (f.variable(prefetch.start.address), prefetch.step)
+
+    def load(self, sums: Pointer) -> None:
+        for (row, vector), total in self._chains[0].items():
+            total.value = (sums + (row * self.width + vector * self._lanes.width)).load(self._lanes)
+
+    def store(self, sums: Pointer) -> None:
+        for index, total in enumerate(total for row in range(self._tile.rows) for total in self.row(row)):
+            (sums + index * self._lanes.width).store(total)
+
+    def row(self, row: int) -> list[Val]:
+        cells = ((row, vector) for vector in range(self._tile.vectors))
+        return [reduce(Val.__add__, (chain[cell].value for chain in self._chains)) for cell in cells]
+
+    def add_product(self, rows: Sequence[Pointer], panel: Pointer, depth: Int) -> None:
+        f, chains = self._f, len(self._chains)
+        # In AVX2's small, quick tile, the loop's own instructions would crowd out the arithmetic.
+        unrolled = 4 if f.machine.vector_bytes == 32 and self._tile.rows == TILE_ROWS else chains
+        bulk = depth - depth % unrolled
+        for index in f.range(0, bulk, unrolled):
+            self._fetch_ahead(unrolled)
+            moved, weights = [row + index for row in rows], panel + index * self.width
+            for part in range(unrolled):
+                self.add_outer([row + part for row in moved], weights + part * self.width, part % chains)
+        for index in f.range(bulk, depth) if unrolled > 1 else ():
+            self.add_outer([row + index for row in rows], panel + index * self.width)
+
+    def add_outer(self, elements: Sequence[Pointer], weights: Pointer, chain: int = 0) -> None:
+        """One step in depth: an element of each row, times one row of the panel."""
+        tile, lanes = self._tile, self._lanes
+        raw = ((weights + n * lanes.width).load(lanes) for n in range(tile.vectors))
         right = [decode(vector, tile.panel_dtype).to(tile.dtype) for vector in raw]
-        if prefetches:
-            f.pointer(ahead.value).prefetch()
-            if width * tile.dtype.itemsize > 64:
-                f.pointer(ahead.value + (pace >> 1)).prefetch()
-            ahead.value += pace
-        for row, pointer in enumerate(rows):
-            element = pointer[index * step].spread(lanes.width)
+        for row, pointer in enumerate(elements):
+            element = pointer.load().spread(lanes.width)
             for vector in range(tile.vectors):
-                total = totals[chain][row, vector]
+                total = self._chains[chain][row, vector]
                 total.value = element.fma(right[vector], total.value)
 
-    # With narrow vectors, the loop's own instructions would crowd out the arithmetic.
-    unrolled = chains if chains > 1 else 2 if f.machine.registers < 32 and tile.rows == TILE_ROWS else 1
+    def _fetch_ahead(self, steps: int) -> None:
+        """At most every other line of what these steps read, since tiles share the work."""
+        if self._prefetch:
+            ahead, pace = self._prefetch
+            count = max(1, steps * self.width * self._tile.panel_dtype.itemsize // (2 * CACHE_LINE))
+            for _ in range(count):
+                self._f.pointer(ahead.value).prefetch()
+                ahead.value += pace * steps // count
+
+
+def _tile(f: Function, tile: Tile, prefetches: bool) -> None:
+    panel, sums = f.pointer_parameter(memory_type(tile.panel_dtype)), f.pointer_parameter(tile.dtype)
+    accumulates, table = f.integer_parameter(), f.pointer_parameter()
+    taps, depth, skip = (f.integer_parameter() for _ in range(3))
+    totals = Accumulators(
+        f, tile, Prefetch(f.pointer_parameter(), f.integer_parameter()) if prefetches else None
+    )
+    with f.if_(accumulates.ne(0)):
+        totals.load(sums)
     for tap in f.range(taps):
         rows = [table.pointer(tap * TABLE_WIDTH + row, tile.dtype) + skip for row in range(tile.rows)]
-        weights, bulk = panel + tap * depth * width, depth - depth % unrolled
-        for index in f.range(0, bulk, unrolled):
-            for part in range(unrolled):
-                advance(rows, weights, index + part, part % chains)
-        for index in f.range(bulk, depth) if unrolled > 1 else ():
-            advance(rows, weights, index, 0)
-    for (row, vector), total in totals[0].items():
-        for chain in totals[1:]:
-            total.value += chain[row, vector].value
-        (sums + (row * width + vector * lanes.width)).store(total.value)
+        totals.add_product(rows, panel + tap * depth * totals.width, depth)
+    totals.store(sums)
+
+
+def _transposed_tile(f: Function, tile: Tile) -> None:
+    panel, sums, accumulates = (
+        f.pointer_parameter(tile.dtype),
+        f.pointer_parameter(tile.dtype),
+        f.integer_parameter(),
+    )
+    left, pitch, depth = f.pointer_parameter(tile.dtype), f.integer_parameter(), f.integer_parameter()
+    ahead, pace = f.pointer_parameter(DType.UINT8), f.integer_parameter()
+    totals = Accumulators(f, tile)
+    with f.if_(accumulates.ne(0)):
+        totals.load(sums)
+    for index in f.range(depth):
+        (ahead + index * pace).prefetch()
+        column = left + index * pitch
+        totals.add_outer([column + row for row in range(tile.rows)], panel + index * totals.width)
+    totals.store(sums)
 
 
 def multiply_at_peak(f: Function) -> None:

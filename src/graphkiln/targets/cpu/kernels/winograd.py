@@ -208,8 +208,9 @@ class _WinogradWriter:
             for column in k.range(k.minimum(k.size(width) - left, self.size)):
                 output = Output(k, self.result, self.epilogue, [image, top + row, left + column, 0], 3)
                 pixel = pixels + (row * self.size + column) * self.width
-                for index, lanes in k.sweep(0, count, self.lanes, whole=is_multiple(channels, self.lanes)):
-                    output.put(first_channel + index, lanes, (pixel + index).load(Lanes(self.lanes)))
+                step = self.width if is_multiple(channels, self.width) else self.lanes
+                for index, lanes in k.sweep(0, count, step, whole=is_multiple(channels, step)):
+                    output.put(first_channel + index, lanes, (pixel + index).load(Lanes(step)))
 
 
 def best_tile_size(target: Target, x: Formula, window: Window, weights: Formula) -> int | None:

@@ -1,0 +1,159 @@
+"""The inner step of a register tile: how it reads a panel, and how it multiplies and adds.
+
+None of the integer instructions here can saturate, so sums are exact, and wrap as int32 does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from graphkiln.ir import Array, DType
+from graphkiln.schedule.formulas import Formula, apply
+from graphkiln.targets.cpu.code import Int, Lanes, Pointer, Val
+from graphkiln.targets.cpu.code.conversions import decode
+
+_PMADDWD = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
+
+
+class PanelRows(NamedTuple):
+    """The part of a panel that one step reads."""
+
+    start: Pointer
+    dtype: DType
+    lanes: int
+    vectors: int
+
+    def load(self, row: Int, dtype: DType | None = None) -> list[Val]:
+        """A wider `dtype` takes up several rows."""
+        first = (self.start + row * (self.lanes * self.vectors)).of(dtype or self.start.dtype)
+        return [(first + n * self.lanes).load(Lanes(self.lanes)) for n in range(self.vectors)]
+
+
+@dataclass(frozen=True)
+class Dot:
+    """One element of each operand, in the type of the sums."""
+
+    @property
+    def elements(self) -> int:
+        """How much depth a step covers."""
+        return self.words
+
+    @property
+    def words(self) -> int:
+        """How much of a left row a step uses, in units as large as a sum."""
+        return 1
+
+    @property
+    def rows(self) -> int:
+        """How much of a panel a step uses."""
+        return 1
+
+    def sum_type(self, left: DType) -> DType:
+        return left
+
+    def joined(self, matrix: Formula) -> Formula:
+        """`[..., depth, columns]` in the type of the sums, with the elements of a step made into one."""
+        return matrix
+
+    def joined_array(self, matrix: Array) -> Array:
+        """As `joined`, for a constant, which stays as narrow as it can."""
+        return matrix
+
+    def terms(self, panel: PanelRows, dtype: DType) -> Iterator[tuple[Int, list[Val]]]:
+        """Each word of a left row, with the vectors that it multiplies."""
+        yield 0, [decode(raw, panel.dtype).to(dtype) for raw in panel.load(0)]
+
+    def add(self, total: Val, left: Val, right: Val) -> Val:
+        return left.fma(right, total)
+
+
+PLAIN_DOT = Dot()
+
+
+class _IntegerDot(Dot):
+    def sum_type(self, left: DType) -> DType:
+        return DType.INT32
+
+    def joined_array(self, matrix: Array) -> Array:
+        *batch, _, columns = matrix.shape
+        matrix = matrix if matrix.dtype == np.int8 else matrix.astype(np.int16)
+        steps = np.ascontiguousarray(matrix.reshape(*batch, -1, self.elements, columns).swapaxes(-1, -2))
+        return steps.view(f"i{self.elements * steps.itemsize}")[..., 0]
+
+
+@dataclass(frozen=True)
+class ByteDot(_IntegerDot):
+    """A word is four bytes: signed on the right, and of the machine's `dot_bytes` on the left."""
+
+    elements = 4
+
+    def add(self, total: Val, left: Val, right: Val) -> Val:
+        if total.f.machine.architecture == "x86_64":
+            return _call("x86.avx512.vpdpbusd.512", total, total, left, right)
+        operands = left.bits_as(DType.INT8), right.bits_as(DType.INT8)
+        return _call("aarch64.neon.sdot.v4i32.v16i8", total, total, *operands)
+
+
+@dataclass(frozen=True)
+class PairDot(_IntegerDot):
+    """A word is two int16. A panel of 16-bit elements holds pairs of int8."""
+
+    elements = 2
+
+    def joined(self, matrix: Formula) -> Formula:
+        *batch, depth, columns = matrix.shape
+        shape, steps = (*batch, depth // 2, columns), (*(1,) * len(batch), 2, 1)
+        even, odd = (matrix.sliced((*(0,) * len(batch), first, 0), steps, shape) for first in (0, 1))
+        low = apply("and", even, Formula.filled(shape, 0xFFFF, DType.INT32))
+        return apply("or", low, apply("mul", odd, Formula.filled(shape, 0x10000, DType.INT32)))
+
+    def terms(self, panel: PanelRows, dtype: DType) -> Iterator[tuple[Int, list[Val]]]:
+        half = DType.INT8 if panel.dtype is DType.INT16 else DType.INT16
+        yield 0, [raw.bits_as(half).to(DType.INT16) for raw in panel.load(0)]
+
+    def add(self, total: Val, left: Val, right: Val) -> Val:
+        machine, left = total.f.machine, left.bits_as(DType.INT16)
+        if machine.architecture == "x86_64":
+            return total + _call(f"x86.{_PMADDWD[machine.vector_bytes]}", total, left, right)
+        products = left.to(DType.INT32) * right.to(DType.INT32)
+        even, odd = (products.shuffle(range(first, products.lanes, 2)) for first in (0, 1))
+        return total + (even + odd)
+
+
+@dataclass(frozen=True)
+class BlockDot(Dot):
+    """Floats times a block of small unsigned integers, which become `code * scale + offset` in registers.
+
+    Its panel is bytes: a row of float32 scales, one of offsets unless all blocks have one `zero` code, and
+    the codes, with the first in the low bits.
+    """
+
+    block: int
+    bits: int
+    zero: float | None
+
+    @property
+    def words(self) -> int:
+        return self.block
+
+    @property
+    def rows(self) -> int:
+        return (8 if self.zero is None else 4) + self.block * self.bits // 8
+
+    def terms(self, panel: PanelRows, dtype: DType) -> Iterator[tuple[Int, list[Val]]]:
+        scales, in_byte = panel.load(0, DType.FLOAT32), 8 // self.bits
+        offsets = panel.load(4, DType.FLOAT32) if self.zero is None else [x * -self.zero for x in scales]
+        count = self.block // in_byte
+        for row in panel.start.f.range(count):
+            packed = [raw.to(DType.INT32) for raw in panel.load(row + (self.rows - count))]
+            for part in range(in_byte):
+                codes = (((x >> part * self.bits) & (2**self.bits - 1)).to(dtype) for x in packed)
+                yield row * in_byte + part, list(map(Val.fma, codes, scales, offsets))
+
+
+def _call(intrinsic: str, like: Val, *operands: Val) -> Val:
+    return like.f.call(f"llvm.{intrinsic}", *operands, returns=like.dtype, lanes=like.lanes)
