@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from graphkiln.frontends.onnx import read_model
-from graphkiln.schedule.strides import nominal
+from graphkiln.ir import dims
 from graphkiln.targets.gpu import device_schedules
 from graphkiln.targets.gpu.compilation import compile_kernel, is_interpreting
 from graphkiln.targets.gpu.launches import plan_launches
@@ -14,8 +14,11 @@ from graphkiln.targets.gpu.machine import ARCHITECTURES
 
 
 def sources(schedule, machine, arguments):
+    def measure(dim):
+        return dims.substitute(dim, dict.fromkeys(dims.symbols_of(dim), arguments.size))
+
     for launch in plan_launches(schedule, machine).values():
-        for tiling in launch.tilings if arguments.every_tiling else [launch.choose(nominal)]:
+        for tiling in launch.tilings if arguments.every_tiling else [launch.choose(measure)]:
             yield launch.written(tiling, wide=arguments.wide).source
 
 
@@ -23,7 +26,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--arch", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
-    parser.add_argument("--every-tiling", action="store_true", help="and not only one for typical sizes")
+    parser.add_argument("--size", type=int, default=1, help="of every dynamic axis, which picks the tilings")
+    parser.add_argument("--every-tiling", action="store_true", help="and so for any sizes")
     parser.add_argument("--wide", action="store_true", help="with the 64-bit offsets of very large tensors")
     parser.add_argument("--tf32", action="store_true")
     parser.add_argument("--show", action="store_true", help="print the Triton source, and compile nothing")

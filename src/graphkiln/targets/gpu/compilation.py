@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import linecache
 from collections.abc import Callable
@@ -50,6 +51,10 @@ def compile_kernel(source: Source, machine: Machine) -> Any:
 
 @lru_cache(MAX_KERNELS)
 def interpreted_kernel(source: Source) -> Any:
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    # It spends most of its time on tests for overflow, and looks at their results only when debugging.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
     return _define(source, _NumpyLibrary())
 
 

@@ -131,7 +131,7 @@ def open_device(*, tf32: bool) -> Device:
         return Device(INTERPRETER, torch.device("cpu"))
     if not (torch.version.cuda or torch.version.hip):
         raise GraphkilnError(
-            f"torch {torch.__version__} is built for the CPU only, and the gpu target needs a CUDA or ROCm build"
+            f"torch {torch.__version__} is built for the CPU only; the gpu target needs a CUDA or ROCm build"
         )
     try:
         index = torch.cuda.current_device()

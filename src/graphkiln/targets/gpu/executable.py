@@ -61,7 +61,7 @@ class GpuExecutable(Executable):
     def run(self, inputs: Tensors) -> Tensors:
         given = [inputs[name] for name in self.inputs]
         stays = any(map(self._device.holds, given))
-        with self._device.turn(self._turns):
+        with torch.inference_mode(False), self._device.turn(self._turns):
             key = tuple(
                 (*x.shape, to_numpy(x).tobytes()) if buffer in self._keyed else tuple(x.shape)
                 for buffer, x in zip(self._schedule.inputs, given, strict=True)
@@ -90,8 +90,14 @@ class GpuExecutable(Executable):
 
     def _walk(self, key: Hashable, given: Sequence[Any]) -> list[Any]:
         schedule, memory, sizes = self._schedule, self._memory, self._measure(given)
-        memory.lay_out(sizes)
-        version, inputs = memory.version, [memory.tensor(buffer, sizes) for buffer in schedule.inputs]
+        # A stretch of a split graph reads the symbols in its inputs' shapes only once it runs.
+        pairs = (zip(x.shape, y.shape, strict=True) for x, y in zip(schedule.inputs, given, strict=True))
+        shown = {dim: size for pair in pairs for dim, size in pair}
+        memory.lay_out(lambda dim: shown[dim] if dim in shown else sizes(dim))
+        version, inputs = (
+            memory.version,
+            [memory.tensor(buffer, shown.__getitem__) for buffer in schedule.inputs],
+        )
         _fill(inputs, given)
         walker = Walker(self._device, memory, self._launches, self._faults, sizes, self._keyed)
         walker.walk(schedule.steps)

@@ -23,7 +23,8 @@ class Faults:
     def __init__(self, device: Device, arguments: Iterable[Argument]) -> None:
         faults = dict.fromkeys(argument for argument in arguments if isinstance(argument, Fault))
         self._rows = {fault: row for row, fault in enumerate(faults)}
-        self.words = device.allocate(16 * (len(faults) or 1)).view(torch.int64).view(-1, 2)
+        with torch.inference_mode(False):  # or only runs in that mode could write to the view
+            self.words = device.allocate(16 * (len(faults) or 1)).view(torch.int64).view(-1, 2)
 
     def words_of(self, fault: Fault) -> Any:
         return self.words[self._rows[fault]]

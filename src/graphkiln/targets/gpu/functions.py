@@ -13,6 +13,8 @@ _IN_LIBRARY = "trunc expm1 log1p tan sinh cosh tanh asin acos atan asinh acosh a
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "lt": "<", "le": "<="}
 
+_GELU_SLOPE = -math.sqrt(8 / math.pi)
+
 _COMMON = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in (_OPERATORS | _COMPARISONS).items()},
     "abs": "tl.abs({0})",
@@ -32,7 +34,7 @@ _FLOAT64 = _COMMON | {
     "min": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
     "sigmoid": "1.0 / (1.0 + tl.exp(-{0}))",
     "gelu": f"0.5 * {{0}} * (1.0 + tl.erf({{0}} * {math.sqrt(0.5)}))",
-    "gelu_tanh": f"{{0}} / (1.0 + tl.exp({{0}} * {-math.sqrt(8 / math.pi)} * (1.0 + 0.044715 * {{0}} * {{0}})))",
+    "gelu_tanh": f"{{0}} / (1.0 + tl.exp({{0}} * {_GELU_SLOPE} * (1.0 + 0.044715 * {{0}} * {{0}})))",
 }
 # The plain forms are approximate on a GPU, which would make floor(6 / 3) unreliable.
 _FLOAT32 = _FLOAT64 | {"sqrt": "tl.sqrt_rn({0})", "div": "tl.div_rn({0}, {1})"}

@@ -20,7 +20,7 @@ _SPREAD_TILING = Tiling(warps=8)
 
 
 class Launch:
-    """A kernel or a spread. It has a source for each tiling and width of offsets, written when first needed."""
+    """A kernel or a spread. Its source for each tiling and width of offsets is written when first needed."""
 
     def __init__(self, step: Kernel | Spread, machine: Machine, private: Sequence[Buffer] = ()) -> None:
         self.step, self._machine = step, machine

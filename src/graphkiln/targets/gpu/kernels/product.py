@@ -33,6 +33,7 @@ class Product(GpuRoutine):
     unless they are below `limits`.
     """
 
+    dtype: DType  # of the sum
     limits: Sequence[Dim] = ()
     fuses_along = -1
 
@@ -56,7 +57,7 @@ class Product(GpuRoutine):
             [*kernel.operands, *results], _roles(kernel)
         )
         row_axis, column_axis, depth_axis = ranks[0], sum(ranks[:2]), sum(ranks[:3])
-        shape, wide = left.shape, result.dtype.wide
+        shape, wide = left.shape, self.dtype
         heights, depths = shape[row_axis:column_axis], shape[depth_axis:]
         blocks = (
             dims.ceil_div(dims.product(heights), tiling.rows),
@@ -93,7 +94,7 @@ class Product(GpuRoutine):
         return left.dtype is right.dtype and left.dtype in machine.half_types
 
     def _dot_tilings(self, kernel: Kernel, machine: Machine) -> Sequence[Tiling]:
-        if kernel.results[0].dtype.wide is not DType.FLOAT32:
+        if self.dtype is not DType.FLOAT32:
             return ()
         return _HALF_TILINGS if self._is_half(kernel, machine) else _FLOAT32_TILINGS
 
@@ -127,5 +128,5 @@ def _lower_matmul(s: Scheduler, node: Node) -> Formula:
     left = a.viewed((*a.shape[:-1], 1, depth))
     right = b.transposed((*range(len(batch)), b.rank - 1, b.rank - 2)).viewed((*batch, 1, columns, depth))
     result = s.allocate(output.dtype, output.shape)
-    s.launch(Product(), [x.broadcast((*output.shape, depth)) for x in (left, right)], result)
+    s.launch(Product(output.dtype.wide), [x.broadcast((*output.shape, depth)) for x in (left, right)], result)
     return result

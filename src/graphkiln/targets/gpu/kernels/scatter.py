@@ -30,9 +30,8 @@ class Locate(GpuRoutine):
             for index, size in zip(indices, latest.shape, strict=True):
                 position = tile.position(index, size, kernel.origin)
                 place = k.let("place", f"{place} * {k.size(size, 'limit')} + {position}")
-            k.line(
-                f"tl.atomic_max({k.pointer(latest.buffer)} + {place}, {tile.value(numbers)}, mask={tile.mask})"
-            )
+            address = f"{k.pointer(latest.buffer)} + {place}"
+            k.line(f"tl.atomic_max({address}, {tile.value(numbers)}, mask={tile.mask})")
             Tile(k, side).put(places, k.let("place", f"tl.where({tile.mask}, {place}, -1).to(tl.int64)"))
 
 

@@ -1,4 +1,4 @@
-"""Convolution and pooling, as a product or a reduction over a view of every window. Results are channels-last."""
+"""Convolution and pooling, as products or reductions over a view of all windows, with channels last."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _FEW_CHANNELS = 8  # below this, making them neighbours in memory does not repay
 
 
 def _windows(x: Formula, window: Window) -> tuple[list[Formula], list[Dim]]:
-    """A view `[batch, *output, channels, *kernel]`; then each padded axis's position, and those axes' sizes."""
+    """A view `[batch, *output, channels, *kernel]`, and the padded axes' positions; then their sizes."""
     batch, channels, *space = x.shape
     shape = (batch, *window.output, channels, *window.kernel)
 
@@ -81,5 +81,7 @@ def _lower_conv(s: Scheduler, node: Node) -> Formula:
     left, *positions = (view.restrided(space, grouped) for view in views)
     steps = (*shared, output_stride * width, output_stride, *tap_strides, depth_stride)
     right = by_tap.restrided(space, lambda at, _: (at, steps))
-    s.launch(Product(limits), [left, right, *positions], result.viewed((*pixels, groups, width)))
+    s.launch(
+        Product(result.dtype.wide, limits), [left, right, *positions], result.viewed((*pixels, groups, width))
+    )
     return output

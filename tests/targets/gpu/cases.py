@@ -1,0 +1,179 @@
+"""Small graphs that between them reach every kernel. They are both run, and compiled for real GPUs."""
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+from graphkiln.ir import DType, Symbol
+from graphkiln.ops import (
+    FUNCTIONS,
+    Conv,
+    Cumulative,
+    NonZero,
+    Normalize,
+    Pool,
+    RoiAlign,
+    Scatter,
+    Softmax,
+    Sort,
+    Window,
+    attend,
+    recur,
+)
+from tests.graphs import normal
+from tests.targets.gpu.harness import Case
+
+ROUNDING = {np.float16: 2e-3, bfloat16: 2e-2, np.float32: 2e-5, np.float64: 1e-12}
+WRAPPING = np.arange(240, dtype=np.int32) * 999
+AWKWARD = [0, 1, -1, 0.5, -2.5, 3, 7, np.inf, -np.inf, np.nan]
+
+
+def every_function(dtype):
+    """The arctangent of a float result keeps a huge one from hiding another's error."""
+    element = DType.of(dtype)
+    names = [name for name, f in FUNCTIONS.items() if element.kind in f.kinds and name != "select"]
+    values = np.array(AWKWARD if element.is_float else [*element.extremes, 0, 1, -1, 2, -7, 9, 70], object)
+    x = (
+        values.astype(dtype)
+        if element.is_float
+        else np.array([n % 2**64 for n in values], np.uint64).astype(dtype)
+    )
+
+    def build(g, a, b):
+        """Picks one function for each layer, so that they all make a few kernels."""
+        layer, result = g.iota(len(names))[:, None, None], a
+        for number, name in enumerate(names):
+            y = g.cast(g.apply(name, *(a, b)[: FUNCTIONS[name].arity]), element)
+            result = g.where(g.apply("eq", layer, number), y, result)
+        return g.apply("atan", result) if element.is_float else result
+
+    return Case(build, [x[None, :, None].copy(), x[None, None].copy()], tolerance=ROUNDING.get(dtype))
+
+
+def casts(g, x):
+    types = DType.BOOL, DType.INT4, DType.UINT8, DType.INT64, DType.UINT64, DType.FLOAT16, DType.BFLOAT16
+    return [g.cast(x, dtype) for dtype in types]
+
+
+def layer(dtype, rows):
+    def build(g, x):
+        return g.apply(
+            "max", x @ g.constant(normal(70, 130, dtype=dtype)) + g.constant(normal(130, dtype=dtype)), 0
+        )
+
+    return Case(build, [("n", 70)], [{"n": n} for n in rows], dtype, ROUNDING[dtype])
+
+
+def convolution(channels, outputs, groups, dtype=np.float32):
+    def build(g, x):
+        window = Window((3, 2), (2, 1), (1, 2), (1, 0), ((x.shape[2] + 1) // 2, 5))
+        weights = g.constant(normal(outputs, channels // groups, 3, 2, dtype=dtype))
+        return g.apply("tanh", g.emit(Conv(window, groups, x.dtype), x, weights))
+
+    return Case(build, [(2, channels, "h", 6)], [{"h": 7}, {"h": 1}], dtype, 10 * ROUNDING[dtype])
+
+
+def attention(dtype, features, *, zero_nan=False):
+    """The first query sees no key, and the others see none in the first tile of keys."""
+
+    def build(g, q, k, v):
+        def adjust(scores):
+            keys, queries = g.iota(k.shape[-2]), g.iota(q.shape[-2])[:, None]
+            return g.where((keys >= k.shape[-2] - 3 * queries), scores * 0.1, -np.inf)
+
+        return attend(g, q, k, v, adjust, zero_nan=zero_nan)
+
+    shapes = [(2, "q", features), (1, "k", features), (1, "k", features - 4)]
+    return Case(
+        build, shapes, [{"q": 2, "k": 70}, {"q": 35, "k": 5}, {"q": 1, "k": 0}], dtype, 2 * ROUNDING[dtype]
+    )
+
+
+def recurrence(width):
+    def build(g, h, x):
+        weights = g.constant(normal(width, width) / width)
+
+        def cell(state, given):
+            return [g.apply("tanh", state @ weights + given)] * 2
+
+        return [*recur(g, cell, [h], [x]), *recur(g, cell, [h], [x], reverse=True)]
+
+    return Case(build, [("n", width), ("t", "n", width)], [{"n": 5, "t": 3}, {"n": 1, "t": 0}])
+
+
+def regions(mode, samples, dtype=np.float32):
+    boxes = np.array(
+        [[1, 2, 4, 3.5], [-3, -2, 12, 7], [2, 2, 0, 0], [-60, 3, 130, 2]], DType.of(dtype).wide.numpy
+    )
+    inputs = [(2, 3, 6, 7), boxes, np.array([0, 1, 1, 0])]
+    return Case(
+        lambda g, *x: g.emit(RoiAlign(mode, (2, 3), samples), *x), inputs, [{}], dtype, ROUNDING[dtype]
+    )
+
+
+def scatter(combine):
+    indices = np.array([3, 0, -1, 3, 1, 3])
+    return Case(lambda g, *x: g.emit(Scatter(1, combine), *x), [(2, 4, 3), (2, 6, 3), indices])
+
+
+def sort(descending):
+    x = np.round(normal(37, 2) * 2)
+    x[[3, 20]] = np.nan
+    return Case(lambda g, x: g.emit(Sort(0, 30, descending), x), [x])
+
+
+def rows(build, dtype=np.float32):
+    return Case(build, [(3, "n")], [{"n": n} for n in (1, 300, 0)], dtype, ROUNDING[dtype])
+
+
+def with_nan(*shape):
+    x = normal(*shape)
+    x.flat[5] = np.nan
+    return x
+
+
+CASES = {
+    **{
+        f"functions of {np.dtype(t)}": every_function(t) for t in (np.float32, np.float64, np.int8, np.uint64)
+    },
+    "functions of bool": every_function(np.bool_),
+    "casts": Case(
+        casts, [np.array([*AWKWARD, 1e30, -1e30, 300.7, 1.00390625, 1.01171875], np.float32)], tolerance=0
+    ),
+    "gather": Case(lambda g, x, i: g.gather(x, 1, i) * 2, [("n", 5, 3), np.array([[-5, 4]])], [{"n": 2}]),
+    "float32 layer": layer(np.float32, [1, 3, 9, 40, 130, 0]),
+    "float16 layer": layer(np.float16, [1, 9, 40, 130]),
+    "bfloat16 layer": layer(bfloat16, [40]),
+    "float64 layer": layer(np.float64, [9]),
+    "integer product": Case(lambda g, a, b: a @ b, [WRAPPING.reshape(2, 6, 20), WRAPPING.reshape(1, 20, 12)]),
+    "float64 sum that is then narrowed": Case(
+        lambda g, a, b: g.cast(a @ b - 2e8, DType.FLOAT32), [np.full(x, 1e4 + 1e-3) for x in ((9, 2), (2, 9))]
+    ),
+    "convolution": convolution(16, 20, 1),
+    "float16 grouped convolution": convolution(6, 4, 2, np.float16),
+    "depthwise convolution": convolution(8, 8, 8),
+    "pooling": Case(
+        lambda g, x: g.emit(Pool("max", Window((3,), (2,), (1,), (1,), (5,))), x), [with_nan(2, 3, 9)]
+    ),
+    "sum": rows(lambda g, x: g.reduce("add", x * x, [1]), np.float16),
+    "least of columns": Case(lambda g, x: g.reduce("min", x, [0, 1]), [with_nan(5, 9, 40)]),
+    "product of rows": Case(lambda g, x: g.reduce("mul", x, [1]), [(3, 6)]),
+    "running sum": rows(lambda g, x: g.emit(Cumulative("add", 1), x)),
+    "running maximum": Case(lambda g, x: g.emit(Cumulative("max", 0), x), [with_nan(4, 3)]),
+    "softmax": rows(lambda g, x: g.emit(Softmax(1), x * 30)),
+    "normalisation": Case(lambda g, x: g.emit(Normalize((1, 2), 1e-5), x + 9) * 2, [(3, 5, 7)]),
+    "float32 attention": attention(np.float32, 24),
+    "widest attention": attention(np.float32, 256, zero_nan=True),
+    "float16 attention": attention(np.float16, 64, zero_nan=True),
+    "bfloat16 attention": attention(bfloat16, 128),
+    "recurrence in one kernel": recurrence(20),
+    "recurrence with large weights": recurrence(520),
+    "mean of regions": regions("avg", 0),
+    "float16 maximum of regions": regions("max", 2, np.float16),
+    "scatter": scatter(None),
+    "scatter and add": scatter("add"),
+    "ascending sort": sort(descending=False),
+    "descending sort": sort(descending=True),
+    "non-zero": Case(
+        lambda g, x: g.emit(NonZero(Symbol("count", late=True)), x > 0), [("n",)], [{"n": 1100}, {"n": 0}]
+    ),
+}

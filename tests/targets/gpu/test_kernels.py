@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+
+from graphkiln.errors import InputError
+from graphkiln.ops import RoiAlign, Scatter
+from graphkiln.targets.gpu import device_schedules
+from graphkiln.targets.gpu.launches import plan_launches
+from graphkiln.targets.gpu.machine import ARCHITECTURES
+from tests.graphs import module_of, normal, run
+from tests.targets.gpu.cases import CASES
+from tests.targets.gpu.harness import compiled, torch
+
+
+def sources(module, machine=ARCHITECTURES["sm_90"]):
+    (schedule,) = device_schedules(module)
+    return [launch.written(launch.tilings[0]).source for launch in plan_launches(schedule, machine).values()]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_agrees_with_the_interpreter(name):
+    CASES[name].check()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gather",
+        "convolution",
+        "float32 attention",
+        "recurrence in one kernel",
+        "mean of regions",
+        "scatter",
+        "ascending sort",
+    ],
+)
+def test_wide_offsets_give_the_same_results(name, monkeypatch):
+    monkeypatch.setattr("graphkiln.targets.gpu.walker.NARROW_LIMIT", 0)
+    CASES[name].check()
+
+
+def test_an_offset_past_31_bits_reaches_its_element(monkeypatch):
+    """Only the last row is written, so the rest of the arena takes no memory."""
+    rows, last = 3 << 20, np.arange(1024).astype(np.uint8)
+
+    def fill(tensors, given):
+        tensors[0][-1], tensors[1][0] = torch.from_numpy(last), -1
+
+    monkeypatch.setattr("graphkiln.targets.gpu.executable._fill", fill)
+    inputs = np.broadcast_to(np.uint8(0), (rows, 1024)), np.array([-1])
+    (result,) = run(compiled(module_of(lambda g, x, i: g.gather(x, 0, i), *inputs)), *inputs)
+    np.testing.assert_array_equal(result, last[None])
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        ("float32 layer", ["product"]),
+        ("float32 attention", ["flash_attention"]),
+        ("recurrence in one kernel", ["recurrence"]),
+    ],
+)
+def test_neighbouring_work_is_fused(name, kernels):
+    assert [source.name for source in sources(CASES[name].module)] == kernels
+
+
+def test_layers_of_different_widths_share_a_kernel():
+    module = module_of(lambda g, x: x @ g.constant(normal(32, 64)) @ g.constant(normal(64, 256)), ("n", 32))
+    first, second = sources(module)
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("architecture", "allowed", "precision"),
+    [("sm_90", False, "ieee"), ("sm_90", True, "tf32"), ("gfx942", True, "tf32"), ("gfx1100", True, "ieee")],
+)
+def test_float32_is_rounded_only_on_request(architecture, allowed, precision):
+    (source,) = sources(CASES["float32 layer"].module, ARCHITECTURES[architecture].allowing_tf32(allowed))
+    assert f'input_precision="{precision}"' in source.text
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda g, x, i: g.gather(x, 0, i), lambda g, x, i: g.emit(Scatter(0), x, x[:2], i)],
+    ids=["gather", "scatter"],
+)
+@pytest.mark.parametrize("index", [4, -5, 1 << 40])
+def test_an_index_out_of_range_is_an_error_that_leaves_the_program_usable(build, index):
+    x, good = normal(4, 3), np.array([1, -4])
+    code = compiled(module_of(build, x, good))
+    (expected,) = run(code, x, good)
+    with pytest.raises(InputError, match=f"index {index} is out of range for an axis of size 4"):
+        run(code, x, np.array([0, index]))
+    np.testing.assert_array_equal(run(code, x, good)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("height", "image", "message"),
+    [(2, 3, "batch index 3 .* batch of 1"), (np.nan, 0, "box 1 is not finite")],
+)
+def test_a_bad_region_is_an_error(height, image, message):
+    inputs = normal(1, 2, 4, 4), np.array([[0, 0, 1, 1], [0, 0, height, 2]], np.float32), np.array([0, image])
+    code = compiled(module_of(lambda g, *x: g.emit(RoiAlign("avg", (2, 2), 0), *x), *inputs))
+    with pytest.raises(InputError, match=message):
+        run(code, *inputs)

@@ -1,0 +1,281 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import graphkiln
+from graphkiln.errors import GraphkilnError, InputError
+from tests.graphs import normal
+from tests.onnx_models import parse
+from tests.targets.gpu.harness import torch
+
+from graphkiln.targets.gpu import device, executable, walker  # isort: skip (they import torch)
+
+DOUBLING = parse("(float[n] x) => (float[n] y) { y = Add(x, x) }")
+EXPANDING = parse("(float[1] x, int64[1] shape) => (float[n] y) { y = Expand(x, shape) }")
+GROWING = parse("""(float[n] x, int64 trips) => (float[m] y) {
+    y = Loop(trips, "", x) <body = step (int64 i, bool go, float[k] old) => (bool on, float[l] new) {
+        on = Identity(go) new = Concat<axis = 0>(old, old) }> }""")
+POSITIVE = parse("""(float[n] x) => (int64[1, m] y) {
+    zero = Constant<value = float {0}>() above = Greater(x, zero) y = NonZero(above) }""")
+
+
+def gpu(model):
+    return graphkiln.compile(model, target="gpu")
+
+
+def on_device(array):
+    return torch.from_numpy(array).to("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class Cuda:
+    """Stands in for `torch.cuda`, and logs what is asked of it. The kernels are interpreted."""
+
+    def __init__(self):
+        self.log, self.sources, self.stream, self.capturing = [], set(), self.Stream("first"), None
+
+    def Stream(self, name="side"):
+        return SimpleNamespace(name=name, wait_event=lambda event: self.log.append(f"{name} waits"))
+
+    def Event(self):
+        return SimpleNamespace(record=lambda stream: self.log.append(f"{stream.name} finishes"))
+
+    def CUDAGraph(self):
+        def replay():
+            self.log.append(f"replay on {self.stream.name}")
+            for launch in graph.launches:
+                launch()
+
+        graph = SimpleNamespace(launches=[], replay=replay)
+        return graph
+
+    @contextmanager
+    def graph(self, graph, stream, capture_error_mode):
+        assert stream is not self.stream
+        self.log.append("capture")
+        self.capturing = graph
+        yield
+        self.capturing = None
+
+    def device(self, place):
+        return nullcontext()
+
+    def current_stream(self):
+        return self.stream
+
+    def is_current_stream_capturing(self):
+        return self.capturing is not None
+
+    def compiled(self, source, machine, place):
+        cuda, kernel = self, device.interpreted_kernel(source)
+        self.sources.add(source)
+
+        class Kernel:
+            def __getitem__(self, grid):
+                return lambda *arguments: cuda.launch(lambda: kernel[grid](*arguments))
+
+        return Kernel()
+
+    def launch(self, run):
+        if self.capturing:
+            self.capturing.launches.append(run)
+        else:
+            self.log.append(f"launch on {self.stream.name}")
+            run()
+
+    def work(self):
+        """The kinds of work since the last call."""
+        kinds = {entry.split()[0] for entry in self.log} & {"launch", "capture", "replay"}
+        self.log.clear()
+        return kinds
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    if not device.is_interpreting():
+        pytest.skip("it stands in for a GPU")
+    fake = Cuda()
+    names = ("empty", "uint8", "inference_mode", "Tensor", "OutOfMemoryError")
+    monkeypatch.setattr(device, "torch", SimpleNamespace(cuda=fake, **{x: getattr(torch, x) for x in names}))
+    monkeypatch.setattr(device, "_compiled", fake.compiled)
+    monkeypatch.setattr(
+        device, "open_device", lambda tf32: device.Gpu(device.INTERPRETER, torch.device("cpu"))
+    )
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, x: fake.log.append(f"{x.name} holds memory"))
+    return fake
+
+
+def doubles(program, size, seed=0):
+    x = normal(size, seed=seed)
+    np.testing.assert_array_equal(program.run({"x": x})["y"], 2 * x)
+
+
+def test_a_shape_is_launched_then_captured_then_replayed(cuda):
+    program = gpu(DOUBLING)
+    for seed, work in enumerate([{"launch"}, {"capture", "replay"}, {"replay"}]):
+        doubles(program, 5, seed)
+        assert cuda.work() == work
+
+
+def test_graphs_are_dropped_when_the_arena_moves(cuda):
+    program = gpu(DOUBLING)
+    for size in (5, 5, 3000):
+        doubles(program, size)
+    cuda.work()
+    doubles(program, 5, seed=1)
+    assert cuda.work() == {"launch"}
+
+
+def test_the_least_recent_graph_is_dropped(cuda, monkeypatch):
+    monkeypatch.setattr(executable, "MAX_RECORDINGS", 2)
+    program = gpu(DOUBLING)
+    for size, is_kept in [(5, False), (4, False), (5, True), (3, False), (5, True), (4, False)]:
+        doubles(program, size)
+        assert ("replay" in cuda.work()) == is_kept
+
+
+def test_a_growing_size_compiles_nothing_new(cuda):
+    program = gpu(DOUBLING)
+    for size in (1, 2, 16, 17, 2048):
+        doubles(program, size)
+    assert len(cuda.sources) == 1
+
+
+def test_a_run_on_another_stream_waits_for_the_last(cuda):
+    program = gpu(DOUBLING)
+    doubles(program, 5)
+    assert cuda.log[-2:] == ["launch on first", "first finishes"]
+    cuda.stream, cuda.log = cuda.Stream("second"), []
+    doubles(program, 5)
+    expected = ["second waits", "second holds memory", "capture", "replay on second", "second finishes"]
+    assert list(dict.fromkeys(cuda.log)) == expected
+
+
+def test_an_input_that_sets_sizes_picks_the_graph(cuda):
+    program, x = gpu(EXPANDING), normal(1)
+    for size, is_known in [(3, False), (2, False), (3, True)]:
+        np.testing.assert_array_equal(program.run({"x": x, "shape": np.array([size])})["y"], x.repeat(size))
+        assert ("replay" in cuda.work()) == is_known
+
+
+def test_sizes_that_depend_on_data_are_never_replayed(cuda):
+    program = gpu(POSITIVE)
+    for x in (normal(9, seed=seed) for seed in range(4)):
+        np.testing.assert_array_equal(program.run({"x": x})["y"], np.nonzero(x > 0))
+        assert cuda.work() == {"launch"}
+
+
+def test_a_loop_with_growing_state_is_replayed_once_its_memory_settles(cuda):
+    program = gpu(GROWING)
+    for x in (normal(40, seed=seed) for seed in range(6)):
+        cuda.work()
+        np.testing.assert_array_equal(program.run({"x": x, "trips": np.array(3)})["y"], np.tile(x, 8))
+    assert cuda.work() == {"replay"}
+
+
+def test_a_long_loop_is_not_recorded(cuda, monkeypatch):
+    monkeypatch.setattr(walker, "MAX_RECORDED_LAUNCHES", 2)
+    program = gpu(GROWING)
+    for _ in range(3):
+        program.run({"x": normal(1), "trips": np.array(3)})
+        assert cuda.work() == {"launch"}
+
+
+def test_running_inside_a_capture_is_refused(cuda):
+    program, cuda.capturing = gpu(DOUBLING), object()
+    with pytest.raises(GraphkilnError, match="inside another capture"):
+        doubles(program, 5)
+
+
+def test_device_tensors_give_fresh_device_tensors():
+    program, x = gpu(DOUBLING), on_device(normal(10))[::2].requires_grad_()
+    with torch.inference_mode():
+        first = program.run({"x": x})["y"]
+    second = program.run({"x": -x})["y"]
+    assert first.device == x.device
+    assert torch.equal(first, 2 * x)
+    assert torch.equal(second, -2 * x)
+
+
+def test_any_dlpack_tensor_is_taken():
+    x = on_device(normal(4))
+    foreign = SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__)
+    assert torch.equal(gpu(DOUBLING).run({"x": foreign})["y"], 2 * x)
+
+
+@pytest.mark.parametrize(("x", "message"), [(np.zeros(3), "is float64"), (normal(2, 2), r"shape \[2, 2\]")])
+def test_a_wrong_device_tensor_is_refused(x, message):
+    with pytest.raises(InputError, match=f"input 'x' .*{message}"):
+        gpu(DOUBLING).run({"x": on_device(x)})
+
+
+def test_device_tensors_can_call_for_a_variant():
+    program = gpu(
+        parse("(float[2, 3] x, int64[1] axes) => (float[n] y) { y = ReduceMax<keepdims = 0>(x, axes) }")
+    )
+    x = on_device(normal(2, 3))
+    for axis in (0, 1):
+        assert torch.equal(program.run({"x": x, "axes": on_device(np.array([axis]))})["y"], x.amax(axis))
+
+
+def test_what_has_no_kernel_runs_on_the_host():
+    program = gpu(
+        parse("""(float[n] x) => (float[n] y) {
+        t = Neg(x) text = Cast<to = 8>(t) back = Cast<to = 1>(text) y = Add(back, back) }""")
+    )
+    x = on_device(np.array([1, -2.5], np.float32))
+    assert torch.equal(program.run({"x": x})["y"], -2 * x)
+    assert program.fallbacks == ["Cast"]
+
+
+def test_threads_share_a_program():
+    program = gpu(DOUBLING)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda seed: doubles(program, 3 + seed % 2, seed), range(12)))
+
+
+def test_too_little_memory_is_an_error():
+    program = gpu(EXPANDING)
+    with pytest.raises(GraphkilnError, match="too little device memory"):
+        program.run({"x": normal(1), "shape": np.array([1 << 47])})
+    assert program.run({"x": normal(1), "shape": np.array([2])})["y"].shape == (2,)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"), [(None, "built for the CPU only"), ("13.0", "no GPU .*no driver")]
+)
+def test_the_error_says_what_is_missing(build, message, monkeypatch):
+    def current_device():
+        raise RuntimeError("no driver")
+
+    monkeypatch.setattr(device, "is_interpreting", lambda: False)
+    monkeypatch.setattr(torch, "version", SimpleNamespace(cuda=build, hip=None))
+    monkeypatch.setattr(torch.cuda, "current_device", current_device)
+    with pytest.raises(GraphkilnError, match=message):
+        gpu(DOUBLING)
+
+
+def run_without(module):
+    script = f"""
+import sys
+sys.modules[{module!r}] = None
+import graphkiln
+print(graphkiln.compile(sys.stdin.buffer.read(), target="gpu").run({{"x": [2.0]}})["y"])
+"""
+    return subprocess.run(
+        [sys.executable, "-c", script], input=DOUBLING.SerializeToString(), capture_output=True
+    )
+
+
+def test_it_runs_without_llvmlite():
+    assert run_without("llvmlite").stdout.strip() == b"[4.]"
+
+
+def test_without_triton_the_error_names_the_extra():
+    assert (
+        b"GraphkilnError: the gpu target needs `pip install 'graphkiln[gpu]'`" in run_without("triton").stderr
+    )
