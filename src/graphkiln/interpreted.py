@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.errors import InputError
 from graphkiln.ir import Module, run_graph
 from graphkiln.runtime.program import Executable, Tensors
 
@@ -19,7 +20,10 @@ class Interpreted(Executable):
 
     def run(self, inputs: Tensors) -> Tensors:
         results = run_graph(self.module.graph, [inputs[name] for name in self.inputs])
-        return dict(zip(self.module.output_names, map(_fresh, results), strict=True))
+        try:
+            return dict(zip(self.module.output_names, map(_fresh, results), strict=True))
+        except MemoryError as error:  # a broadcast takes no memory until it is copied
+            raise InputError(f"out of memory for an output: {error}") from None
 
 
 def _fresh(result: Any) -> Any:

@@ -116,15 +116,12 @@ class _Bound:
     def run(self, inputs: Tensors, out: Tensors | None = None) -> Tensors:
         self._pool.provide(self._threads)
         arrays = {name: inputs[name].view(dtype) for name, _, dtype in self._ports[: len(inputs)]}
-        try:
-            result = self._call((arrays, out or {}))
-        except (MemoryError, ValueError) as error:
-            raise InputError(f"out of memory for an output: {error}") from None
+        result = self._call((arrays, out or {}))
         if isinstance(result, dict):
             return result
         status, *details = struct.unpack(f"{1 + MAX_DETAILS}q", result) if result else [Status.MISMATCH]
         if status == Status.OUT_OF_MEMORY:
-            needed = f"{details[0]:,} bytes" if details[0] > 0 else "sizes that overflow 64 bits"
+            needed = f"{details[0]:,} bytes" if details[0] > 0 else "more than can be allocated"
             raise InputError(f"out of memory: these inputs call for {needed}")
         if status == Status.MISMATCH:
             raise InputError(f"the inputs' shapes do not suit {self._artifact.inputs}")

@@ -85,7 +85,10 @@ class _Call:
                 array = f.call(
                     binding.pointer(Binding.NEW_ARRAY), binding[Binding.ARRAY_TYPE], port[Port.DTYPE], *layout
                 )
-                self.return_if(array.eq(0), _RAISED)
+                with f.if_(array.eq(0), rare=True):
+                    f.run("PyErr_Clear")
+                    self.context[Context.DETAILS] = -1
+                    f.return_(Status.OUT_OF_MEMORY)
                 self.arrays[index], data = array, self.fields(array)[_DATA]
                 if late:
                     size = f.variable(port[Port.ITEM_BYTES])

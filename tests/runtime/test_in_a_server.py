@@ -1,0 +1,122 @@
+"""What a long-lived process with threads and forks needs."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import graphkiln
+from tests.onnx_models import assert_same, model, node, parse, random, tensor
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
+
+ENDLESS = """(float[n] x) => (float[n] y) {
+    y = Loop("", "", x) <body = body (int64 i, bool go, float[n] a) => (bool on, float[n] b) {
+        on = Identity(go)
+        b = Tanh(a)
+    }>
+}"""
+
+EXITS_WHILE_RUNNING = """
+import sys, threading, time
+import numpy as np
+import graphkiln
+
+def serve(program, x):
+    while True:
+        program.run({"x": x})
+
+for path, shape in zip(sys.argv[1:], [(100_000,), (500, 64)]):
+    arguments = graphkiln.load(path, threads=2), np.ones(shape, np.float32)
+    threading.Thread(target=serve, args=arguments, daemon=True).start()
+del arguments
+time.sleep(0.3)
+"""
+
+
+@pytest.fixture(scope="module")
+def layers():
+    """It has an arena, a size that depends on data, and work for the pool."""
+    nodes = [
+        node("MatMul", "x w", "a"),
+        node("Softmax", "a", "b"),
+        node("Greater", "b limit", "c"),
+        node("NonZero", "c", "y"),
+    ]
+    proto = model(nodes, {"x": tensor(np.float32, ["n", 64])}, ["y"], {"w": random(64, 64), "limit": 0.5})
+    return graphkiln.compile(proto, threads=2)
+
+
+def resident_megabytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def test_a_process_exits_cleanly_with_runs_in_flight(layers, tmp_path):
+    graphkiln.compile(parse(ENDLESS)).save(tmp_path / "endless.kiln")
+    layers.save(tmp_path / "layers.kiln")
+    command = [sys.executable, "-c", EXITS_WHILE_RUNNING, tmp_path / "endless.kiln", tmp_path / "layers.kiln"]
+    finished = subprocess.run(command, capture_output=True, timeout=120)
+    assert (finished.returncode, finished.stderr) == (0, b"")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_child_that_is_forked_during_a_run_can_run(layers):
+    feeds, stop = {"x": random(2000, 64)}, threading.Event()
+    expected = layers.run(feeds)["y"]
+
+    def serve():
+        while not stop.is_set():
+            layers.run(feeds)
+
+    server = threading.Thread(target=serve)
+    server.start()
+    try:
+        for _ in range(10):
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                os._exit(0 if np.array_equal(layers.run(feeds)["y"], expected) else 1)
+            assert os.waitpid(child, 0)[1] == 0
+    finally:
+        stop.set()
+        server.join()
+
+
+def test_memory_is_flat_over_many_runs_shapes_and_errors(layers):
+    x = random(400, 64)
+    layers.run({"x": x})
+    before = resident_megabytes()
+    for run in range(100_000):
+        layers.run({"x": x[: run // 50 % 400 if run % 50 == 0 else 1]})
+        if run % 100 == 0:
+            with pytest.raises(graphkiln.GraphkilnError):
+                layers.run({"x": x[0]})
+    assert resident_megabytes() - before < 2
+
+
+def test_a_dropped_program_gives_its_memory_back(layers, tmp_path):
+    layers.save(path := tmp_path / "layers.kiln")
+    feeds, readings = {"x": random(1000, 64)}, []
+    for count in (20, 200):
+        for _ in range(count):
+            graphkiln.load(path, threads=1).run(feeds)
+        readings.append((resident_megabytes(), len(os.listdir("/proc/self/fd"))))
+    (memory, files), (later_memory, later_files) = readings
+    assert later_memory - memory < 4
+    assert later_files == files
+
+
+def test_an_output_too_large_for_memory_is_an_error(target):
+    text = """(float[n, 1] x) => (float[n, 1000000000000] y) <int64[2] shape = {1, 1000000000000}> {
+        y = Expand(x, shape)
+    }"""
+    program = graphkiln.compile(parse(text), target)
+    with pytest.raises(graphkiln.GraphkilnError, match="out of memory"):
+        program.run({"x": random(200, 1)})
+    assert_same(program.run({"x": random(0, 1)})["y"], np.empty((0, 10**12), np.float32))
