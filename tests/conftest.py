@@ -1,9 +1,16 @@
+import contextlib
+
 import pytest
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--target", action="append", help="run only the tests of targets, on this one, such as gpu"
+    )
+    parser.addoption(
+        "--guard-pages",
+        choices=["start", "end"],
+        help="put an unreadable page at this side of every tensor of the cpu target",
     )
 
 
@@ -24,3 +31,12 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRAPHKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def guarded_tensors(request):
+    if side := request.config.getoption("guard_pages"):
+        from tests.guard_pages import guard_pages
+
+        request.addfinalizer((stack := contextlib.ExitStack()).close)
+        stack.enter_context(guard_pages(side))
