@@ -171,7 +171,7 @@ class SavedRecipe(Recipe):
         known = {name: value for name, value in saved.options.items() if name in Options._fields}
         if known.get("cpu") not in runnable_cpus():
             known["cpu"] = None
-        self.options = Options(**known | {"threads": threads}).checked()
+        self.options = Options(**known)._replace(threads=threads).checked()
         self.has_usable_code = not recompile and saved.obstacle is None
 
     def open(self, slot: Slot | None = None) -> Program:

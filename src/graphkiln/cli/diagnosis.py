@@ -102,7 +102,8 @@ class Diagnosis:
             except GraphkilnError:
                 return True
 
-        if not differs(RewriteLog(None, fired := [])):
+        fired = (whole := RewriteLog()).fired
+        if not differs(whole):
             return (
                 None,
                 "No rewrite is at fault: the difference comes from code generation, or from rounding.",

@@ -13,6 +13,7 @@ from graphkiln.cli.subject import Subject
 from graphkiln.cli.surgery import Surgeon, label_of, reads_of
 from graphkiln.errors import GraphkilnError
 from graphkiln.frontends.onnx import read_model
+from graphkiln.schedule.expressions import Apply
 from graphkiln.schedule.steps import Kernel, flattened
 from graphkiln.targets import cpu
 
@@ -52,7 +53,7 @@ def _dot_lines(subject: Subject) -> Iterator[str]:
     steps = [step for part in native_parts(prepared, subject) for step in flattened(part.schedule.steps)]
     kernels_of = defaultdict(list)
     for kernel in (step for step in steps if isinstance(step, Kernel)):
-        for name in kernel.origin:
+        for name in _nodes_in(kernel):
             kernels_of[name].append(kernel)
 
     yield _PREAMBLE
@@ -78,6 +79,12 @@ def _dot_lines(subject: Subject) -> Iterator[str]:
             if side == "output" and name in drawn:
                 yield f"  {drawn[name]} -> output{index}"
     yield "}\n"
+
+
+def _nodes_in(kernel: Kernel) -> set[str]:
+    """With the elementwise work that it does as it reads its operands."""
+    parts = (part for operand in kernel.operands for part in operand.parts if isinstance(part, Apply))
+    return {*kernel.origin, *(name for part in parts for name in part.origin)}
 
 
 def _quoted(*lines: str) -> str:

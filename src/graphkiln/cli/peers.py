@@ -16,7 +16,7 @@ Runner = Callable[[], dict[str, Any]]
 def open_peer(
     name: str, model: str | bytes, inputs: dict[str, Any], threads: int, *, plain: bool = False
 ) -> Runner:
-    """A function that runs the model on these inputs. A `plain` peer rewrites the graph as little as it can."""
+    """A function that runs the model on these inputs. A `plain` peer rewrites as little as it can."""
     if name not in PEERS:
         raise GraphkilnError(f"unknown engine {name!r}; choose from {', '.join(PEERS)}")
     try:

@@ -63,7 +63,7 @@ class Surgeon:
         return self.sources(reads_of(self.nodes[index]))
 
     def ancestors(self, names: Iterable[str], among: set[int] | None = None) -> set[int]:
-        """The nodes that these values need, their own producers included, going only through those `among`."""
+        """The nodes that these values need, their producers included, going only through those `among`."""
         found = self.sources(names)
         pending = list(found)
         while pending:

@@ -98,7 +98,8 @@ class Program:
         `feedback` maps an input to the output that gives its next value. The first call must give these
         inputs; a later one may, to reset them.
         """
-        feedback, state = dict(feedback), {}
+        feedback = dict(feedback)
+        state: Tensors = {}
         for names, known in ((feedback.keys(), self._inputs), (feedback.values(), self._outputs)):
             if unknown := [name for name in names if name not in known]:
                 raise InputError(

@@ -184,8 +184,8 @@ def _as_bool(m: module, x: str) -> str:
 
 _SLOPES = {"leaky_relu": 0.01, "elu": 1.0}
 _SAME_NAMES = (
-    "abs acos acosh add asin asinh atan atanh ceil clip cos cosh div erf exp floor identity log max min mod mul "
-    "neg pow relu sigmoid sign sin sinh sqrt sub tan tanh"
+    "abs acos acosh add asin asinh atan atanh ceil clip cos cosh div erf exp floor identity log "
+    "max min mod mul neg pow relu sigmoid sign sin sinh sqrt sub tan tanh"
 )
 _OTHER_NAMES = {"dot": "MatMul", "nearbyint": "Round", "prelu": "PRelu", "recip": "Reciprocal"}
 _OPERATORS: dict[str, Callable[..., str]] = {

@@ -140,7 +140,7 @@ class argument(np.ndarray[Any, Any]):
             return shape_of(Spec(self.dtype.name, self.shape))
         return shape(self.dtype, self.shape, [stride // self.itemsize for stride in self.strides])
 
-    def tolist(self) -> list[Any]:  # type: ignore[override]
+    def tolist(self) -> list[Any]:
         return np.asarray(self).ravel().tolist()
 
     def data_ptr(self) -> int:

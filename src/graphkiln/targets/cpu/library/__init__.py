@@ -6,7 +6,6 @@ import re
 import struct
 import zlib
 
-from graphkiln.errors import ModelError
 from graphkiln.ir import Module
 from graphkiln.options import Options
 from graphkiln.targets.cpu import prepare_native, write_program

@@ -159,9 +159,8 @@ class Entry:
         details = ", ".join(context[Context.DETAILS + index].typed for index in range(MAX_DETAILS))
         signature = "ptr, i64, ptr, ..."
         self._unit.declarations["snprintf"] = f"declare i32 @snprintf({signature})"
-        f.assign(
-            f"call i32 ({signature}) @snprintf({buffer.typed}, i64 {_MESSAGE_BYTES}, {chosen.typed}, {details})"
-        )
+        arguments = f"{buffer.typed}, i64 {_MESSAGE_BYTES}, {chosen.typed}, {details}"
+        f.assign(f"call i32 ({signature}) @snprintf({arguments})")
         f.return_(buffer.address)
 
     def _destroy(self, f: Function) -> None:

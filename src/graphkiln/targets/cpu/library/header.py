@@ -28,7 +28,7 @@ enum {{
 {outputs}
 }};
 
-/* Elements are dense and in row-major order. Only the first axes of `shape` count, up to the tensor's rank. */
+/* Elements are dense and in row-major order. Entries of `shape` past the tensor's rank are unused. */
 typedef struct {{
     const void *data;
     int64_t shape[{rank}];
