@@ -1,9 +1,13 @@
 import numpy as np
 import pytest
 
-from graphkiln.ir import DType
+from graphkiln.ir import DType, dims
 from graphkiln.ops import Conv, ConvTranspose, Pool, Window
-from tests.graphs import agrees, kinds, normal
+from graphkiln.options import Options
+from graphkiln.schedule.steps import Map
+from graphkiln.targets.cpu import write_program
+from graphkiln.targets.cpu.frame import THREADS
+from tests.graphs import agrees, kinds, module_of, normal
 
 
 def window(x, kernel, stride=1, dilation=1, pad=0):
@@ -83,6 +87,8 @@ IMAGES = [{"n": 1, "h": 9, "w": 14}, {"n": 3, "h": 21, "w": 8}, {"n": 0, "h": 8,
         (32, (32, 32, 3, 3), {}, "Winograd"),
         (35, (35, 1, 3, 3), {"groups": 35, "pad": 1}, "Sliding"),
         (32, (32, 1, 5, 5), {"groups": 32, "stride": 2, "pad": 2}, "Sliding"),
+        (22, (22, 2, 3, 3), {"groups": 11, "stride": 2, "dilation": 2, "pad": 2}, "Sliding"),
+        (8, (8, 1, 1, 40), {"groups": 8, "pad": 20}, "Sliding"),
         (8, (8, 1, 7, 7), {"groups": 8, "pad": 3}, "Sliding"),
     ],
 )
@@ -123,3 +129,17 @@ def test_pooling(cpu, combine, kernel):
         return g.emit(Pool(combine, window(x, kernel, stride=2, pad=1)), x)
 
     agrees(build, ("n", 19, "h", "w"), sizes=IMAGES, cpu=cpu)
+
+
+@pytest.mark.parametrize(
+    ("side", "weights", "groups"),
+    [(14, (256, 256, 3, 3), 1), (56, (64, 64, 3, 3), 1), (7, (512, 1024, 1, 1), 1), (7, (960, 1, 3, 3), 960)],
+)
+def test_one_small_image_has_work_for_64_cores(side, weights, groups):
+    def build(g, x):
+        return conv(g, x, normal(*weights), groups, pad=weights[-1] // 2)
+
+    graph = module_of(build, (1, weights[1] * groups, side, side)).graph
+    written = write_program(graph, Options(cpu="x86-64-v4")).written
+    (work,) = (code.work for kernel, code in written.items() if not isinstance(kernel.routine, Map))
+    assert dims.substitute(work.units, {THREADS: 64}) >= 49

@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import math
 
-import numpy as np
-
 from graphkiln.ir import Dim, Node, dims
 from graphkiln.ops import Conv, Window
+from graphkiln.ops.quantisation import IntegerConv
 from graphkiln.schedule.expressions import Load
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.lowerings import pad
 from graphkiln.schedule.scheduler import Scheduler
-from graphkiln.targets.cpu.kernels.packing import pack
+from graphkiln.targets.cpu.kernels.dot import PLAIN_DOT, Dot
+from graphkiln.targets.cpu.kernels.integers import integer_operand
+from graphkiln.targets.cpu.kernels.packing import lengthened, pack
 from graphkiln.targets.cpu.kernels.product import Product, TapAxis, against
 from graphkiln.targets.cpu.kernels.sliding import channels_first, channels_last, is_padded, slide
 from graphkiln.targets.cpu.kernels.winograd import best_tile_size, winograd
@@ -29,7 +30,7 @@ def _lower_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
     if not isinstance(depth, int) or depth == 0:
         return s.expand(node)
     by_tap = s[weights].transposed([*range(2, weights.rank), 1, 0])  # [*kernel, depth, outputs]
-    if depth == 1 and outputs == groups > 1:
+    if groups > 1 and outputs == depth * groups and s.target.machine.lanes(wide) % (2 * depth) == 0:
         result = slide(s, channels_last(s.contiguous(x, 1, wide)), window, "add", s.copy(by_tap))
     elif depth < _FEW_CHANNELS and groups == 1:
         result = _direct(s, *_padded(s, channels_last(s[x]).cast(wide), window), by_tap, groups)
@@ -43,22 +44,41 @@ def _lower_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
     return channels_first(result).cast(node.output.dtype)
 
 
-def _padded(s: Scheduler, x: Formula, window: Window) -> tuple[Formula, Window]:
+@lowers(IntegerConv)
+def _lower_integer_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
+    (x, weights, zero), window, groups = node.inputs, node.op.window, node.op.groups
+    depth, operand = weights.shape[1], integer_operand(s, x, s[weights], zero)
+    step = operand.dot.elements
+    if not isinstance(depth, int) or depth == 0 or (depth % step and groups > 1):
+        return s.expand(node)
+    by_tap = s[weights].transposed([*range(2, weights.rank), 1, 0])
+    if groups == 1 and (depth < _FEW_CHANNELS or depth % step):
+        source, window = _padded(s, channels_last(operand.x), window, operand.zero, -depth % step)
+    else:
+        source = channels_last(operand.stored(s, 1))
+    sums = _direct(s, source, window, lengthened(s, by_tap, -2, step), groups, operand.dot, operand.zero)
+    return channels_first(operand.corrected(sums, by_tap, range(by_tap.rank - 1)))
+
+
+def _padded(
+    s: Scheduler, x: Formula, window: Window, fill: Formula | None = None, added_channels: int = 0
+) -> tuple[Formula, Window]:
     """A dense copy with its padding in place, so that a row of taps is one stretch of memory."""
     space = x.shape[1:-1]
-    if not any(is_padded(window, space)):
+    if not (added_channels or any(is_padded(window, space))):
         return s.copy(x), window
     sides = zip(window.before, space, window.overhang(space), strict=True)
     shape = (
         x.shape[0],
         *(before + size + dims.maximum(after, 0) for before, size, after in sides),
-        x.shape[-1],
+        x.shape[-1] + added_channels,
     )
-    padded = pad(s, x, (0, *window.before, 0), Formula.filled((), 0, x.dtype), s.allocate(x.dtype, shape))
+    fill = fill or Formula.filled((), 0, x.dtype)
+    padded = pad(s, x, (0, *window.before, 0), fill, s.allocate(x.dtype, shape))
     return padded, dataclasses.replace(window, before=(0,) * window.rank)
 
 
-def _direct(s: Scheduler, x: Formula, window: Window, by_tap: Formula, groups: int) -> Formula:
+def _direct(s: Scheduler, x: Formula, window: Window, by_tap: Formula, groups: int, dot: Dot = PLAIN_DOT, fill: Formula | None = None) -> Formula:
     """A product whose rows are the output's pixels, with a tap for each position in the kernel."""
     batch, *space, _ = x.shape
     depth, outputs = by_tap.shape[-2:]
@@ -92,16 +112,21 @@ def _direct(s: Scheduler, x: Formula, window: Window, by_tap: Formula, groups: i
     matrices = s.reshape(by_tap, (math.prod(window.kernel) * depth, groups, outputs // groups)).transposed(
         (1, 0, 2)
     )
-    panels = pack(s, matrices, x.dtype)
+    panels = pack(s, matrices, dot.sum_type(x.dtype), dot)
     per_pixel = panels.formula.viewed((1,) * (1 + window.rank) + panels.formula.shape)
-    zeros = [Formula.constant(np.zeros(run, x.dtype.numpy))] if coordinates else []
-    result = s.allocate(x.dtype, (*leading, outputs // groups))
+    zeros = [_row_of(s, fill or Formula.filled((), 0, x.dtype), run)] if coordinates else []
+    result = s.allocate(dot.sum_type(x.dtype), (*leading, outputs // groups))
     s.launch(
-        Product(panels.vectors, dims.product(leading), tuple(taps)),
+        Product(panels.vectors, dims.product(leading), tuple(taps), dot),
         [left, against(per_pixel, leading), *zeros, *coordinates],
         result,
     )
     return result.viewed((batch, *window.output, outputs))
+
+
+def _row_of(s: Scheduler, fill: Formula, length: Dim) -> Formula:
+    row = fill.viewed((1,)).broadcast((length,))
+    return s.copy(row) if (array := row.array()) is None else Formula.constant(array.copy())
 
 
 def _only(rank: int, axis: int, stride: int) -> tuple[Dim, ...]:

@@ -1,9 +1,10 @@
-"""Pooling and depthwise convolution: windows that keep channels apart, vectorised across the channels."""
+"""Pooling, and convolution that is depthwise or in small groups, vectorised across the channels."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -16,6 +17,7 @@ from graphkiln.ops.reductions import Combiner, identity_of
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel, with_epilogue
+from graphkiln.schedule.strides import nominal
 from graphkiln.targets.cpu.code import Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.code.conversions import decode, register_type
 from graphkiln.targets.cpu.code.elementwise import ELEMENTWISE
@@ -25,7 +27,8 @@ from graphkiln.targets.cpu.machine import CACHE_LINE
 from graphkiln.targets.cpu.policy import lowers
 from graphkiln.targets.cpu.writer import CpuRoutine, Work, Writer, is_multiple
 
-_MAX_UNROLLED_TAPS = 25
+_MAX_UNROLLED_TAPS = 16
+_MAX_UNROLLED_ROW = 32
 _COLUMNS_IN_BLOCK = 7
 
 
@@ -45,9 +48,9 @@ def is_padded(window: Window, space: Shape) -> list[bool]:
 
 @dataclass
 class Sliding(CpuRoutine):
-    """Operands: the input, a vector of padding, and for a convolution weights `[*kernel, 1, channels]`.
+    """Operands: the input, a vector of padding, and for a convolution weights `[*kernel, group, channels]`.
 
-    A unit is one row of the output.
+    A group has as many outputs as inputs. A unit is a vector of whole groups along one row of the output.
     """
 
     window: Window
@@ -57,14 +60,17 @@ class Sliding(CpuRoutine):
     def write(self, k: Writer, kernel: Kernel) -> Work:
         writer = _SlidingWriter(k, self, kernel)
         *outer, columns, channels = writer.result.shape
-        width, taps = k.machine.lanes(writer.x.dtype), math.prod(self.window.kernel)
-        for position in k.units(outer):
-            writer.prefetch_next_row(position)
-            for channel, lanes in k.sweep(0, k.size(channels), width, whole=is_multiple(channels, width)):
+        width, taps = k.machine.lanes(writer.x.dtype), math.prod(self.window.kernel) * writer.group
+        vectors = dims.ceil_div(channels, width)
+        for position, begin, end in k.runs([*outer, vectors]):
+            with k.if_(begin.eq(0)):
+                writer.prefetch_next_row(position)
+            stop = (end * width).at_most(k.size(channels))
+            for channel, lanes in k.sweep(begin * width, stop, width, whole=is_multiple(channels, width)):
                 writer.write_row(position, channel, lanes)
-        cycles = columns * dims.ceil_div(channels, width) * (2 * taps + cycles_per_vector(writer.epilogue))
+        cycles = columns * (2 * taps + cycles_per_vector(writer.epilogue))
         operations = dims.product(writer.result.shape) * taps * (2 if writer.weights else 1)
-        return Work(dims.product(outer), cycles, operations)
+        return Work(dims.product(outer) * vectors, cycles, operations)
 
 
 class _SlidingWriter:
@@ -72,6 +78,7 @@ class _SlidingWriter:
         self.k, self.window, self.combine = k, routine.window, routine.combine
         self.x, self.padding, *weights = kernel.operands
         self.weights = weights[0] if weights else None
+        self.group = nominal(self.weights.shape[-2]) if self.weights else 1
         self.result, self.epilogue = with_epilogue(kernel)
         self.padded = is_padded(self.window, self.x.shape[1:-1])
 
@@ -94,7 +101,7 @@ class _SlidingWriter:
     def write_row(self, position: Sequence[Int], channel: Int, lanes: Lanes) -> None:
         k, window = self.k, self.window
         columns = k.size(self.result.shape[-2])
-        if math.prod(window.kernel) > _MAX_UNROLLED_TAPS:
+        if math.prod(window.kernel) > _MAX_UNROLLED_TAPS or self.group > 1:
             for column in k.range(0, columns, _COLUMNS_IN_BLOCK):
                 self._write_block(position, column, channel, lanes)
             return
@@ -151,18 +158,36 @@ class _SlidingWriter:
         return self._or_padding(inside, row), inside.select(step, 0)
 
     def _write_block(self, position: Sequence[Int], first: Int, channel: Int, lanes: Lanes) -> None:
-        """For a large window: its taps are loops, and each serves several columns."""
-        k, dtype, last_axis = self.k, self.x.dtype, self.window.rank - 1
+        """For a large window, or for groups: each input vector and each weight serves several columns."""
+        k, dtype, window = self.k, self.x.dtype, self.window
         start = k.number(identity_of(self.combine, dtype), register_type(dtype))
         totals = [k.variable(start, lanes=lanes.width) for _ in range(_COLUMNS_IN_BLOCK)]
-        for outer in k.positions(self.window.kernel[:-1]):
+        unrolled = window.kernel[-1] if window.kernel[-1] <= _MAX_UNROLLED_ROW else 1
+        readers = defaultdict(list)  # by an input's distance from the first
+        for column, tap in itertools.product(range(_COLUMNS_IN_BLOCK), range(unrolled)):
+            readers[column * window.strides[-1] + tap * window.dilations[-1]].append((totals[column], tap))
+        for outer in k.positions(window.kernel[:-1]):
             row, step = self._input_row(position, outer, channel)
-            for tap in k.range(self.window.kernel[-1]):
-                weight = self._weight([*outer, tap], channel, lanes)
-                for offset, total in enumerate(totals):
-                    at = self._coordinate(last_axis, first + offset, tap)
-                    pointer = self._or_padding(at.is_index_below(k.size(self.x.shape[-2])), row + at * step)
-                    total.value = self._include(total.value, decode(pointer.load(lanes), dtype), weight)
+            for first_tap in k.range(0, window.kernel[-1], unrolled):
+                corner, size = self._coordinate(window.rank - 1, first, first_tap), k.size(self.x.shape[-2])
+                inputs = {
+                    distance: self._or_padding(
+                        (corner + distance).is_index_below(size), row + (corner + distance) * step
+                    )
+                    for distance in sorted(readers)
+                }
+                for member in range(self.group):
+                    weights = [
+                        self._weight([*outer, first_tap + n, member], channel, lanes) for n in range(unrolled)
+                    ]
+                    for distance, pointer in inputs.items():
+                        value = decode(pointer.load(lanes), dtype)
+                        if self.group > 1:
+                            value = value.shuffle(
+                                lane - lane % self.group + member for lane in range(lanes.width)
+                            )
+                        for total, tap in readers[distance]:
+                            total.value = self._include(total.value, value, weights[tap])
         block = k.stack(_COLUMNS_IN_BLOCK * lanes.width, start.dtype)
         for offset, total in enumerate(totals):
             (block + offset * lanes.width).store(total.value)

@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 from graphkiln.ir import Dim, DType
 from graphkiln.targets.cpu.code import Function, Int, Lanes, Pointer, Val
-from graphkiln.targets.cpu.code.conversions import decode, memory_type
+from graphkiln.targets.cpu.code.conversions import memory_type
+from graphkiln.targets.cpu.kernels.dot import PLAIN_DOT, Dot, PanelRows
 from graphkiln.targets.cpu.machine import CACHE_LINE
 
 TILE_ROWS = 6
+ALL_HEIGHTS = (TILE_ROWS, *range(1, TILE_ROWS))
 TABLE_WIDTH = 8  # words for each tap, so that a vector can fill them
 MIN_ACCUMULATORS = 4  # fewer would wait on each other
 
@@ -26,6 +28,7 @@ class Tile(NamedTuple):
     dtype: DType
     panel_dtype: DType
     splits_sums: bool = False  # into more accumulators, which changes how they round
+    dot: Dot = PLAIN_DOT
 
 
 class Left(NamedTuple):
@@ -84,7 +87,7 @@ def point_at_rows(
 def heights(rows: Dim) -> Sequence[int]:
     """The heights of the tiles that cover this many rows, commonest first."""
     if not isinstance(rows, int):
-        return [TILE_ROWS, *range(1, TILE_ROWS)]
+        return ALL_HEIGHTS
     return [height for height in dict.fromkeys([min(rows, TILE_ROWS), rows % TILE_ROWS]) if height] or [1]
 
 
@@ -114,28 +117,29 @@ class Accumulators:
         return [reduce(Val.__add__, (chain[cell].value for chain in self._chains)) for cell in cells]
 
     def add_product(self, rows: Sequence[Pointer], panel: Pointer, depth: Int) -> None:
-        f, chains = self._f, len(self._chains)
+        f, chains, dot = self._f, len(self._chains), self._tile.dot
         # In AVX2's small, quick tile, the loop's own instructions would crowd out the arithmetic.
         unrolled = 4 if f.machine.vector_bytes == 32 and self._tile.rows == TILE_ROWS else chains
+        unrolled, pitch = (unrolled if dot.rows == 1 else 1), self.width * dot.rows
         bulk = depth - depth % unrolled
         for index in f.range(0, bulk, unrolled):
-            self._fetch_ahead(unrolled)
-            moved, weights = [row + index for row in rows], panel + index * self.width
+            self._fetch_ahead(unrolled * dot.rows)
+            moved, weights = [row + index * dot.words for row in rows], panel + index * pitch
             for part in range(unrolled):
-                self.add_outer([row + part for row in moved], weights + part * self.width, part % chains)
+                self.add_outer([row + part * dot.words for row in moved], weights + part * pitch, part)
         for index in f.range(bulk, depth) if unrolled > 1 else ():
-            self.add_outer([row + index for row in rows], panel + index * self.width)
+            self.add_outer([row + index * dot.words for row in rows], panel + index * pitch)
 
-    def add_outer(self, elements: Sequence[Pointer], weights: Pointer, chain: int = 0) -> None:
-        """One step in depth: an element of each row, times one row of the panel."""
-        tile, lanes = self._tile, self._lanes
-        raw = ((weights + n * lanes.width).load(lanes) for n in range(tile.vectors))
-        right = [decode(vector, tile.panel_dtype).to(tile.dtype) for vector in raw]
-        for row, pointer in enumerate(elements):
-            element = pointer.load().spread(lanes.width)
-            for vector in range(tile.vectors):
-                total = self._chains[chain][row, vector]
-                total.value = element.fma(right[vector], total.value)
+    def add_outer(self, elements: Sequence[Pointer], weights: Pointer, first_chain: int = 0) -> None:
+        """One step in depth: an element of each row times one row of the panel, for the plain dot."""
+        tile, width = self._tile, self._lanes.width
+        terms = tile.dot.terms(PanelRows(weights, tile.panel_dtype, width, tile.vectors), tile.dtype)
+        for chain, (word, right) in enumerate(terms, first_chain):
+            for row, pointer in enumerate(elements):
+                element = pointer[word].spread(width)
+                for vector in range(tile.vectors):
+                    total = self._chains[chain % len(self._chains)][row, vector]
+                    total.value = tile.dot.add(total.value, element, right[vector])
 
     def _fetch_ahead(self, steps: int) -> None:
         """At most every other line of what these steps read, since tiles share the work."""

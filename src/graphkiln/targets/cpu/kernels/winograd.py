@@ -18,14 +18,15 @@ from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.schedule.strides import nominal
 from graphkiln.targets.cpu.code import Function, Int, Lanes, Pointer, Val
+from graphkiln.targets.cpu.frame import THREADS
 from graphkiln.targets.cpu.kernels.packing import packed_array, panel_vectors
 from graphkiln.targets.cpu.kernels.tile import (
+    ALL_HEIGHTS,
     TABLE_WIDTH,
     TILE_ROWS,
     Left,
     Prefetch,
     Tile,
-    heights,
     multiply,
     point_at_rows,
 )
@@ -148,17 +149,19 @@ class _WinogradWriter:
         self.outputs = k.scratch(self.point_count * self.output_pitch, F32)
 
     def write(self) -> Work:
-        k, blocks = self.k, dims.ceil_div(self.tiles, _BLOCK)
+        k, share = self.k, dims.ceil_div(self.tiles * self.panels, THREADS)
+        size = dims.clamp(share, 1, _BLOCK)  # smaller blocks only where threads would otherwise be idle
+        blocks = dims.ceil_div(self.tiles, size)
         for (block,), begin, end in k.runs([blocks, self.panels]):
-            first = k.number(block * _BLOCK)
-            count = (k.size(self.tiles) - first).at_most(_BLOCK)
+            first = k.number(block * k.size(size))
+            count = (k.size(self.tiles) - first).at_most(k.size(size))
             for tile in k.range(count):
                 self._spread(first + tile, self.inputs + tile * self.row)
             for panel in k.range(begin, end):
                 self._multiply(panel, count)
                 for tile in k.range(count):
                     self._gather(first + tile, self.outputs + tile * self.width, panel * self.width)
-        cycles = _BLOCK * self.point_count * self.channels * self.width // self.lanes
+        cycles = size * (self.point_count * self.channels * self.width // self.lanes)
         return Work(blocks * self.panels, cycles, 18 * self.channels * dims.product(self.result.shape))
 
     def _corner(self, tile: Val) -> tuple[Int, Int, Int]:
@@ -189,7 +192,7 @@ class _WinogradWriter:
                 point_at_rows(k, table, self.inputs + point * self.input_pitch + row * self.row, self.row)
                 ahead = (weights + matrix).of(DType.UINT8) + row // TILE_ROWS * pace * self.channels
                 sums = self.outputs + point * self.output_pitch + row * self.width
-                for height in k.switch((count - row).at_most(TILE_ROWS), heights(self.tiles)):
+                for height in k.switch((count - row).at_most(TILE_ROWS), ALL_HEIGHTS):
                     tile = Tile(height, self.width // self.lanes, F32, F32)
                     prefetch = None if stays_cached else Prefetch(ahead, pace)
                     multiply(k, tile, Left(table, 1, self.channels), weights, sums, 0, prefetch)
