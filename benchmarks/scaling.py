@@ -1,0 +1,79 @@
+#!/usr/bin/env python3
+"""Check that ten times the batch, the sequence or the image area costs what it should. Linux only.
+
+Time should grow as the arithmetic does, and memory as the tensors do: ten times. Memory is what the first
+run adds to a process, mapped weights apart. Each figure is growth over prediction, and 1.5 is the limit.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import re
+import sys
+import timeit
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import graphkiln
+
+LIMIT = 1.5
+GROWTH = 10
+CASES = [  # model, what grows, and the dynamic axes before and after
+    ("resnet50", "batch", {"batch": 2}, {"batch": 20}),
+    ("mobilenet_v2", "batch", {"batch": 2}, {"batch": 20}),
+    ("ranker_batch", "batch", {"batch": 20_000}, {"batch": 200_000}),
+    ("minilm", "batch", {"batch_size": 4, "sequence_length": 64}, {"batch_size": 40}),
+    ("minilm", "sequence", {"batch_size": 4, "sequence_length": 50}, {"sequence_length": 500}),
+    ("gru_tagger", "sequence", {"batch": 1, "sequence": 1000}, {"sequence": 10_000}),
+    ("unet", "area", {"batch": 1, "height": 128, "width": 128}, {"height": 320, "width": 512}),
+]
+
+
+def anonymous_mib() -> float:
+    return int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def measure(model: Path, sizes: dict[str, int]) -> tuple[float, float, float]:
+    """Seconds, operations and MiB."""
+    program, rng = graphkiln.compile(model), np.random.default_rng(0)
+    before, feeds = anonymous_mib(), {}
+    for name, spec in program.inputs.items():
+        shape = [sizes.get(size, size) for size in spec.shape]
+        feeds[name] = rng.random(shape, spec.dtype) if spec.dtype.kind == "f" else np.ones(shape, spec.dtype)
+    outputs = program.run(feeds)
+    memory = anonymous_mib() - before
+    del outputs
+    seconds = min(timeit.repeat(lambda: program.run(feeds), number=1, repeat=9))
+    return seconds, sum(kernel.operations for kernel in program.profile(feeds, 1).kernels), memory
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("zoo", type=Path)
+    zoo, worst = parser.parse_args().zoo, 0.0
+    print(f"{'model':14}{'grows':10}{'ms':>18}{'arithmetic':>12}{'time':>7}{'MiB':>16}{'memory':>8}")
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as fresh_process:
+        for name, axis, small, change in CASES:
+            model = zoo / name / "model.onnx"
+            graphkiln.compile(model)  # fills the cache
+            before, after = (
+                fresh_process.submit(measure, model, x).result() for x in (small, small | change)
+            )
+            time, arithmetic, memory = np.divide(after, before)
+            worst = max(worst, time / arithmetic, memory / GROWTH)
+            times, sizes = (
+                f"{before[0] * 1e3:.1f} > {after[0] * 1e3:.1f}",
+                f"{before[2]:.0f} > {after[2]:.0f}",
+            )
+            timing = f"{times:>18}{arithmetic:11.1f}x{time / arithmetic:7.2f}"
+            print(f"{name:14}{axis:10}{timing}{sizes:>16}{memory / GROWTH:8.2f}")
+    print(f"worst growth over prediction: {worst:.2f}")
+    return int(worst > LIMIT)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
