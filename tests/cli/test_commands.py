@@ -157,7 +157,7 @@ def test_inspect_prints_a_stage(kiln, options, sign):
 
 def test_a_drawing_boxes_the_nodes_of_a_kernel(kiln):
     kiln("inspect m.onnx --draw m.dot")
-    assert 'Product"; node1 node2 node5 }' in Path("m.dot").read_text()
+    assert 'label="Product"; node1 node2 node5 }' in Path("m.dot").read_text()
 
 
 @pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")

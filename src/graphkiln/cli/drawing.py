@@ -14,7 +14,7 @@ from graphkiln.cli.surgery import Surgeon, label_of, reads_of
 from graphkiln.errors import GraphkilnError
 from graphkiln.frontends.onnx import read_model
 from graphkiln.schedule.expressions import Apply
-from graphkiln.schedule.steps import Kernel, flattened
+from graphkiln.schedule.steps import Kernel, Map, flattened
 from graphkiln.targets import cpu
 
 _PREAMBLE = """digraph model {
@@ -52,7 +52,8 @@ def _dot_lines(subject: Subject) -> Iterator[str]:
     }
     steps = [step for part in native_parts(prepared, subject) for step in flattened(part.schedule.steps)]
     kernels_of = defaultdict(list)
-    for kernel in (step for step in steps if isinstance(step, Kernel)):
+    kernels = [step for step in steps if isinstance(step, Kernel)]
+    for kernel in sorted(kernels, key=lambda x: isinstance(x.routine, Map)):  # a map often only prepares data
         for name in _nodes_in(kernel):
             kernels_of[name].append(kernel)
 
@@ -63,15 +64,14 @@ def _dot_lines(subject: Subject) -> Iterator[str]:
         node = surgeon.nodes[index]
         label = label_of(node)
         if label in kernels_of:
-            boxes[kernels_of[label][-1]].append(index)
+            boxes[kernels_of[label][0]].append(index)
         style = "" if label in kernels_of else _INTERPRETED if label in interpreted else _FREE
         yield f"  node{index} [label={_quoted(node.op_type)} tooltip={_quoted(label)} {style}]"
         drawn |= dict.fromkeys(node.output, f"node{index}")
         sources = dict.fromkeys(drawn[name] for name in reads_of(node) if name in drawn)
         yield from (f"  {source} -> node{index}" for source in sources)
-    for number, members in enumerate(boxes.values()):
-        kernels = (kernel for index in members for kernel in kernels_of[label_of(surgeon.nodes[index])])
-        title = _quoted(" + ".join(dict.fromkeys(type(kernel.routine).__name__ for kernel in kernels)))
+    for number, (kernel, members) in enumerate(boxes.items()):
+        title = _quoted(type(kernel.routine).__name__)
         yield f"  subgraph cluster{number} {{ label={title}; {' '.join(f'node{x}' for x in members)} }}"
     for side, specs in (("input", module.inputs), ("output", module.outputs)):
         for index, (name, spec) in enumerate(specs.items()):
