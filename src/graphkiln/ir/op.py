@@ -38,6 +38,7 @@ class Op:
     evaluate: ClassVar[Callable[..., Any]]
 
     pure: ClassVar[bool] = True  # an impure operator is never folded or merged with its twin
+    folds: ClassVar[bool] = True  # whether constant inputs make a constant result
     moves_data: ClassVar[bool] = False  # only rearranges elements, so `evaluate` works on symbolic ones
 
     @property

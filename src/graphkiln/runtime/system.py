@@ -19,15 +19,17 @@ _X86_LEVELS = {
     "x86-64-v2": "SSSE3 SSE41 SSE42 POPCNT",
     "x86-64-v3": "AVX AVX2 FMA3 F16C",
     "x86-64-v4": "AVX512F AVX512BW AVX512CD AVX512DQ AVX512VL",
+    "x86-64-v4-vnni": "AVX512VNNI",
 }
+_ARM_LEVELS = {"armv8-a": "ASIMD", "armv8.2-a-dotprod": "ASIMDDP"}
 
 
 @cache
 def runnable_cpus() -> tuple[str, ...]:
     """The CPUs whose code this one can run, best last."""
     features: dict[str, bool] = NUMPY_CORE.__cpu_features__
-    names = ["armv8-a"] if features["ASIMD"] else []
-    for name, needed in _X86_LEVELS.items():
+    names = []
+    for name, needed in (_ARM_LEVELS if features["ASIMD"] else _X86_LEVELS).items():
         if not all(features[feature] for feature in needed.split()):
             break
         names.append(name)

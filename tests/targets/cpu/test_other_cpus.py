@@ -73,14 +73,23 @@ def test_the_register_tile_spills_no_vector(machine):
         assert not re.search(r"[xyz]mm\d+.*%rsp|%rsp.*[xyz]mm\d|\bq\d+, \[sp", loop)
 
 
-@pytest.mark.skipif(
+needs_qemu = pytest.mark.skipif(
     not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")),
     reason="needs qemu-user and a C compiler for Arm",
 )
+
+
+@needs_qemu
 def test_neon_code_gives_the_right_answer_under_emulation(module, tmp_path):
-    prepared = type(module)(cpu_target.prepare(module.graph), module.output_names)
-    artifact, x = cpu_target.build_artifact(prepared, Options(cpu="armv8-a")), normal(1, 3, 37, 50)
+    x = normal(1, 3, 37, 50)
     (expected,) = run_graph(module.graph, [x])
+    assert_close(run_on_arm(module, "armv8-a", x, expected, tmp_path), expected, 1e-3)
+
+
+def run_on_arm(module, cpu, x, expected, tmp_path):
+    """The one output for the one input. `expected` gives its type and shape."""
+    prepared = type(module)(cpu_target.prepare(module.graph), module.output_names)
+    artifact = cpu_target.build_artifact(prepared, Options(cpu=cpu))
     macros = {field.name: int(field) for field in (Context.WEIGHTS, Context.THREADS, Context.RESERVE)}
     for name, image in (("CODE", artifact.program), ("SUPPORT", artifact.support)):
         macros[f"{name}_IMPORTS"] = "".join(f'{{"{symbol}",{at}}},' for symbol, at in image.imports.items())
@@ -88,7 +97,7 @@ def test_neon_code_gives_the_right_answer_under_emulation(module, tmp_path):
     macros |= {
         "CONTEXT_WORDS": artifact.context_words,
         "OUTPUT_BYTES": expected.nbytes,
-        "INPUT_SHAPE": "1,3,37,50",
+        "INPUT_SHAPE": ",".join(map(str, x.shape)),
     }
     files = {
         "code": artifact.program.code,
@@ -107,4 +116,4 @@ def test_neon_code_gives_the_right_answer_under_emulation(module, tmp_path):
     subprocess.run(
         ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "harness", *files, "y"], cwd=tmp_path, check=True
     )
-    assert_close(np.fromfile(tmp_path / "y", np.float16).reshape(expected.shape), expected, 1e-3)
+    return np.fromfile(tmp_path / "y", expected.dtype).reshape(expected.shape)

@@ -9,7 +9,7 @@ from graphkiln.errors import ModelError
 from graphkiln.interpreted import Interpreted
 from graphkiln.ir import Graph, Module
 from graphkiln.options import Options
-from graphkiln.passes import expand_composites, optimise
+from graphkiln.passes import apply_rules, expand_composites, optimise, quantisation
 from graphkiln.runtime.abi import Context
 from graphkiln.runtime.artifact import Artifact
 from graphkiln.runtime.native import NativeExecutable
@@ -45,7 +45,10 @@ def build(module: Module, options: Options) -> Executable:
 
 
 def prepare(graph: Graph) -> Graph:
-    return expand_composites(optimise(graph), keep=lambda node: type(node.op) in LOWERINGS)
+    graph = optimise(graph)
+    if quantisation.is_quantised(graph):
+        graph = apply_rules(graph, quantisation.RULES)
+    return expand_composites(graph, keep=lambda node: type(node.op) in LOWERINGS)
 
 
 def prepare_native(module: Module) -> Module:

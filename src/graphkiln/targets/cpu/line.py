@@ -89,6 +89,9 @@ class Line:
             return decode(self._read(part, values, index, lanes), part.dtype)
         assert isinstance(part, Apply)
         operands = [values[operand] for operand in part.operands]
+        if part.function == "cast" and _is_clipped_to_fit(part.operands[0], part.dtype):
+            whole = operands[0].is_nan().select(0, operands[0]).to(DType.INT32)
+            return whole.to(register_type(part.dtype))
         if part.function == "cast":
             return cast(operands[0], part.dtype)
         if part.function == "bitcast":
@@ -137,6 +140,20 @@ class Output:
             address.store(raw, lanes)
         else:
             address.scatter(self._k.lane_numbers(lanes.width) * self._k.size(self._stride), raw, lanes)
+
+
+def _is_clipped_to_fit(x: Expression, dtype: DType) -> bool:
+    """Whether a float is NaN or within a small integer type, as a quantised one is."""
+    if not (x.dtype.is_float and dtype.is_integer and dtype.bits < 32):
+        return False
+    low, high = dtype.extremes
+    for function in ("min", "max"):
+        if not (isinstance(x, Apply) and x.function == function):
+            return False
+        x, bound = x.operands
+        if not (isinstance(bound, Literal) and low <= float(bound.value) <= high):
+            return False
+    return True
 
 
 def prefetch_row(

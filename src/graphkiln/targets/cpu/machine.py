@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphkiln.ir import DType
 
@@ -19,6 +19,8 @@ class Machine:
     registers: int  # vector registers
     l2_bytes: int  # what one core can count on; it sets block sizes, and never changes a result
     converts_float16: bool
+    dot_bytes: DType | None = None  # the left operand of its four-byte dot product, if it has one
+    extensions: tuple[str, ...] = ()  # LLVM's names for what it has beyond `llvm_cpu`
 
     def lanes(self, dtype: DType = DType.FLOAT32) -> int:
         """Narrow types get as many lanes as float32, which they are usually converted to or from."""
@@ -36,7 +38,8 @@ class Machine:
 
     @property
     def features(self) -> str:
-        return "+reserve-x18" if self.architecture == "aarch64" else ""  # macOS and Windows own x18
+        reserved = ["reserve-x18"] if self.architecture == "aarch64" else []  # macOS and Windows own x18
+        return ",".join(f"+{name}" for name in (*reserved, *self.extensions))
 
 
 MACHINES = {
@@ -47,5 +50,12 @@ MACHINES = {
         Machine("x86-64-v3", "x86_64", "x86-64-v3", 32, 16, 512 * KIB, converts_float16=True),
         Machine("x86-64-v4", "x86_64", "x86-64-v4", 64, 32, 1024 * KIB, converts_float16=True),
         Machine("armv8-a", "aarch64", "generic", 16, 32, 1024 * KIB, converts_float16=True),
+    )
+}
+MACHINES |= {
+    name: replace(MACHINES[base], name=name, dot_bytes=dot_bytes, extensions=(extension,))
+    for name, base, extension, dot_bytes in (
+        ("x86-64-v4-vnni", "x86-64-v4", "avx512vnni", DType.UINT8),
+        ("armv8.2-a-dotprod", "armv8-a", "dotprod", DType.INT8),
     )
 }

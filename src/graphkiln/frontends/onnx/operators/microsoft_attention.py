@@ -90,7 +90,25 @@ def projected_attention(
 ) -> list[Value | None]:
     require_rank(x, 3)
     projected = g.cast(plus(g, g.matmul(x, weights, x.dtype.wide), bias), x.dtype)
-    widths: Sequence[Dim] = qkv_hidden_sizes or [projected.shape[-1] // 3] * 3
+    scoring = mask, attention_bias, unidirectional, mask_filter_value, scale
+    return attend_projection(g, projected, qkv_hidden_sizes, num_heads, node, past, *scoring)
+
+
+def attend_projection(
+    g: Builder,
+    projected: Value,
+    widths: Sequence[Dim],
+    num_heads: int,
+    node: NodeInfo,
+    past: Value | None,
+    mask: Value | None,
+    attention_bias: Value | None,
+    unidirectional: int,
+    mask_filter_value: float,
+    scale: float,
+) -> list[Value | None]:
+    """For queries, keys and values that lie side by side, by default in equal widths."""
+    widths = widths or [projected.shape[-1] // 3] * 3
     q, k, v = (split_heads(g, part, num_heads) for part in _cut(g, projected, widths))
     if past is not None:
         g.same_size(require_rank(past, 5, "past")[0], 2, "the first axis of past and a pair")

@@ -2,54 +2,64 @@
 
 from __future__ import annotations
 
-from typing import TypeGuard
-
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.casts import convert
-from graphkiln.frontends.onnx.operators.convolution import add_bias, convolve
+from graphkiln.frontends.onnx.operators.convolution import add_bias, fit_weights, with_channels
 from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry
-from graphkiln.frontends.onnx.operators.operands import along_channels, broadcast_into, is_given
+from graphkiln.frontends.onnx.operators.operands import along_channels, broadcast_into
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import scalar
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import DType, Value, dims
 from graphkiln.ops import Builder
+from graphkiln.ops.quantisation import (
+    BYTES,
+    Dequantize,
+    IntegerConv,
+    centred,
+    centred_weights,
+    integer_product,
+    repeat_blocks,
+    shifts,
+)
 from graphkiln.ops.rules import normal_axis, with_item
 
 
-def _shifts(zero_point: Value | None) -> TypeGuard[Value]:
-    return is_given(zero_point) and (zero_point.data is None or bool(zero_point.data.any()))
-
-
-def _spread(g: Builder, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
-    """A scale or a zero point, for a whole tensor, an axis or blocks, in a form that broadcasts to `x`."""
+def _fitted(g: Builder, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+    """A scale or a zero point, for a whole tensor, an axis or blocks, with the rank of `x`."""
     if parameter.tensor.size == 1:
-        return scalar(g, parameter)
-    axis = normal_axis(axis, x.rank) if x.rank > 1 else 0
+        return g.reshape(scalar(g, parameter), (1,) * x.rank)
+    axis = _axis_of(x, axis)
     if block_size <= 0:
         if parameter.rank > 1:
             raise ModelError(f"a scale or zero point of {parameter.type} needs a positive block_size")
         return broadcast_into(g, along_channels(g, parameter, x.rank, axis), x.shape)
     blocks = with_item(x.shape, axis, dims.ceil_div(x.shape[axis], block_size))
-    parameter = g.with_shape(parameter, blocks, "the sizes of the scale and of the input in blocks")
-    return g.gather(parameter, axis, g.iota(x.shape[axis]) / block_size)
+    return g.with_shape(parameter, blocks, "the sizes of the scale and of the input in blocks")
+
+
+def _axis_of(x: Value, axis: int) -> int:
+    return normal_axis(axis, x.rank) if x.rank > 1 else 0
+
+
+def _spread(g: Builder, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+    """As `_fitted`, but in a form that broadcasts to `x`."""
+    parameter = _fitted(g, parameter, x, axis, block_size)
+    if block_size <= 0 or parameter.tensor.size == 1:
+        return parameter
+    return repeat_blocks(g, parameter, x, _axis_of(x, axis), block_size)
 
 
 def _stored(g: Builder, steps: Value, zero_point: Value | None, dtype: DType, saturate: int = 1) -> Value:
     """A number of steps from the zero point, as a `dtype`."""
     steps = g.apply("round", g.widen(steps)) if dtype.is_integer else g.widen(steps)
-    if _shifts(zero_point):
+    if shifts(zero_point):
         steps = steps + g.cast(zero_point, steps.dtype)
     return (
         g.cast(g.clip(steps, *dtype.extremes), dtype)
         if dtype.is_integer
         else convert(g, steps, dtype, saturate)
     )
-
-
-def _centred(g: Builder, x: Value, zero_point: Value | None, dtype: DType) -> Value:
-    """`x` less its zero point, as a `dtype`, or `x` itself if there is nothing to subtract."""
-    return g.cast(x, dtype) - g.cast(zero_point, dtype) if _shifts(zero_point) else x
 
 
 def _computable(dtype: DType) -> DType:
@@ -75,7 +85,7 @@ def quantize(
         if output_dtype and zero_point.dtype is not dtype:
             raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero_point.dtype}")
         dtype = zero_point.dtype
-    zero_point = _spread(g, zero_point, x, axis, block_size) if _shifts(zero_point) else None
+    zero_point = _spread(g, zero_point, x, axis, block_size) if shifts(zero_point) else None
     division = element_type(precision) if precision else _computable(scale.dtype)
     steps = g.cast(x, division) / g.cast(_spread(g, scale, x, axis, block_size), division)
     return _stored(g, steps, zero_point, dtype, saturate)
@@ -94,9 +104,12 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Value:
     dtype = element_type(output_dtype) if output_dtype else _computable(scale.dtype)
-    zero_point = _spread(g, zero_point, x, axis, block_size) if _shifts(zero_point) else None
-    steps = g.cast(_centred(g, x, zero_point, dtype.wide), dtype.wide)
-    return g.cast(steps * g.cast(_spread(g, scale, x, axis, block_size), dtype.wide), dtype)
+    zero_point = zero_point if shifts(zero_point) else g.constant(0, x.dtype)
+    parameters = [_fitted(g, parameter, x, axis, block_size) for parameter in (scale, zero_point)]
+    has_blocks = block_size > 0 and any(parameter.tensor.size != 1 for parameter in parameters)
+    op = Dequantize(dtype, _axis_of(x, axis), block_size) if has_blocks else Dequantize(dtype)
+    may_be_multiplied = x.dtype.is_integer and x.dtype.bits <= 8 and x.rank > 1
+    return g.emit(op, x, *parameters) if may_be_multiplied else op.decompose(g, x, *parameters)
 
 
 @importer("DynamicQuantizeLinear")
@@ -118,21 +131,10 @@ def _as_matrices(a: Value, b: Value) -> tuple[Value, Value, list[int]]:
 
 
 def _integer_product(g: Builder, a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
-    """Zero points become corrections by row and column sums, so that both operands stay 8 bits wide."""
-    y = g.matmul(a, b, DType.INT32)
-
-    def fit(zero_point: Value) -> Value:
-        return broadcast_into(g, g.cast(zero_point, DType.INT32), y.shape)
-
-    if _shifts(a_zero):
-        column_sums = g.matmul(g.full((1, b.shape[-2]), 1, a.dtype), b, DType.INT32)
-        y = y - fit(_per_row(a_zero)) * column_sums
-    if _shifts(b_zero):
-        row_sums = g.reduce("add", g.cast(a, DType.INT32), [-1])
-        y = y - (row_sums - fit(_per_row(a_zero)) * a.shape[-1] if _shifts(a_zero) else row_sums) * fit(
-            b_zero
-        )
-    return y
+    batch = g.broadcast_shape(a.shape[:-2], b.shape[:-2])
+    a_zero = broadcast_into(g, _per_row(a_zero), (*batch, a.shape[-2], 1)) if shifts(a_zero) else None
+    b_zero = broadcast_into(g, b_zero, (*batch, 1, b.shape[-1])) if shifts(b_zero) else None
+    return integer_product(g, a, b, a_zero, b_zero)
 
 
 @importer("MatMulInteger")
@@ -159,8 +161,8 @@ def quantized_matmul(
     if a.dtype.is_integer and b.dtype.is_integer:
         product = g.cast(_integer_product(g, a, b, a_zero, b_zero), DType.FLOAT32)
     else:
-        centred = _centred(g, a, _per_row(a_zero), DType.FLOAT32), _centred(g, b, b_zero, DType.FLOAT32)
-        product = g.matmul(*centred, DType.FLOAT32)
+        operands = centred(g, a, _per_row(a_zero), DType.FLOAT32), centred(g, b, b_zero, DType.FLOAT32)
+        product = g.matmul(*operands, DType.FLOAT32)
     factor = g.widen(_per_row(a_scale)) * g.widen(b_scale) / g.widen(_per_row(y_scale))
     steps = product * broadcast_into(g, factor, product.shape)
     return g.squeeze(_stored(g, steps, _per_row(y_zero), y_zero.dtype), added)
@@ -178,10 +180,15 @@ def integer_conv(
     group: int = 1,
     geometry: Geometry,
 ) -> Value:
-    """The zero point is subtracted first, so that padding stands for a real 0."""
-    x = _centred(g, x, scalar(g, x_zero) if _shifts(x_zero) else None, DType.INT16)
-    weights_zero = _spread(g, weights_zero, weights, 0) if _shifts(weights_zero) else None
-    return convolve(g, x, _centred(g, weights, weights_zero, DType.INT16), DType.INT32, group, geometry)
+    if x.dtype not in BYTES or weights.dtype not in BYTES:
+        raise ModelError(f"expected 8-bit integers, not {x.dtype} and {weights.dtype}")
+    weights, geometry = fit_weights(g, x, weights, group, geometry)
+    x = with_channels(g, x, weights.shape[1] * group)
+    x_zero = g.cast(scalar(g, x_zero), x.dtype) if shifts(x_zero) else g.constant(0, x.dtype)
+    steps = centred_weights(
+        g, weights, _spread(g, weights_zero, weights, 0) if shifts(weights_zero) else None
+    )
+    return g.emit(IntegerConv(geometry.sliding(g, x.shape[2:]), group), x, steps, x_zero)
 
 
 @importer("QLinearConv")

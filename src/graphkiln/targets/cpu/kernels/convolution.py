@@ -78,7 +78,15 @@ def _padded(
     return padded, dataclasses.replace(window, before=(0,) * window.rank)
 
 
-def _direct(s: Scheduler, x: Formula, window: Window, by_tap: Formula, groups: int, dot: Dot = PLAIN_DOT, fill: Formula | None = None) -> Formula:
+def _direct(
+    s: Scheduler,
+    x: Formula,
+    window: Window,
+    by_tap: Formula,
+    groups: int,
+    dot: Dot = PLAIN_DOT,
+    fill: Formula | None = None,
+) -> Formula:
     """A product whose rows are the output's pixels, with a tap for each position in the kernel."""
     batch, *space, _ = x.shape
     depth, outputs = by_tap.shape[-2:]

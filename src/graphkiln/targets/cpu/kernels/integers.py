@@ -1,4 +1,4 @@
-"""Chooses the instruction for a product of small integers, and brings its left operand to the form it takes."""
+"""Chooses the instruction for a product of small integers, and converts the left operand to suit it."""
 
 from __future__ import annotations
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from graphkiln.ir import Node, dims
+from graphkiln.ir import DType, Node, Shape, Value, dims
 from graphkiln.ops import MatMul, Reshape
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.strides import order_of
-from graphkiln.targets.cpu.kernels.packing import pack
+from graphkiln.targets.cpu.kernels.dot import PLAIN_DOT, Dot
+from graphkiln.targets.cpu.kernels.integers import SMALL_INTEGERS, integer_operand
+from graphkiln.targets.cpu.kernels.packing import Panels, lengthened, pack
 from graphkiln.targets.cpu.kernels.product import Product, against
 from graphkiln.targets.cpu.kernels.reduction import reduced
 from graphkiln.targets.cpu.policy import lowers
+from graphkiln.targets.cpu.writer import is_multiple
 
 
 @lowers(MatMul)
@@ -25,13 +28,27 @@ def _lower_matmul(s: Scheduler, node: Node) -> Formula:
         return (
             reduced(s, "add", apply("mul", left, right), [a.rank - 1]).viewed(shape).cast(node.output.dtype)
         )
+    if wide is DType.INT32 and {a.dtype, b.dtype} <= SMALL_INTEGERS:
+        return _integer_matmul(s, a, b, shape)
     left, right = _flattened_in_place(s, node) or (s.contiguous(a, -1, wide), s[b])
-    panels = pack(s, right, wide)
-    result = s.allocate(wide, shape)
-    per_row = panels.formula.viewed((*b.shape[:-2], 1, *panels.formula.shape[-3:]))
-    operands = left.broadcast((*shape[:-1], a.shape[-1])), against(per_row, shape[:-1])
-    s.launch(Product(panels.vectors, dims.product(shape[:-1])), operands, result)
-    return result.cast(node.output.dtype)
+    return multiplied(s, left, pack(s, right, wide), shape).cast(node.output.dtype)
+
+
+def multiplied(s: Scheduler, left: Formula, panels: Panels, shape: Shape, dot: Dot = PLAIN_DOT) -> Formula:
+    *batch, count, depth, width = panels.formula.shape
+    per_row = panels.formula.viewed((*batch, 1, count, depth, width))
+    result = s.allocate(dot.sum_type(left.dtype), shape)
+    operands = left.broadcast((*shape[:-1], left.shape[-1])), against(per_row, shape[:-1])
+    s.launch(Product(panels.vectors, dims.product(shape[:-1]), dot=dot), operands, result)
+    return result
+
+
+def _integer_matmul(s: Scheduler, a: Value, b: Value, shape: Shape) -> Formula:
+    operand = integer_operand(s, a, s[b])
+    dot = operand.dot
+    left = operand.stored(s, -1) if is_multiple(a.shape[-1], dot.elements) else operand.x
+    left, right = lengthened(s, left, -1, dot.elements), lengthened(s, s[b], -2, dot.elements)
+    return operand.corrected(multiplied(s, left, pack(s, right, DType.INT32, dot), shape, dot), s[b], [-2])
 
 
 def _flattened_in_place(s: Scheduler, node: Node) -> tuple[Formula, Formula] | None:

@@ -7,10 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from graphkiln.ir import Array, Dim, DType, dims
+from graphkiln.ops.rules import concrete, with_item
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.lowerings import pad
 from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.targets.cpu.kernels.dot import PLAIN_DOT, Dot
 from graphkiln.targets.cpu.machine import Machine
+from graphkiln.targets.cpu.writer import is_multiple
 
 
 class Panels(NamedTuple):
@@ -33,16 +37,27 @@ def packed_array(matrix: Array, width: int) -> Array:
     return np.swapaxes(matrix.reshape(*matrix.shape[:-1], -1, width), -2, -3)
 
 
-def pack(s: Scheduler, matrix: Formula, dtype: DType) -> Panels:
-    """A constant keeps its own type, and is widened in registers."""
+def pack(s: Scheduler, matrix: Formula, dtype: DType, dot: Dot = PLAIN_DOT) -> Panels:
+    """A constant keeps its own type, and is widened in registers. The depth is whole steps of `dot`."""
     vectors = panel_vectors(s.target.machine, dtype, matrix.shape[-1])
     width = vectors * s.target.machine.lanes(dtype)
     if (array := matrix.array()) is None:
-        return Panels(_packed_at_run_time(s, matrix.cast(dtype), width), vectors)
-    if (key := (pack, matrix, width)) not in s.memo:
-        contents = packed_array(array, width)
-        s.memo[key] = Formula.of(Buffer(matrix.dtype, contents.shape, contents))
+        return Panels(_packed_at_run_time(s, dot.joined(matrix.cast(dtype)), width), vectors)
+    if (key := (pack, matrix, width, dot)) not in s.memo:
+        contents = packed_array(dot.joined_array(array), width)
+        s.memo[key] = Formula.of(Buffer(DType.of(contents.dtype), contents.shape, contents))
     return Panels(s.memo[key], vectors)
+
+
+def lengthened(s: Scheduler, x: Formula, axis: int, step: int) -> Formula:
+    """With zeros added to an axis, up to a multiple of `step`."""
+    axis %= x.rank
+    if is_multiple(x.shape[axis], step):
+        return x
+    shape = with_item(x.shape, axis, dims.ceil_div(x.shape[axis], step) * step)
+    if (array := x.array()) is not None:
+        return Formula.constant(np.pad(array, [(0, n) for n in np.subtract(concrete(shape), array.shape)]))
+    return pad(s, x, (0,) * x.rank, Formula.filled((), 0, x.dtype), s.allocate(x.dtype, shape))
 
 
 def _packed_at_run_time(s: Scheduler, matrix: Formula, width: int) -> Formula:

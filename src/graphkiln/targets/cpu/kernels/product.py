@@ -16,6 +16,7 @@ from graphkiln.schedule.formulas import Formula, coalesced
 from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.schedule.strides import nominal
 from graphkiln.targets.cpu.code import Int, Lanes, Pointer, Val
+from graphkiln.targets.cpu.kernels.dot import PLAIN_DOT, Dot
 from graphkiln.targets.cpu.kernels.elementwise import cycles_per_vector
 from graphkiln.targets.cpu.kernels.tile import (
     MIN_ACCUMULATORS,
@@ -49,13 +50,14 @@ class TapAxis(NamedTuple):
 
 @dataclass
 class Product(CpuRoutine):
-    """Operands: left `[..., depth]`, panels `[..., everything]`, and for a padded window a row of zeros and
+    """Operands: left `[..., depth]`, panels `[..., everything]`, and for a padded window a row of padding and
     the first tap's coordinate on each padded axis. The leading axes are those of the result `[..., columns]`.
     """
 
     vectors: int
     all_rows: Dim  # of the whole product, where this kernel may be given only a band
     window: tuple[TapAxis, ...] = ()
+    dot: Dot = PLAIN_DOT
     fuses_along = -1
 
     def write(self, k: Writer, kernel: Kernel) -> Work:
@@ -67,15 +69,13 @@ class _ProductWriter:
         left, panels, *padding = kernel.operands
         result, epilogue = with_epilogue(kernel)
         self.k, self.window, self.vectors = k, routine.window, routine.vectors
-        self.depth, self.columns, self.dtype, self.panel_dtype = (
-            left.shape[-1],
-            result.shape[-1],
-            left.dtype,
-            panels.dtype,
-        )
+        self.dot, self.columns, self.panel_dtype = routine.dot, result.shape[-1], panels.dtype
+        self.dtype = self.dot.sum_type(left.dtype)
+        self.depth = left.shape[-1] // self.dot.elements  # in steps
         self.taps = math.prod(axis.taps for axis in self.window)
         self.lanes = k.machine.lanes(self.dtype)
         self.width = self.vectors * self.lanes
+        self.pitch = self.width * self.dot.rows  # of a panel, for each step
         self.all_rows = routine.all_rows
         self.zeros = padding[0] if padding else None
 
@@ -97,7 +97,7 @@ class _ProductWriter:
             dims.ceil_div(self.rows, TILE_ROWS),
             dims.ceil_div(self.columns, self.width),
         )
-        row_bytes = self.width * self.panel_dtype.itemsize
+        row_bytes = self.pitch * self.panel_dtype.itemsize
         weight_bytes = self.taps * self.depth * row_bytes * self.panel_count
         self.weights_stay_cached = dims.known_le(weight_bytes, k.machine.l2_bytes // 4)
         self.most_tiles = _TILES_IN_SMALL_BLOCK if self.weights_stay_cached else _TILES_IN_LARGE_BLOCK
@@ -126,9 +126,9 @@ class _ProductWriter:
             unit.value += end - begin
             self._write_run(group, panel, block_start, begin, end, in_block)
         depth = self.taps * self.depth
-        tile_cycles = depth * self.vectors * dims.clamp(self.rows, 2, TILE_ROWS)
+        tile_cycles = depth * self.dot.words * self.vectors * dims.clamp(self.rows, 2, TILE_ROWS)
         epilogue_cycles = dims.minimum(self.rows, TILE_ROWS) * self.vectors * cycles_per_vector(self.epilogue)
-        operations = 2 * self.groups * self.rows * depth * self.columns
+        operations = 2 * self.groups * self.rows * depth * self.dot.elements * self.columns
         return Work(self.groups * self.tiles * self.panel_count, tile_cycles + epilogue_cycles, operations)
 
     def _write_run(
@@ -138,15 +138,15 @@ class _ProductWriter:
         k = self.k
         depth, extent, rows = k.opaque(self.depth), k.opaque(self.extent), k.opaque(self.rows)
         group_position = k.unravel(group, self.left.shape[: self.left_group_rank])
-        weights = k.address(self.panels, group_position) + panel * depth * (self.taps * self.width)
-        per_extent = depth * self.width if self.taps > 1 else self.width
+        weights = k.address(self.panels, group_position) + panel * depth * (self.taps * self.pitch)
+        per_extent = depth * self.pitch if self.taps > 1 else self.pitch
         slab = k.opaque(self.slab) if self.has_slabs else extent
         for start in k.range(0, extent.at_least(1), slab) if self.has_slabs else [0]:
             count = (extent - start).at_most(slab)
             if self.taps > 1:
                 left = Left(self.table + start * TABLE_WIDTH, count, depth)
             else:
-                left = Left(self.table, 1, count, start)
+                left = Left(self.table, 1, count, start * self.dot.words)
             part = weights + start * per_extent
             for tile in k.range(begin, end):
                 first_row = (block_start + tile) * TILE_ROWS
@@ -179,7 +179,7 @@ class _ProductWriter:
     def _is_shallow(self) -> bool:
         """Whether passing the sums through memory would be a large share of a tile's work."""
         return (
-            dims.known_le(self.taps * self.depth, _SHALLOW_DEPTH)
+            dims.known_le(self.taps * self.depth * self.dot.words, _SHALLOW_DEPTH)
             and not dims.known_le(self.rows, TILE_ROWS - 1)
             and self.weights_stay_cached
             and self.result.rank - self.result_group_rank == 2
@@ -195,12 +195,12 @@ class _ProductWriter:
         self._fill_table(group_position, first_row, height)
         self._prefetch_results(group, left, first_row, height)
         totals, depth = (
-            Accumulators(k, Tile(TILE_ROWS, self.vectors, self.dtype, self.panel_dtype)),
+            Accumulators(k, Tile(TILE_ROWS, self.vectors, self.dtype, self.panel_dtype, dot=self.dot)),
             k.size(self.depth),
         )
         for tap in k.range(self.taps):
             rows = [self.table.pointer(tap * TABLE_WIDTH + row, self.dtype) for row in range(TILE_ROWS)]
-            totals.add_product(rows, weights + tap * depth * self.width, depth)
+            totals.add_product(rows, weights + tap * depth * self.pitch, depth)
         outer = k.unravel(group, self.result.shape[: self.result_group_rank])
         for row in range(TILE_ROWS):
             output = Output(k, self.result, self.epilogue, [*outer, first_row + row, 0], self.result.rank - 1)
@@ -213,7 +213,7 @@ class _ProductWriter:
         for rows in k.switch(height, heights(self.rows)):
             is_lone = dims.equal(self.all_rows, 1) if rows == 1 and self.vectors < MIN_ACCUMULATORS else 0
             for splits in k.either(bool(is_lone) if isinstance(is_lone, int) else k.opaque(is_lone).ne(0)):
-                yield Tile(rows, self.vectors, self.dtype, self.panel_dtype, splits)
+                yield Tile(rows, self.vectors, self.dtype, self.panel_dtype, splits, self.dot)
 
     def _result_rows(self, group: Int, first_row: Int, height: Val) -> Iterator[tuple[Int, list[Int]]]:
         k, shape, split = self.k, self.result.shape, self.result_group_rank
@@ -296,7 +296,7 @@ class _ProductWriter:
                     coordinates[1:],
                 )
                 within = fits if inside is None else inside & fits
-            moved = addresses + index * k.size(axis.stride * self.dtype.itemsize)
+            moved = addresses + index * k.size(axis.stride * self.left.dtype.itemsize)
             self._fill_taps(inner, tap * axis.taps + index, moved, rest, within)
 
 

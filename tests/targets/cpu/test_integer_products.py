@@ -1,0 +1,161 @@
+"""Integer products are exact, and narrow weights right, on every machine description."""
+
+import dataclasses
+import functools
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from graphkiln.ir import DType
+from graphkiln.ops.quantisation import Dequantize, IntegerConv
+from graphkiln.options import Options
+from graphkiln.runtime.system import runnable_cpus
+from graphkiln.targets import cpu as cpu_target
+from graphkiln.targets.cpu.code import Val
+from graphkiln.targets.cpu.kernels.dot import ByteDot
+from graphkiln.targets.cpu.llvm import compile_assembly
+from graphkiln.targets.cpu.machine import MACHINES
+from tests.graphs import agrees, compiled, kinds, module_of, normal, run
+from tests.targets.cpu.test_other_cpus import needs_qemu, run_on_arm
+from tests.targets.cpu.test_products import window
+
+DEPTH = 4099
+DOT_MACHINES = [machine for machine in MACHINES.values() if machine.dot_bytes]
+
+
+@pytest.fixture(params=[name for name in runnable_cpus() if name not in ("x86-64-v2", "x86-64-v4")])
+def cpu(request):
+    return request.param
+
+
+def integers(dtype, *shape):
+    limits = ml_dtypes.iinfo(dtype)
+    return np.random.default_rng(shape).integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
+def extreme_product(dtype):
+    """A module, its input and its result. Any two neighbouring products overflow an int16."""
+    limits = np.iinfo(dtype)
+    x = np.resize(np.array([limits.max, limits.min, limits.max], dtype), (DEPTH, 3)).T.repeat(3, 0).copy()
+    weights = np.resize(np.array([-128, 127], np.int8), (DEPTH, 70))
+    module = module_of(lambda g, x: g.matmul(x, g.constant(weights), DType.INT32), x)
+    return module, x, x.astype(np.int64) @ weights.astype(np.int64)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("name", MACHINES)
+def test_extreme_values_give_exact_sums(name, dtype, tmp_path):
+    module, x, expected = extreme_product(dtype)
+    assert expected[0, 0] == np.iinfo(dtype).max * -128 * DEPTH
+    if name in runnable_cpus():
+        (actual,) = run(compiled(module, cpu=name), x)
+    elif MACHINES[name].architecture == "aarch64" and not needs_qemu.args[0]:
+        actual = run_on_arm(module, name, x, expected.astype(np.int32), tmp_path)
+    else:
+        pytest.skip("neither this CPU nor QEMU runs it")
+    np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("machine", DOT_MACHINES, ids=lambda machine: machine.name)
+def test_extreme_values_with_the_byte_dot_emulated(machine, dtype, monkeypatch):
+    def emulated(self, total, left, right):
+        products = left.bits_as(machine.dot_bytes).to(DType.INT32) * right.bits_as(DType.INT8).to(DType.INT32)
+        parts = (products.shuffle(range(first, products.lanes, 4)) for first in range(4))
+        return functools.reduce(Val.__add__, parts, total)
+
+    host = runnable_cpus()[0]
+    monkeypatch.setattr(ByteDot, "add", emulated)
+    monkeypatch.setitem(MACHINES, host, dataclasses.replace(MACHINES[host], dot_bytes=machine.dot_bytes))
+    module, x, expected = extreme_product(dtype)
+    np.testing.assert_array_equal(run(compiled(module, cpu=host), x)[0], expected)
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_each_machine_uses_its_dot_instruction(name):
+    instructions = {"x86-64-v4-vnni": "vpdpbusd", "armv8.2-a-dotprod": "sdot", "armv8-a": "smull"}
+    graph = cpu_target.prepare(extreme_product(np.uint8)[0].graph)
+    assembly = compile_assembly(cpu_target.write_program(graph, Options(cpu=name)).unit, "linux")
+    assert instructions.get(name, "pmaddwd") in assembly
+    assert "pmaddubsw" not in assembly
+
+
+@pytest.mark.parametrize(("left", "right"), [(np.uint8, np.int8), (np.int8, np.uint8), (np.int16, np.int16)])
+def test_matmul_with_constant_and_computed_weights(cpu, left, right):
+    def build(g, a, b):
+        constant = g.constant(integers(right, 2, 37, 70))
+        return [g.matmul(a, weights, DType.INT32) for weights in (b, constant)]
+
+    agrees(build, integers(left, 2, 7, 37), integers(right, 2, 37, 19), cpu=cpu)
+
+
+def test_matmul_of_open_sizes(cpu):
+    module = module_of(lambda g, a, b: g.matmul(a, b, DType.INT32), ("m", "k"), ("k", "n"), dtype=np.int8)
+    code = compiled(module, cpu=cpu)
+    for m, k, n in [(1, 1, 1), (7, 33, 70), (3, 0, 2), (13, 8, 5)]:
+        a, b = integers(np.int8, m, k), integers(np.int8, k, n)
+        np.testing.assert_array_equal(run(code, a, b)[0], a.astype(np.int32) @ b.astype(np.int32))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "groups", "weights_type"),
+    [
+        (np.uint8, 3, 1, np.int8),
+        (np.int8, 16, 1, np.int8),
+        (np.uint8, 13, 1, np.int16),
+        (np.uint8, 8, 2, np.int8),
+        (np.int8, 1, 10, np.int8),
+        (np.uint8, 1, 10, np.int16),
+    ],
+)
+def test_convolution_pads_with_its_zero_point(cpu, dtype, depth, groups, weights_type):
+    weights = integers(np.int8, 10, depth, 3, 3).astype(weights_type) * weights_type().itemsize
+
+    def build(g, x, given_zero):
+        op = IntegerConv(window(x, (3, 3), stride=2, pad=1), groups)
+        return [g.emit(op, x, g.constant(weights), zero) for zero in (given_zero, g.constant(dtype(77)))]
+
+    agrees(build, integers(dtype, 2, depth * groups, 9, 8), np.array(101, dtype), cpu=cpu)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "block", "has_zeros"),
+    [
+        (ml_dtypes.int4, 96, 32, False),
+        (ml_dtypes.uint4, 100, 16, True),
+        (ml_dtypes.int4, 30, 7, True),
+        (np.int8, 600, 256, False),
+        (np.uint8, 200, 200, True),
+        (np.int8, 33, 33, False),
+    ],
+)
+def test_weights_stay_narrow(cpu, dtype, depth, block, has_zeros):
+    weights, blocks = integers(dtype, depth, 128), -(-depth // block)
+    zeros = integers(dtype, blocks, 128) if has_zeros else np.zeros((1, 1), dtype)
+
+    def build(g, x):
+        parts = map(g.constant, (weights, normal(blocks, 128), zeros))
+        op = Dequantize(DType.FLOAT32, 0, block if blocks > 1 else 1)
+        return x @ g.emit(op, *parts)
+
+    code = agrees(build, (1, "rows", depth), sizes=[{"rows": 1}, {"rows": 8}], cpu=cpu)
+    assert code.artifact.weights.nbytes < 3 * weights.size
+    assert set(kinds(code)) <= {"Product", "Map"}
+    assert kinds(code).count("Map") == 2 * (depth in (100, 30, 600, 200))  # to pad the input
+
+
+def test_long_blocked_columns_are_summed_in_slabs(cpu):
+    weights, scales = integers(ml_dtypes.int4, 32768, 64), normal(1024, 64)
+    parts = weights, scales, np.zeros((1, 1), weights.dtype)
+    agrees(
+        lambda g, x: x @ g.emit(Dequantize(DType.FLOAT32, 0, 32), *map(g.constant, parts)),
+        (7, 32768),
+        cpu=cpu,
+    )
+
+
+@pytest.mark.parametrize("dtype", [DType.INT8, DType.UINT8, DType.INT4, DType.UINT16])
+def test_a_clipped_float_converts_like_any_other(cpu, dtype):
+    x = np.array([np.nan, np.inf, -np.inf, -1e9, 1e9, -3.7, 3.7, 200.5, 40000], np.float32)
+    agrees(lambda g, x: g.cast(g.cast(g.clip(x, *dtype.extremes), dtype), DType.INT32), x, cpu=cpu)
