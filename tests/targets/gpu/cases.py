@@ -46,7 +46,8 @@ def every_function(dtype):
             result = g.where(g.apply("eq", layer, number), y, result)
         return g.apply("atan", result) if element.is_float else result
 
-    return Case(build, [x[None, :, None].copy(), x[None, None].copy()], tolerance=ROUNDING.get(dtype))
+    pairs = [np.tile(side, (len(names), 1, 1)) for side in np.meshgrid(x, x)]
+    return Case(build, pairs, tolerance=ROUNDING.get(dtype))
 
 
 def casts(g, x):
@@ -88,7 +89,7 @@ def attention(dtype, features, *, zero_nan=False):
     )
 
 
-def recurrence(width):
+def recurrence(width, rows):
     def build(g, h, x):
         weights = g.constant(normal(width, width) / width)
 
@@ -97,7 +98,7 @@ def recurrence(width):
 
         return [*recur(g, cell, [h], [x]), *recur(g, cell, [h], [x], reverse=True)]
 
-    return Case(build, [("n", width), ("t", "n", width)], [{"n": 5, "t": 3}, {"n": 1, "t": 0}])
+    return Case(build, [("n", width), ("t", "n", width)], [{"n": rows, "t": 3}, {"n": 1, "t": 0}])
 
 
 def regions(mode, samples, dtype=np.float32):
@@ -165,12 +166,13 @@ CASES = {
     "widest attention": attention(np.float32, 256, zero_nan=True),
     "float16 attention": attention(np.float16, 64, zero_nan=True),
     "bfloat16 attention": attention(bfloat16, 128),
-    "recurrence in one kernel": recurrence(20),
-    "recurrence with large weights": recurrence(520),
+    "recurrence in one kernel": recurrence(20, 5),
+    "recurrence with large weights": recurrence(520, 1),
     "mean of regions": regions("avg", 0),
     "float16 maximum of regions": regions("max", 2, np.float16),
     "scatter": scatter(None),
     "scatter and add": scatter("add"),
+    "scatter into a vector": Case(lambda g, *x: g.emit(Scatter(0, "max"), *x), [(3,), (2,), np.array([1, 1])]),
     "ascending sort": sort(descending=False),
     "descending sort": sort(descending=True),
     "non-zero": Case(

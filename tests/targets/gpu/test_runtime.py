@@ -39,7 +39,9 @@ class Cuda:
         self.log, self.sources, self.stream, self.capturing = [], set(), self.Stream("first"), None
 
     def Stream(self, name="side"):
-        return SimpleNamespace(name=name, wait_event=lambda event: self.log.append(f"{name} waits"))
+        return SimpleNamespace(
+            name=name, cuda_stream=hash(name), wait_event=lambda _: self.log.append(f"{name} waits")
+        )
 
     def Event(self):
         return SimpleNamespace(record=lambda stream: self.log.append(f"{stream.name} finishes"))

@@ -28,7 +28,7 @@ class Turns:
 
     def __init__(self, memory: Callable[[], Sequence[Any]]) -> None:
         self.memory, self.lock = memory, threading.Lock()
-        self.stream: Any = None  # that of the latest run
+        self.stream: int | None = None  # the handle of the latest run's
         self.finished: Any = None
 
 
@@ -97,11 +97,11 @@ class Gpu(Device):
             stream = torch.cuda.current_stream()
             if turns.finished is None:
                 turns.finished = torch.cuda.Event()
-            if stream != turns.stream:
+            if stream.cuda_stream != turns.stream:
                 stream.wait_event(turns.finished)
                 for block in turns.memory():  # so that torch does not reuse it while this stream does
                     block.record_stream(stream)
-                turns.stream = stream
+                turns.stream = stream.cuda_stream
             try:
                 yield
             except torch.OutOfMemoryError as error:

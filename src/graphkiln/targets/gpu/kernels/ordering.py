@@ -60,6 +60,8 @@ class Merge(GpuRoutine):
 @lowers(Sort)
 def _lower_sort(s: Scheduler, node: Node) -> Formula:
     x, axis = s.store(node.inputs[0]), node.op.axis
+    if x.shape[axis] == 1:
+        return Formula.filled(node.output.shape, 0, DType.INT64)
     order = [*(other for other in range(x.rank) if other != axis), axis]
     keys = x.transposed(order)
     halves = s.allocate(DType.INT64, (2, *keys.shape))  # the old and the new order take turns in them

@@ -58,7 +58,7 @@ class Accumulate(GpuRoutine):
         with elements(k, updates.shape[1:]) as side, k.loop("update", k.size(updates.shape[0])) as update:
             here = Tile(k, side.along(1), leading=[update])
             place = here.value(places)
-            there = Tile(k, side.along(1), leading=[place]).restrict(f"({place} >= 0)")
+            there = Tile(k, side._replace(coordinates=(place, *side.coordinates))).restrict(f"({place} >= 0)")
             terms = Formula(result.shape, Result(result.dtype))
             there.store(result, apply(self.combine, result, terms), here.value(updates))
             k.line("tl.debug_barrier()")
