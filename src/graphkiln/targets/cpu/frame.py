@@ -17,6 +17,7 @@ ALIGNMENT = 64
 
 # The first words of every frame. Word 0 is always zero.
 ZERO, WEIGHTS, SCRATCH, ARENA = range(4)
+FIRST_SLOT = ARENA + Block.WORDS  # the addresses of the arena's slots follow, one to a word
 
 THREADS = Symbol("threads", 1, 256)  # kernels may split their work by it, as long as no result changes
 
@@ -29,7 +30,7 @@ class Frame:
     """Numbers the words that hold sizes and addresses."""
 
     def __init__(self, storage: Storage) -> None:
-        self.length = ARENA + Block.WORDS
+        self.length = FIRST_SLOT
         self.planned = [(self._take(1), slot) for slot in storage.planned]
         self.blocks = [ARENA, *(self._take(Block.WORDS) for _ in storage.growing)]
         self.growing = {

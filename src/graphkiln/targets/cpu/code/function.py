@@ -93,6 +93,10 @@ class Function:
     def body(self) -> str:
         return "\n".join(["{", *self._entry, *self._lines, "ret i64 0", "}"])
 
+    @property
+    def length(self) -> int:
+        return len(self._lines)
+
     def integer_parameter(self) -> Val:
         self._parameters.append(f"i64 {self._name()}")
         return Val(self, f"%v{self._count}", DType.INT64)
