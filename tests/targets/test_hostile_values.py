@@ -5,7 +5,7 @@ import pytest
 
 import graphkiln
 from tests.guard_pages import SIDES, guard_pages
-from tests.onnx_models import assert_same, const, node_model, parse, random, run_node
+from tests.onnx_models import assert_same, const, node_model, random, run_node
 
 LOWEST, HIGHEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 WILD_INTEGERS = [LOWEST, -(2**32), -6, 5, 2**31, 2**32 + 1, HIGHEST]
