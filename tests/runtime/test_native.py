@@ -128,7 +128,7 @@ def test_any_array_like_is_taken(target, disguise):
         ({"ids": [[0.5, 1]]}, "'ids' .* 0.5"),
         ({"ids": [[0, 1], [2]]}, "'ids' must be"),
         ({"ids": [[0, 1], [10, 3]]}, r"'look \{up\}'.*index 10 is out of range .* size 10"),
-        ({"ids": [[-11, 1]]}, "index -11 is out of range"),
+        ({"ids": [[-11, 1]]}, r"index -11 is out of range.*'ids': int64\[n, 2\] with shape \[1, 2\]"),
         ([[0, 1]], "dict"),
     ],
 )

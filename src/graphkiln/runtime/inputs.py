@@ -11,6 +11,8 @@ from graphkiln.errors import InputError
 from graphkiln.runtime.device_tensors import adopt, is_foreign
 from graphkiln.signature import Spec
 
+_NAMES_SHOWN = 4
+
 
 def conform(
     specs: Mapping[str, Spec], given: Mapping[str, Any], *, on_device: bool = False
@@ -57,6 +59,21 @@ def conflict(specs: Mapping[str, Spec], inputs: Mapping[str, Any]) -> str | None
                     f"but has shape {list(shape)}"
                 )
     return None
+
+
+def describe(specs: Mapping[str, Spec], inputs: Mapping[str, Any]) -> str:
+    """The tensors of a run that failed. Many alike, such as a decoder's cache, are counted."""
+    alike: dict[str, list[str]] = {}
+    for name, value in inputs.items():
+        if hasattr(value, "shape"):
+            declared, shape = specs[name], tuple(value.shape)
+            form = f"{declared}" + ("" if shape == declared.shape else f" with shape {list(shape)}")
+            alike.setdefault(form, []).append(repr(name))
+    parts = []
+    for form, names in alike.items():
+        others = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        parts.append(f"{', '.join(names[:_NAMES_SHOWN])}{others}: {form}")
+    return "; ".join(parts)
 
 
 def check_destinations(specs: Mapping[str, Spec], out: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:

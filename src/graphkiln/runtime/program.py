@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from graphkiln.errors import GraphkilnError, GuardFailed, InputError
 from graphkiln.runtime.device_tensors import to_numpy
-from graphkiln.runtime.inputs import check_destinations, conflict, conform
+from graphkiln.runtime.inputs import check_destinations, conflict, conform, describe
 from graphkiln.signature import Spec
 
 if TYPE_CHECKING:
@@ -136,6 +136,16 @@ class Program:
 
     def _dispatch(self, given: Mapping[str, Any], call: Callable[[Executable, Tensors], Any]) -> Any:
         inputs = conform(self._inputs, given, on_device=self._on_device)
+        try:
+            return self._with_fitting_code(inputs, call)
+        except GraphkilnError as error:
+            if mismatch := conflict({name: self._inputs[name] for name in inputs}, inputs):
+                raise InputError(f"{mismatch} ({error})") from None
+            if isinstance(error, InputError) and (given_tensors := describe(self._inputs, inputs)):
+                raise InputError(f"{error}, given {given_tensors}") from None
+            raise
+
+    def _with_fitting_code(self, inputs: Tensors, call: Callable[[Executable, Tensors], Any]) -> Any:
         reasons = []
         for code in self._all_code():
             try:
@@ -144,13 +154,8 @@ class Program:
             except GuardFailed as failure:
                 reason = str(failure)
             reasons.append(reason)
-        try:
-            code = self._new_variant(inputs, reasons[0] if reasons else "the code depends on the inputs")
-            return call(code, inputs)
-        except GraphkilnError as error:
-            if mismatch := conflict({name: self._inputs[name] for name in inputs}, inputs):
-                raise InputError(f"{mismatch} ({error})") from None
-            raise
+        code = self._new_variant(inputs, reasons[0] if reasons else "the code depends on the inputs")
+        return call(code, inputs)
 
     def _new_variant(self, inputs: Tensors, reason: str) -> Executable:
         import logging  # slow to import, and a cached start has no other use for it
