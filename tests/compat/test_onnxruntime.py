@@ -40,12 +40,15 @@ def test_a_session_answers_as_the_original_does(theirs, path):
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
         options.execution_mode, options.intra_op_num_threads = ort.ExecutionMode.ORT_SEQUENTIAL, 1
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        (run_options := ort.RunOptions()).add_run_config_entry(
+            "memory.enable_memory_arena_shrinkage", "cpu:0"
+        )
         session = ort.InferenceSession(str(path), sess_options=options, providers=["CPUExecutionProvider"])
         sides = session.get_inputs(), session.get_outputs(), session.get_overridable_initializers()
         meta, feed = session.get_modelmeta(), {"x": random(3, 2), "i": np.arange(2)}
         facts = [[(x.name, x.type, x.shape) for x in side] for side in sides], session.get_providers()
         about = meta.producer_name, meta.graph_name, meta.version, meta.custom_metadata_map
-        return facts, about, session.run(None, feed) + session.run(["j", "y"], feed)
+        return facts, about, session.run(None, feed) + session.run(["j", "y"], feed, run_options)
 
     (*described, results), (*expected, wanted) = observe(ours), observe(theirs)
     assert described == expected
@@ -70,6 +73,8 @@ def test_install_serves_a_library_that_imports_onnxruntime():
     script = (
         "import importlib.util, graphkiln.compat.onnxruntime as ours; ours.install()\n"
         "from onnxruntime import InferenceSession\n"
+        "from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument\n"
+        "assert InvalidArgument is __import__('graphkiln').InputError\n"
         "assert InferenceSession is ours.InferenceSession and importlib.util.find_spec('onnxruntime')"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -10,10 +10,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import graphkiln
-from graphkiln.errors import InputError
+from graphkiln.errors import GraphkilnError, InputError, ModelError
 from graphkiln.signature import Spec
 
 if TYPE_CHECKING:
@@ -37,6 +38,12 @@ __version__ = "1.32.0"  # of the interface, for clients that test it
 
 _PROVIDER = "CPUExecutionProvider"
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
+# Clients import these from ONNX Runtime's extension module, to catch them.
+_ERRORS = {
+    "InvalidArgument": InputError,
+    **dict.fromkeys(["Fail", "RuntimeException", "EPFail"], GraphkilnError),
+    **dict.fromkeys(["InvalidGraph", "InvalidProtobuf", "NoSuchFile", "NotImplemented"], ModelError),
+}
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -93,6 +100,13 @@ class RunOptions:
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
+    _entries: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        return self._entries[key]
 
 
 @dataclass
@@ -210,4 +224,7 @@ def set_default_logger_severity(level: int) -> None:
 
 def install() -> None:
     """Make `import onnxruntime` give this module. Call it before importing a library that does so."""
-    sys.modules["onnxruntime"] = sys.modules[__name__]
+    capi, state = ModuleType("onnxruntime.capi"), ModuleType("onnxruntime.capi.onnxruntime_pybind11_state")
+    vars(state).update(_ERRORS)
+    vars(capi)["onnxruntime_pybind11_state"], globals()["capi"] = state, capi
+    sys.modules.update({"onnxruntime": sys.modules[__name__], capi.__name__: capi, state.__name__: state})
