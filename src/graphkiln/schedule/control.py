@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from graphkiln.ir import Dim, Node, Require, Shape, Symbol, Value, dims
+from graphkiln.ir import Dim, Graph, Node, Require, Shape, Symbol, Value, dims
+from graphkiln.ops import Concat
 from graphkiln.ops.control import UNEVEN_STACK
+from graphkiln.ops.rules import with_item
 from graphkiln.schedule.expressions import Literal, Load
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
@@ -28,12 +31,49 @@ def lower_if(s: Scheduler, node: Node) -> list[Formula]:
     return results
 
 
+class _Appending(NamedTuple):
+    """A carried value that each trip only lengthens. It grows in place, so that a loop takes linear time."""
+
+    axis: int
+    added: Value
+    room: Symbol  # the length of its buffer
+
+    @staticmethod
+    def between(old: Value, new: Value) -> _Appending | None:
+        concat = new.producer
+        if not isinstance(concat.op, Concat) or len(concat.inputs) != 2 or concat.inputs[0] is not old:
+            return None
+        axis = concat.op.axis
+        if any(size != 1 for size in old.shape[:axis]) or old.shape[axis + 1 :] != new.shape[axis + 1 :]:
+            return None
+        return _Appending(axis, concat.inputs[1], Symbol("room", late=True))
+
+    def start(self, s: Scheduler, old: Value, initial: Formula) -> Formula:
+        s.steps.append(Assign({self.room: initial.shape[self.axis]}))
+        return _retyped(s.allocate(old.dtype, with_item(old.shape, self.axis, self.room)), old.shape)
+
+    def append(self, s: Scheduler, old: Formula, added: Formula) -> Formula:
+        whole, length, extra = Formula.of(old.buffer), old.shape[self.axis], added.shape[self.axis]
+        s.steps.append(Assign({self.room: length + extra}))
+        s.write(added, whole.narrowed(self.axis, length, extra))
+        return whole
+
+
 def lower_loop(s: Scheduler, node: Node) -> list[Formula]:
     body, count, fresh = node.op.body, node.op.carried, node.op.fresh
     limit, condition, *rest = node.inputs
     captures = [s.store(value) for value in rest[count:]]
     initial = [s[value] for value in rest[:count]]
-    carried = [s.allocate(value.dtype, value.shape) for value in body.inputs[1 : 1 + count]]
+    taken, given = body.inputs[1 : 1 + count], body.outputs[1 : 1 + count]
+    appendings = list(map(_Appending.between, taken, given))
+    carried = [
+        appending.start(s, value, first) if appending else s.allocate(value.dtype, value.shape)
+        for value, first, appending in zip(taken, initial, appendings, strict=True)
+    ]
+    if any(appendings):
+        made = (x.added if x else value for x, value in zip(appendings, given, strict=True))
+        wanted = body.outputs[0], *made, *body.outputs[1 + count :]
+        body = Graph(body.inputs, body.nodes, wanted, body.binds).pruned()
     trip, going = Symbol("trip", late=True), Symbol("going", 0, 1, late=True)
     trips = _as_dim(s, s[limit])
     s.steps.append(Assign(dict.fromkeys(fresh, 0)))
@@ -44,9 +84,10 @@ def lower_loop(s: Scheduler, node: Node) -> list[Formula]:
     stacks = [s.allocate(value.dtype, (trip + 1, *value.shape[1:])) for value in node.outputs[count:]]
     with s.block() as steps:
         outputs = s.add_graph(body, [Formula((), Load(None, trip, ())), *carried, *captures])
-        following = [s.allocate(output.dtype, output.shape) for output in outputs[1 : 1 + count]]
-        for output, home in zip(outputs[1:], following, strict=False):
-            s.write(output, home)
+        following = [
+            appending.append(s, old, output) if appending else _fresh_copy(s, output)
+            for appending, old, output in zip(appendings, carried, outputs[1:], strict=False)
+        ]
         for stack, part in zip(stacks, outputs[1 + count :], strict=True):
             sizes = _matched(fresh, [stack.item(0)], [part])
             for symbol, size in sizes.items():
@@ -56,6 +97,7 @@ def lower_loop(s: Scheduler, node: Node) -> list[Formula]:
             steps.append(Assign(sizes))
             s.write(_retyped(part, stack.shape[1:]), stack.item(trip))
         steps.append(Assign({going: _as_dim(s, outputs[0])} | _matched(body.binds, carried, following)))
+        # A buffer that grows in place is swapped with itself, which keeps its memory between trips.
         steps += [Swap(old.buffer, new.buffer) for old, new in zip(carried, following, strict=True)]
     s.steps.append(Repeat(trip, trips, steps, going))
 
@@ -99,6 +141,13 @@ def lower_recurrence(s: Scheduler, node: Node, block_rows: int | None) -> list[F
             s.write(pair.item(length % 2), result.narrowed(0, first, rows))
     s.steps += steps if block_rows is None else [Spread([Lane(block, blocks, steps)], s.origin)]
     return results
+
+
+def _fresh_copy(s: Scheduler, formula: Formula) -> Formula:
+    """Unlike `Scheduler.copy`, never a constant."""
+    home = s.allocate(formula.dtype, formula.shape)
+    s.write(formula, home)
+    return home
 
 
 def _as_dim(s: Scheduler, scalar: Formula) -> Dim:

@@ -14,6 +14,7 @@ from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.liveness import Storage
 
 ALIGNMENT = 64
+_SAMPLED_ELEMENTS = 61
 
 # The first words of every frame. Word 0 is always zero.
 ZERO, WEIGHTS, SCRATCH, ARENA = range(4)
@@ -40,6 +41,8 @@ class Frame:
         self._words.update(self.growing.items())
         self.weight_offsets: dict[Buffer, int] = {}
         self.weight_bytes = 0
+        self._originals: dict[Buffer, Buffer] = {}
+        self._by_sample: dict[Hashable, Buffer] = {}
 
     def word(self, key: Dim | Buffer) -> int:
         if key not in self._words:
@@ -50,14 +53,28 @@ class Frame:
         """A word, and a constant to add to it, that give the buffer's address."""
         if buffer is None or buffer.contents is None:
             return ZERO if buffer is None else self.word(buffer), 0
-        if buffer not in self.weight_offsets:
-            self.weight_offsets[buffer] = self.weight_bytes
-            self.weight_bytes += aligned(buffer.contents.nbytes)
-        return WEIGHTS, self.weight_offsets[buffer]
+        if buffer not in self._originals:
+            self._originals[buffer] = self._first_like(buffer)
+            if self._originals[buffer] is buffer:
+                self.weight_offsets[buffer] = self.weight_bytes
+                self.weight_bytes += aligned(buffer.contents.nbytes)
+        return WEIGHTS, self.weight_offsets[self._originals[buffer]]
+
+    def _first_like(self, buffer: Buffer) -> Buffer:
+        """Equal constants are kept once, such as the weights that both branches of an If have packed."""
+        bits = _bits(buffer)
+        sample = bits.flat[:: bits.size // _SAMPLED_ELEMENTS + 1].tobytes()
+        first = self._by_sample.setdefault((bits.dtype, bits.shape, sample), buffer)
+        return first if first is buffer or np.array_equal(_bits(first), bits) else buffer
 
     def _take(self, count: int) -> int:
         self.length += count
         return self.length - count
+
+
+def _bits(constant: Buffer) -> Array:
+    assert constant.contents is not None
+    return constant.contents.view(f"u{constant.contents.itemsize}")
 
 
 def gather_weights(offsets: Iterable[tuple[Buffer, int]], size: int) -> Array:

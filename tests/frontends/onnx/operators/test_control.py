@@ -8,6 +8,8 @@ from graphkiln import GraphkilnError, InputError, ModelError
 from graphkiln.frontends.onnx import read_model
 from graphkiln.ir import check as check_graph
 from graphkiln.ops import If
+from graphkiln.options import Options
+from graphkiln.targets.cpu import write_program
 from tests.onnx_models import assert_same, check, graph, model, node, parse, random
 
 X = random(3, 2)
@@ -61,6 +63,25 @@ def test_an_invalid_branch_fails_only_when_taken(target, invalid):
     assert_same(run(c=not invalid, x=X), [-X])
     with pytest.raises(GraphkilnError, match=r"MatMul.*inner sizes"):
         run(c=invalid, x=X)
+
+
+def test_branches_share_only_equal_weights():
+    weights = random(64, 64)
+    nearly = weights.copy()
+    nearly[0, 1] += 1
+
+    def weight_bytes(other):
+        branches = {
+            f"{name}_branch": graph([node("MatMul", f"x {w}", name)], {}, [name])
+            for name, w in [("then", "w"), ("else", "other")]
+        }
+        feeds = {"c": np.array(False), "x": random(3, 64)}
+        proto = model([node("If", "c", "y", **branches)], feeds, ["y"], {"w": weights, "other": other})
+        check("cpu", proto, feeds, feeds["x"] @ other)
+        return write_program(read_model(proto).lower().graph, Options()).layout.weight_bytes
+
+    assert weight_bytes(weights) == weights.nbytes
+    assert weight_bytes(nearly) == 2 * weights.nbytes
 
 
 def test_branches_must_agree_in_type():
@@ -137,3 +158,25 @@ def test_the_first_scan_has_a_length_for_each_row(target):
     feeds = {"lengths": [3, 2], "start": [[0], [10]], "x": np.arange(6, dtype=np.float32).reshape(2, 3, 1)}
     expected = np.float32([[3], [17]]), np.float32([[2, 3, 3], [14, 17, 0]])[..., None]
     check(target, parse(text, opset=8), feeds, expected)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "more = Identity(c) w = Concat<axis=0>(v, v) s = ReduceSum(v)",
+        "more = Identity(c) t = ReduceSum(v, zero) w = Concat<axis=0>(v, t) s = ReduceMax(w)",
+        "t = Neg(x) w = Concat<axis=0>(v, t) s = ReduceL1(w) top = ReduceL1(v) more = Less(top, ten)",
+        "more = Identity(c) t = Neg(x) w = Concat<axis=0>(t, v) s = ReduceMax(v)",
+    ],
+)
+def test_a_value_that_grows_in_place_can_be_read_meanwhile(body):
+    proto = looping("trips, yes, x", body, results=2)
+    run, reference = runner(proto, "cpu"), runner(proto, "ref")
+    for trips in 5, 0, 1, 7:
+        assert_same(run(trips=trips, x=X), reference(trips=trips, x=X))
+
+
+def test_appending_in_a_loop_moves_only_the_new_rows():
+    proto = looping("trips, , x", "more = Identity(c) t = Neg(x) w = Concat<axis=0>(v, t)")
+    profile = graphkiln.compile(proto).profile({"trips": np.array(200), "x": X}, runs=1)
+    assert sum(kernel.bytes for kernel in profile.kernels) < 5 * 200 * X.nbytes
