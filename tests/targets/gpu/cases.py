@@ -172,7 +172,9 @@ CASES = {
     "float16 maximum of regions": regions("max", 2, np.float16),
     "scatter": scatter(None),
     "scatter and add": scatter("add"),
-    "scatter into a vector": Case(lambda g, *x: g.emit(Scatter(0, "max"), *x), [(3,), (2,), np.array([1, 1])]),
+    "scatter into a vector": Case(
+        lambda g, *x: g.emit(Scatter(0, "max"), *x), [(3,), (2,), np.array([1, 1])]
+    ),
     "ascending sort": sort(descending=False),
     "descending sort": sort(descending=True),
     "non-zero": Case(

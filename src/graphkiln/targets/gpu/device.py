@@ -28,7 +28,7 @@ class Turns:
 
     def __init__(self, memory: Callable[[], Sequence[Any]]) -> None:
         self.memory, self.lock = memory, threading.Lock()
-        self.stream: int | None = None  # the handle of the latest run's
+        self.stream: int | None = None  # the one that the latest run used, by its handle
         self.finished: Any = None
 
 

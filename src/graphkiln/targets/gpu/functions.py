@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from graphkiln.ir import DType
 from graphkiln.targets.gpu.conversions import literal, register
@@ -59,9 +60,7 @@ def apply(k: Writer, function: str, dtype: DType, *operands: str) -> str:
     """`dtype` is that of the last operand."""
     if function in _table(dtype):
         return k.let(function, _expression(function, dtype, *operands))
-    composed = {"div": _quotient, "fmod": _remainder, "mod": _modulo, "pow": _power}
-    composed |= {"shl": _shifted_left, "shr": _shifted_right}
-    return k.let(function, composed[function](k, dtype, *operands))
+    return k.let(function, _COMPOSED[function](k, dtype, *operands))
 
 
 def fold(k: Writer, combine: str, dtype: DType, tile: str) -> str:
@@ -130,3 +129,13 @@ def _shifted_right(k: Writer, dtype: DType, a: str, count: str) -> str:
 def _shifted(dtype: DType, shift: str, count: str, beyond: str) -> str:
     mask = dtype.bits - 1
     return f"tl.where(({count} & {mask}) == {count}, {shift} ({count} & {mask}), {beyond})"
+
+
+_COMPOSED: dict[str, Callable[..., str]] = {
+    "div": _quotient,
+    "fmod": _remainder,
+    "mod": _modulo,
+    "pow": _power,
+    "shl": _shifted_left,
+    "shr": _shifted_right,
+}

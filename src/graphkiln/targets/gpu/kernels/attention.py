@@ -84,7 +84,8 @@ class FlashAttention(GpuRoutine):
                 f"({total} > 0)[:, None]" if self.zero_nan else f"{k.size(key_count, 'key_count')} > 0"
             )
             result = k.let("result", f"tl.where({is_weighed}, {mixed} / {total}[:, None], 0.0)")
-            Tile(k, rows, features, leading=head).store(*with_epilogue(kernel), result)
+            destination, epilogue = with_epilogue(kernel)
+            Tile(k, rows, features, leading=head).store(destination, epilogue, result)
 
 
 def _width(x: Formula) -> int:

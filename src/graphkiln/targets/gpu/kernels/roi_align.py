@@ -112,7 +112,8 @@ class RegionPooling(GpuRoutine):
             else:  # samples outside the image count as 0
                 floored = functions.apply(k, "max", dtype, pooled, literal(0, dtype))
                 result = k.let("result", f"tl.where(({met} < {count})[:, None], {floored}, {pooled})")
-            Tile(k, bins, channels, leading=[box]).store(*with_epilogue(kernel), result)
+            destination, epilogue = with_epilogue(kernel)
+            Tile(k, bins, channels, leading=[box]).store(destination, epilogue, result)
 
 
 @lowers(RoiAlign)
