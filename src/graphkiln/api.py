@@ -36,7 +36,7 @@ def compile(
         threads: How many threads a run may use. By default, one for each core that the process may use.
         shapes: Pins dynamic axes, as in `{"input_ids": (1, 128)}`. The axes that are left work at any size.
         cpu: The instruction set, such as "x86-64-v3". By default, the best that this machine has.
-        winograd: Whether 3x3 convolutions may use Winograd's method, which is quicker and rounds more.
+        winograd: Whether convolutions may use Winograd's method, which is quicker and rounds more.
         tf32: Whether a GPU may round float32 operands to 11 bits, so that its tensor cores multiply them.
     """
     options = Options(target, threads, cpu, winograd, bool(tf32)).checked()

@@ -99,6 +99,16 @@ def test_convolution_at_any_image_size(cpu, channels, weights, options, kind):
     assert kind in kinds(agrees(build, ("n", channels, "h", "w"), sizes=IMAGES, cpu=cpu))
 
 
+@pytest.mark.parametrize(("taps", "dilation", "outputs"), [(3, 1, 128), (7, 3, 150), (11, 2, 128)])
+def test_winograd_along_a_line(cpu, taps, dilation, outputs):
+    def build(g, x):
+        weights = normal(outputs, 64, taps)
+        return conv(g, x, weights, dilation=dilation, pad=taps // 2 * dilation) + normal(outputs, 1)
+
+    sizes = [{"n": 1, "length": 1}, {"n": 3, "length": 37}, {"n": 1, "length": 200}, {"n": 0, "length": 5}]
+    assert "Winograd" in kinds(agrees(build, ("n", 64, "length"), sizes=sizes, cpu=cpu))
+
+
 def test_winograd_takes_small_tiles_for_small_images_and_can_be_turned_off():
     def build(g, x):
         return conv(g, x, normal(128, 128, 3, 3), pad=1)

@@ -1,12 +1,15 @@
 """3x3 convolution by Winograd's F(4, 3) or F(2, 3), which multiply 4 and 2.25 times less.
 
+A 1-D kernel of any length and dilation is cut into pieces of 3 taps, which count as more channels.
 A block of tiles is transformed, multiplied and transformed back while it stays in one core's cache.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
@@ -37,6 +40,7 @@ F32 = DType.FLOAT32
 _BLOCK = 3 * TILE_ROWS  # tiles
 _TRANSFORM_CYCLES = 7  # for each point of a tile, and each vector of channels in or out
 _MEMORY_BYTES_PER_CYCLE = 5
+_MAX_PIECED_DEPTH = 2048  # more would push a block's points out of the cache
 
 _WEIGHT_TRANSFORMS = {
     2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
@@ -64,21 +68,25 @@ def _gather_points(m: Sequence[Val]) -> list[Val]:
     ]
 
 
-def _both_ways(
+def _along_each_axis(
+    rank: int,
     side: int,
     transform: Callable[[Sequence[Val]], list[Val]],
     read: Callable[[int], Val],
     write: Callable[[int, Val], None],
 ) -> None:
-    """Transform a square's columns and then its rows. Points are numbered row by row."""
-    columns = [transform([read(row * side + column) for row in range(side)]) for column in range(side)]
+    """Transform a line, or a square's columns and then its rows. Points are numbered row by row."""
+    columns = [
+        transform([read(row * side + column) for row in range(side)]) if rank == 2 else [read(column)]
+        for column in range(side)
+    ]
     for index, row in enumerate(zip(*columns, strict=True)):
         values = transform(row)
         for column, value in enumerate(values):
             write(index * len(values) + column, value)
 
 
-def _transform_input(f: Function, side: int, is_ragged: bool) -> None:
+def _transform_input(f: Function, rank: int, side: int, is_ragged: bool) -> None:
     pixels, channels, points, pitch = (
         f.pointer_parameter(),
         f.integer_parameter(),
@@ -89,7 +97,8 @@ def _transform_input(f: Function, side: int, is_ragged: bool) -> None:
 
     def one_vector(channel: Int) -> None:
         lanes = f.first_lanes(channels - channel if is_ragged else width, width)
-        _both_ways(
+        _along_each_axis(
+            rank,
             side,
             _spread_points,
             lambda point: (pixels.pointer(point, F32) + channel).load(lanes),
@@ -100,11 +109,12 @@ def _transform_input(f: Function, side: int, is_ragged: bool) -> None:
         one_vector(channel)
 
 
-def _transform_output(f: Function, side: int, width: int, pitch: int) -> None:
+def _transform_output(f: Function, rank: int, side: int, width: int, pitch: int) -> None:
     points, pixels, lanes = f.pointer_parameter(F32), f.pointer_parameter(F32), Lanes(f.machine.lanes())
 
     def one_vector(column: Int) -> None:
-        _both_ways(
+        _along_each_axis(
+            rank,
             side,
             _gather_points,
             lambda point: (points + column + point * pitch).load(lanes),
@@ -123,24 +133,25 @@ class Winograd(CpuRoutine):
     """
 
     size: int
-    before: tuple[Dim, ...]
+    window: Window
     fuses_along = -1
 
     def write(self, k: Writer, kernel: Kernel) -> Work:
-        return _WinogradWriter(k, self, kernel).write()
+        return (_LineWriter if self.window.rank == 1 else _SquareWriter)(k, self, kernel).write()
 
 
 class _WinogradWriter:
+    """A subclass says where the pixels of a tile are."""
+
     def __init__(self, k: Writer, routine: Winograd, kernel: Kernel) -> None:
-        self.k, self.size, self.before = k, routine.size, routine.before
+        self.k, self.size, self.window = k, routine.size, routine.window
         self.x, self.weights, self.zeros = kernel.operands
         self.result, self.epilogue = with_epilogue(kernel)
         self.panels, self.point_count, self.channels, self.width = (
             nominal(size) for size in self.weights.shape
         )
         self.side, self.lanes = self.size + 2, k.machine.lanes()
-        batch, height, width, _ = self.result.shape
-        self.grid = batch, dims.ceil_div(height, self.size), dims.ceil_div(width, self.size)
+        self.grid = self.result.shape[0], *_tile_grid(self.window, self.size)
         self.tiles = dims.product(self.grid)
         # An extra cache line between points keeps them out of each other's cache sets.
         self.row = -(-self.channels // self.lanes) * self.lanes
@@ -162,25 +173,22 @@ class _WinogradWriter:
                 for tile in k.range(count):
                     self._gather(first + tile, self.outputs + tile * self.width, panel * self.width)
         cycles = size * (self.point_count * self.channels * self.width // self.lanes)
-        return Work(blocks * self.panels, cycles, 18 * self.channels * dims.product(self.result.shape))
-
-    def _corner(self, tile: Val) -> tuple[Int, Int, Int]:
-        image, row, column = self.k.unravel(tile, self.grid)
-        return image, row * self.size, column * self.size
+        operations = 2 * dims.product([*self.window.kernel, self.x.shape[-1], *self.result.shape])
+        return Work(blocks * self.panels, cycles, operations)
 
     def _spread(self, tile: Val, points: Pointer) -> None:
-        k, x = self.k, self.x
-        image, top, left = self._corner(tile)
-        columns = k.lane_numbers(TABLE_WIDTH) + (left - k.size(self.before[1]))
-        inside, pixels = columns.is_index_below(k.size(x.shape[2])), k.stack(self.point_count + TABLE_WIDTH)
-        offsets = columns * k.size(x.strides[2] * F32.itemsize)
-        for index in range(self.side):
-            row = k.number(top + index - k.size(self.before[0]))
-            is_real = inside & row.is_index_below(k.size(x.shape[1]))
-            addresses = offsets + k.address(x, [image, row]).address
-            (pixels + index * self.side).store(is_real.select(addresses, k.start_of(self.zeros).address))
-        transform = k.unit.shared(_transform_input, self.side, self.channels != self.row)
-        k.call(transform, pixels, self.channels, points, self.input_pitch)
+        """Transform a tile of the input."""
+        raise NotImplementedError
+
+    def _outputs(self, tile: Val) -> Iterator[tuple[Int, list[Int]]]:
+        """The number in the tile, and the position in the result, of each pixel that exists."""
+        raise NotImplementedError
+
+    def _transform(self, pixels: Pointer, channels: int, points: Pointer) -> None:
+        transform = self.k.unit.shared(
+            _transform_input, self.window.rank, self.side, channels % self.lanes != 0
+        )
+        self.k.call(transform, pixels, channels, points, self.input_pitch)
 
     def _multiply(self, panel: Int, count: Val) -> None:
         k, table, matrix = self.k, self.k.stack(TABLE_WIDTH), self.channels * self.width
@@ -198,60 +206,133 @@ class _WinogradWriter:
                     multiply(k, tile, Left(table, 1, self.channels), weights, sums, 0, prefetch)
 
     def _gather(self, tile: Val, points: Pointer, first_channel: Int) -> None:
-        k, (_, height, width, channels) = self.k, self.result.shape
-        pixels = k.stack(self.size**2 * self.width, F32)
-        k.call(k.unit.shared(_transform_output, self.side, self.width, self.output_pitch), points, pixels)
-        image, top, left = self._corner(tile)
+        k, rank, channels = self.k, self.window.rank, self.result.shape[-1]
+        pixels = k.stack(self.size**rank * self.width, F32)
+        k.call(
+            k.unit.shared(_transform_output, rank, self.side, self.width, self.output_pitch), points, pixels
+        )
         count = (
             self.width
             if is_multiple(channels, self.width)
             else k.minimum(k.size(channels) - first_channel, self.width)
         )
+        for number, position in self._outputs(tile):
+            output = Output(k, self.result, self.epilogue, [*position, 0], rank + 1)
+            pixel = pixels + number * self.width
+            step = self.width if is_multiple(channels, self.width) else self.lanes
+            for index, lanes in k.sweep(0, count, step, whole=is_multiple(channels, step)):
+                output.put(first_channel + index, lanes, (pixel + index).load(Lanes(step)))
+
+
+class _SquareWriter(_WinogradWriter):
+    def _corner(self, tile: Val) -> tuple[Int, Int, Int]:
+        image, row, column = self.k.unravel(tile, self.grid)
+        return image, row * self.size, column * self.size
+
+    def _spread(self, tile: Val, points: Pointer) -> None:
+        k, x, before = self.k, self.x, self.window.before
+        image, top, left = self._corner(tile)
+        columns = k.lane_numbers(TABLE_WIDTH) + (left - k.size(before[1]))
+        inside, pixels = columns.is_index_below(k.size(x.shape[2])), k.stack(self.point_count + TABLE_WIDTH)
+        offsets = columns * k.size(x.strides[2] * F32.itemsize)
+        for index in range(self.side):
+            row = k.number(top + index - k.size(before[0]))
+            is_real = inside & row.is_index_below(k.size(x.shape[1]))
+            addresses = offsets + k.address(x, [image, row]).address
+            (pixels + index * self.side).store(is_real.select(addresses, k.start_of(self.zeros).address))
+        self._transform(pixels, self.channels, points)
+
+    def _outputs(self, tile: Val) -> Iterator[tuple[Int, list[Int]]]:
+        k, (height, width) = self.k, self.window.output
+        image, top, left = self._corner(tile)
         for row in k.range(k.minimum(k.size(height) - top, self.size)):
             for column in k.range(k.minimum(k.size(width) - left, self.size)):
-                output = Output(k, self.result, self.epilogue, [image, top + row, left + column, 0], 3)
-                pixel = pixels + (row * self.size + column) * self.width
-                step = self.width if is_multiple(channels, self.width) else self.lanes
-                for index, lanes in k.sweep(0, count, step, whole=is_multiple(channels, step)):
-                    output.put(first_channel + index, lanes, (pixel + index).load(Lanes(step)))
+                yield row * self.size + column, [image, top + row, left + column]
+
+
+class _LineWriter(_WinogradWriter):
+    """The pixels of a tile are a dilation apart. Layers that differ only in that share their code."""
+
+    def _start(self, tile: Val) -> tuple[Int, Int, Val]:
+        k, dilation = self.k, self.k.opaque(self.window.dilations[0])
+        image, stretch = k.unravel(tile // dilation, self.grid[:2])
+        return image, dilation * self.size * stretch + tile % dilation, dilation
+
+    def _spread(self, tile: Val, points: Pointer) -> None:
+        k, x, channels = self.k, self.x, nominal(self.x.shape[-1])
+        image, start, dilation = self._start(tile)
+        first = k.lane_numbers(TABLE_WIDTH) * dilation + (start - k.opaque(self.window.before[0]))
+        pixels = k.stack(TABLE_WIDTH)
+        for piece in k.range(self.channels // channels):
+            at = first + dilation * 3 * piece
+            addresses = at * k.size(x.strides[1] * F32.itemsize) + k.address(x, [image]).address
+            pixels.store(
+                at.is_index_below(k.size(x.shape[1])).select(addresses, k.start_of(self.zeros).address)
+            )
+            self._transform(pixels, channels, points + piece * channels)
+
+    def _outputs(self, tile: Val) -> Iterator[tuple[Int, list[Int]]]:
+        k, (image, start, dilation) = self.k, self._start(tile)
+        for number in k.range(self.size):
+            position = dilation * number + start
+            with k.if_(position < k.size(self.window.output[0])):
+                yield number, [image, position]
+
+
+def _tile_grid(window: Window, size: int) -> tuple[Dim, ...]:
+    if window.rank == 1:
+        return dims.ceil_div(window.output[0], size * window.dilations[0]), window.dilations[0]
+    return tuple(dims.ceil_div(length, size) for length in window.output)
 
 
 def best_tile_size(target: Target, x: Formula, window: Window, weights: Formula) -> int | None:
     """4 or 2, or None if the direct method should be as quick. Larger tiles mean more weights to fetch."""
-    is_plain = (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
-    if not (target.winograd and is_plain and x.dtype is F32 and weights.dtype is F32):
-        return None
     channels, outputs = (nominal(size) for size in weights.shape[-2:])
-    height, width = (nominal(size) for size in window.output)
-    lanes = target.machine.lanes()
+    lanes, depth = target.machine.lanes(), -(-window.kernel[0] // 3) * channels
+    is_square = (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
+    is_line = (
+        window.strides == (1,)
+        and window.kernel[0] >= 3
+        and channels % lanes == 0
+        and depth <= _MAX_PIECED_DEPTH
+    )
+    if not (target.winograd and (is_square or is_line) and x.dtype is F32 and weights.dtype is F32):
+        return None
+    typical = replace(window, output=tuple(nominal(size) for size in window.output))
 
-    def cycles(size: int, points: int, transform: int) -> float:
-        tiles = -(-height // size) * -(-width // size)
-        products = tiles * points * channels * -(-outputs // lanes)
-        fetching = points * channels * outputs * F32.itemsize / _MEMORY_BYTES_PER_CYCLE
-        return max(products, fetching) + tiles * points * transform * (
-            -(-channels // lanes) - (-outputs // lanes)
+    def cycles(tiles: Sequence[Dim], points: int, depth: int, transform: int) -> float:
+        count = nominal(dims.product(tiles))
+        products = count * points * depth * -(-outputs // lanes)
+        fetching = points * depth * outputs * F32.itemsize / _MEMORY_BYTES_PER_CYCLE
+        return max(products, fetching) + count * points * transform * (
+            -(-depth // lanes) - (-outputs // lanes)
         )
 
     costs: dict[int | None, float] = {
-        None: 0.9 * cycles(1, 9, 0),
-        **{n: cycles(n, (n + 2) ** 2, _TRANSFORM_CYCLES) for n in (2, 4)},
+        None: 0.9 * cycles(typical.output, math.prod(window.kernel), channels, 0),
+        **{
+            n: cycles(_tile_grid(typical, n), (n + 2) ** window.rank, depth, _TRANSFORM_CYCLES)
+            for n in (2, 4)
+        },
     }
     return min(costs, key=costs.__getitem__)
 
 
 def winograd(s: Scheduler, x: Formula, window: Window, weights: Array, size: int) -> Formula:
-    """`x` and the result are channels-last, and `weights` is `[3, 3, channels, outputs]`."""
+    """`x` and the result are channels-last, and `weights` is `[*kernel, channels, outputs]`."""
     channels, outputs = weights.shape[-2:]
-    transform = np.kron(_WEIGHT_TRANSFORMS[size], _WEIGHT_TRANSFORMS[size]).astype(np.float32)
-    points = np.einsum("pt,tw->pw", transform, weights.reshape(9, -1)).reshape(-1, channels, outputs)
+    if window.rank == 1:
+        whole_pieces = np.pad(weights, [(0, -len(weights) % 3), (0, 0), (0, 0)])
+        weights = whole_pieces.reshape(-1, 3, channels, outputs).swapaxes(0, 1)
+    transform = reduce(np.kron, [_WEIGHT_TRANSFORMS[size]] * window.rank).astype(np.float32)
+    points = np.einsum("pt,tw->pw", transform, weights.reshape(3**window.rank, -1))
     width = panel_vectors(s.target.machine, F32, outputs) * s.target.machine.lanes()
-    panels = np.swapaxes(packed_array(points, width), 0, 1)
+    panels = np.swapaxes(packed_array(points.reshape(len(points), -1, outputs), width), 0, 1)
     operands = (
         x,
         Formula.of(Buffer(F32, panels.shape, panels)),
         Formula.constant(np.zeros(channels, np.float32)),
     )
     result = s.allocate(F32, (x.shape[0], *window.output, outputs))
-    s.launch(Winograd(size, window.before), operands, result)
+    s.launch(Winograd(size, window), operands, result)
     return result
