@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkiln.ir import Array, Dim, DType, Node, Shape, Sizes, Value, dims
-from graphkiln.ops import Builder, Gather, Iota, Reshape, Slice, Transpose
+from graphkiln.ops import Builder, Gather, Iota, Reshape, Scatter, Slice, Transpose
 from graphkiln.ops.indexing import OUT_OF_RANGE
 from graphkiln.passes.engine import rewrite
 from graphkiln.passes.matching import function_of, unbroadcast
@@ -140,6 +140,23 @@ def gather_as_slice(g: Builder, node: Node) -> Value | None:
     return g.broadcast(reshaped(g, x, shape), node.output.shape)
 
 
+@rewrite(Scatter)
+def scatter_whole_rows(g: Builder, node: Node) -> Value | None:
+    """ScatterElements indexes every axis, even where an index was only expanded to move whole rows."""
+    x, updates, *others, last = node.inputs
+    if not others or not last.rank:
+        return None
+    *rows, length = updates.shape[node.op.axis : node.op.axis + last.rank]
+    counts_up = as_ramp(last) == Ramp(0, (*[0] * len(rows), int(length != 1)))
+    if not counts_up or length != x.shape[node.op.axis + len(others)] or not dims.known_le(1, length):
+        return None
+    sources = [unbroadcast(index) for index in others]
+    if any(source.shape[-1] != 1 for source in sources):
+        return None
+    first, *rest = (g.reshape(source, source.shape[:-1]) for source in sources)
+    return g.emit(node.op, x, updates, g.broadcast(first, rows), *rest)
+
+
 @rewrite("lt", "le")
 def decide_comparison(g: Builder, node: Node) -> Value | None:
     """A mask such as `positions >= 0` hides nothing."""
@@ -154,4 +171,4 @@ def decide_comparison(g: Builder, node: Node) -> Value | None:
     return None
 
 
-RULES = (gather_as_slice, decide_comparison)
+RULES = (gather_as_slice, scatter_whole_rows, decide_comparison)
