@@ -27,7 +27,9 @@ def models(tmp_path, monkeypatch):
     CUSTOM.pop(("com.example", "Cube"), None)
 
 
-@pytest.mark.parametrize("page", ["python-api", "command-line", "migration", "deployment", "extending"])
+@pytest.mark.parametrize(
+    "page", ["python-api", "command-line", "migration", "deployment", "extending", "quantization"]
+)
 def test_snippets_run(page):
     snippets = re.findall(r"^```(\w+)\n(.*?)^```", (DOCS / f"{page}.md").read_text("utf-8"), re.M | re.S)
     assert snippets

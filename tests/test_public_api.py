@@ -11,6 +11,7 @@ from graphkiln import Program
 SIGNATURES = {
     "compile": "(model, target='cpu', threads=None, shapes=None, *, cpu=None, winograd=True, tf32=False)",
     "load": "(path, threads=None, *, recompile=None)",
+    "quantize": "(model, mode, calibration=None, *, percentile=None, max_error=None, report=None)",
     "register_operator": "(domain, name, *, type_rule=None)",
     "Program.run": "(self, inputs, out=None)",
     "Program.profile": "(self, inputs, runs=10)",
@@ -21,7 +22,14 @@ SIGNATURES = {
 
 def test_names():
     errors = {"GraphkilnError", "InputError", "ModelError"}
-    assert set(graphkiln.__all__) == errors | {"Program", "compile", "load", "register_operator", "vespa"}
+    assert set(graphkiln.__all__) == errors | {
+        "Program",
+        "compile",
+        "load",
+        "quantize",
+        "register_operator",
+        "vespa",
+    }
     assert all(hasattr(graphkiln, name) for name in graphkiln.__all__)
     members = {name for name in vars(Program) if not name.startswith("_")}
     assert members == {"fallbacks", "inputs", "outputs", "profile", "run", "save", "with_feedback"}

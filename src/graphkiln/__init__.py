@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from graphkiln import vespa
     from graphkiln.api import compile, load
     from graphkiln.frontends.onnx.custom import register_operator
+    from graphkiln.quantizer import quantize
     from graphkiln.runtime.program import Program
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Program",
     "compile",
     "load",
+    "quantize",
     "register_operator",
     "vespa",
 ]
@@ -27,6 +29,7 @@ __all__ = [
 _HOMES = {
     "compile": "api",
     "load": "api",
+    "quantize": "quantizer",
     "Program": "runtime.program",
     "register_operator": "frontends.onnx.custom",
 }

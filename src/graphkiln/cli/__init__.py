@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from graphkiln.cli import cache, compile, inspect, perf, run, verify, vespa
+from graphkiln.cli import cache, compile, inspect, perf, quantize, run, verify, vespa
 from graphkiln.cli.habits import translate
 from graphkiln.errors import GraphkilnError
 
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (inspect.inspect, run.run, verify.verify, perf.perf, compile.compile):
+for command in (inspect.inspect, run.run, verify.verify, perf.perf, compile.compile, quantize.quantize):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 app.add_typer(vespa.app, name="vespa")

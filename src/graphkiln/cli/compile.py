@@ -39,7 +39,7 @@ def compile(
         files = _write_library(subject, output / stem if output.is_dir() else output)
     else:
         files = [output or Path(f"{stem}.kiln")]
-        if files[0].exists() and not subject.is_saved and files[0].samefile(subject.path):
+        if files[0].exists() and not subject.is_saved and files[0].samefile(subject.source):
             raise GraphkilnError(f"{files[0]} is the model itself; choose another output")
         _write_program(subject, files[0])
     if json:

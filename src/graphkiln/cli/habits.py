@@ -14,6 +14,7 @@ _COMMANDS = {
     "params": ["inspect"],
     "time": ["perf", "--kernels", "0"],
 }
+_PRECISIONS = {"--fp16": "float16", "--bf16": "bfloat16", "--int8": "int8", "--int4-weights": "int4-weights"}
 
 
 def translate(arguments: Sequence[str]) -> list[str]:
@@ -46,6 +47,8 @@ def translate(arguments: Sequence[str]) -> list[str]:
             result += ["--target", "cpu"]
         elif word in ("--ref", "--gpu"):
             result += ["--target", word[2:]]
+        elif word in _PRECISIONS:
+            result.append(_PRECISIONS[word] if result[0] == "quantize" else f"--quantize={_PRECISIONS[word]}")
         elif word != "--onnx":
             result.append(word)
     return result

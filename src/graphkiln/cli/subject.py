@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 
 Several = list[str] | None
 Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
+Calibration = Annotated[str | None, typer.Option(metavar="FOLDER", help="Typical inputs, as .npz files.")]
+
+MODES = "int8, int8-dynamic, int8-weights, int4-weights, float16 or bfloat16"
 
 
 @dataclass
@@ -36,17 +41,37 @@ class Subject:
         str | None, typer.Option(help="An instruction set, such as x86-64-v3. By default, this machine's.")
     ] = None
     threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None
-    winograd: Annotated[bool, typer.Option(help="Allow Winograd's method in 3x3 convolutions.")] = True
+    winograd: Annotated[bool, typer.Option(help="Allow Winograd's method in convolutions.")] = True
     tf32: Annotated[bool, typer.Option("--tf32", help="Let a GPU round float32 operands to 11 bits.")] = False
     recompile: Annotated[
         bool | None, typer.Option(help="Always, or never, recompile a .kiln file from its source.")
     ] = None
+    quantize: Annotated[str | None, typer.Option(metavar="MODE", help=f"First lower to {MODES}.")] = None
+    calibration: Calibration = None
 
     @functools.cached_property
-    def path(self) -> str:
+    def source(self) -> str:
         if self.model.lower().endswith(".mxr"):
             raise ModelError(f"{self.model} is MIGraphX's own format; give the ONNX model that it came from")
         return _download(self.model) if self.model.startswith("hf://") else self.model
+
+    @functools.cached_property
+    def path(self) -> str:
+        return self._quantized(self.source, self.quantize) if self.quantize else self.source
+
+    def _quantized(self, path: str, mode: str) -> str:
+        """A file of the same name, which lasts as long as this object."""
+        from graphkiln.cli.feeds import Feeds
+
+        calibration: Any = self.calibration
+        if mode == "int8" and calibration is None:
+            typer.echo("warning: int8 ranges come from a generated input; give --calibration", err=True)
+            calibration = [Feeds().for_program(graphkiln.compile(path, shapes=self.shapes))]
+        model = graphkiln.quantize(path, mode, calibration)
+        self._folder = tempfile.TemporaryDirectory(prefix="graphkiln-")
+        file = Path(self._folder.name, f"{Path(path).stem}.onnx")
+        file.write_bytes(model.SerializeToString())
+        return str(file)
 
     @property
     def is_saved(self) -> bool:

@@ -10,6 +10,7 @@ from graphkiln.compat.migraphx._programs import (
     save,
     target,
 )
+from graphkiln.compat.migraphx._quantizing import quantize_bf16, quantize_fp16, quantize_int8
 from graphkiln.compat.migraphx._values import (
     argument,
     create_argument,
@@ -31,6 +32,9 @@ __all__ = [
     "parse_onnx",
     "parse_onnx_buffer",
     "program",
+    "quantize_bf16",
+    "quantize_fp16",
+    "quantize_int8",
     "save",
     "shape",
     "target",

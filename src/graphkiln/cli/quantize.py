@@ -1,0 +1,50 @@
+"""`graphkiln quantize`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import graphkiln
+from graphkiln.cli.reports import megabytes, print_json
+from graphkiln.cli.subject import MODES, Calibration, Json, Subject
+from graphkiln.errors import GraphkilnError
+
+if TYPE_CHECKING:
+    from graphkiln.quantizer.report import Report
+
+
+def quantize(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.onnx.")
+    ],
+    mode: Annotated[str, typer.Argument(metavar="MODE", help=f"{MODES}.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="By default, MODEL.MODE.onnx.")
+    ] = None,
+    calibration: Calibration = None,
+    percentile: Annotated[
+        float | None, typer.Option(help="Such as 99.99, for ranges without outliers. By default, min to max.")
+    ] = None,
+    max_error: Annotated[
+        float | None, typer.Option(help="Keep layers in float32 until no output's relative error is larger.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Write a standard ONNX model of lower precision, and report its error."""
+    reports: list[Report] = []
+    source = Subject(model).onnx_path
+    output = output or Path(f"{Path(source).stem}.{mode}.onnx")
+    if output.exists() and output.samefile(source):
+        raise GraphkilnError(f"{output} is the model itself; choose another output")
+    result = graphkiln.quantize(
+        source, mode, calibration, percentile=percentile, max_error=max_error, report=reports.append
+    )
+    size = output.write_bytes(result.SerializeToString())
+    if json:
+        print_json({"output": output, "bytes": size, **asdict(reports[0])})
+    else:
+        typer.echo(f"{reports[0]}\nWrote {output} ({megabytes(size)})")

@@ -1,0 +1,128 @@
+"""Writes the quantised model, in standard operators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from graphkiln.ir import Array
+from graphkiln.quantizer.activations import activations_of
+from graphkiln.quantizer.calibration import Range
+from graphkiln.quantizer.layers import Weight, attribute
+from graphkiln.quantizer.weights import rounded
+
+_FLOAT = onnx.TensorProto.FLOAT
+
+
+def rewritten(
+    model: onnx.ModelProto, weights: Sequence[Weight], mode: str, ranges: Mapping[str, Range]
+) -> onnx.ModelProto:
+    writer = _Writer(model.graph)
+    for each in weights:
+        writer.add_weight(each, mode)
+    layers = {layer.output[0]: weight for weight in weights for layer in weight.layers}
+    activations = activations_of(model.graph, weights) if mode == "int8" else {}
+    for original in model.graph.node:
+        node = onnx.NodeProto()
+        node.CopyFrom(original)
+        weight = layers.get(node.output[0]) if node.output else None
+        if weight and mode == "int8-dynamic" and _is_plain_product(node):
+            writer.add_dynamic_product(node, weight)
+            continue
+        for position, name in enumerate(node.input):
+            if (activation := activations.get(name)) and (
+                activation.everywhere or (weight and position == 0)
+            ):
+                node.input[position] = writer.through_bytes(name, ranges[activation.range_from])
+        writer.nodes.append(node)
+
+    result, replaced = onnx.ModelProto(), {weight.name for weight in weights}
+    result.CopyFrom(model)
+    read = {*_names_read(writer.nodes), *(value.name for value in model.graph.output)}
+    nodes = [node for node in writer.nodes if not (set(node.output) <= replaced - read)]
+    del result.graph.node[:], result.graph.initializer[:]
+    result.graph.node.extend(nodes)
+    result.graph.initializer.extend(x for x in model.graph.initializer if x.name not in replaced)
+    result.graph.initializer.extend(writer.constants)
+    return result
+
+
+def _is_plain_product(node: onnx.NodeProto) -> bool:
+    settings = [attribute(node, "alpha", 1), attribute(node, "beta", 1), attribute(node, "transA", 0)]
+    return node.op_type != "Conv" and settings == [1, 1, 0]
+
+
+def _all_nodes(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for field in node.attribute:
+            yield from _all_nodes(field.g.node)
+
+
+def _names_read(nodes: Sequence[onnx.NodeProto]) -> Iterator[str]:
+    return (name for node in _all_nodes(nodes) for name in node.input)
+
+
+class _Writer:
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+        self._taken = {name for node in _all_nodes(graph.node) for name in (*node.input, *node.output)}
+        self._taken |= {x.name for x in (*graph.input, *graph.initializer)}
+        self._stand_ins: dict[str, list[str]] = {}  # what has been made of a weight or an activation
+
+    def add_weight(self, weight: Weight, mode: str) -> None:
+        """The float32 tensor keeps its name, as the result of a node."""
+        narrow = rounded(weight, mode)
+        stored = self._constant(f"{weight.name}_narrow", narrow.stored)
+        if narrow.scale is None:
+            self.nodes.append(helper.make_node("Cast", [stored], [weight.name], to=_FLOAT))
+            return
+        parts = self._stand_ins[weight.name] = [stored, self._constant(f"{weight.name}_scale", narrow.scale)]
+        if mode == "int8":  # other engines recognise a layer only if it has a zero point
+            parts.append(self._constant(f"{weight.name}_zero", np.zeros_like(narrow.scale, np.int8)))
+        blocks: dict[str, Any] = {"block_size": narrow.block} if narrow.block else {}
+        self.nodes.append(
+            helper.make_node("DequantizeLinear", parts, [weight.name], axis=narrow.axis, **blocks)
+        )
+
+    def through_bytes(self, name: str, limits: Range) -> str:
+        if name not in self._stand_ins:
+            scale = self._constant(f"{name}_scale", np.array(limits.scale, np.float32))
+            zero = self._constant(f"{name}_zero", np.array(limits.zero_point, np.uint8))
+            stored = self._node("QuantizeLinear", [name, scale, zero], f"{name}_uint8")
+            self._stand_ins[name] = [self._node("DequantizeLinear", [stored, scale, zero], f"{name}_rounded")]
+        return self._stand_ins[name][0]
+
+    def add_dynamic_product(self, layer: onnx.NodeProto, weight: Weight) -> None:
+        x, result, biases = layer.input[0], layer.output[0], [name for name in layer.input[2:] if name]
+        if x not in self._stand_ins:
+            self._stand_ins[x] = [self._fresh(f"{x}_{part}") for part in ("uint8", "scale", "zero")]
+            self.nodes.append(helper.make_node("DynamicQuantizeLinear", [x], self._stand_ins[x]))
+        (a, a_scale, a_zero), (b, b_scale) = self._stand_ins[x], self._stand_ins[weight.name]
+        if weight.axis == 0:
+            b = self._node("Transpose", [b], f"{b}_transposed")
+        sums = self._node("MatMulInteger", [a, b, a_zero], f"{result}_int32", name=layer.name)
+        factor = self._node("Mul", [a_scale, b_scale], f"{result}_scale")
+        y = self._node("Mul", [self._node("Cast", [sums], f"{result}_sums", to=_FLOAT), factor], result)
+        if biases:
+            self._node("Add", [y, *biases], result)
+        self.nodes[-1].output[0] = result
+
+    def _node(self, operator: str, inputs: Sequence[str], hint: str, **attributes: Any) -> str:
+        self.nodes.append(helper.make_node(operator, inputs, [self._fresh(hint)], **attributes))
+        return str(self.nodes[-1].output[0])
+
+    def _constant(self, hint: str, array: Array) -> str:
+        self.constants.append(numpy_helper.from_array(array, self._fresh(hint)))
+        return str(self.constants[-1].name)
+
+    def _fresh(self, name: str) -> str:
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        return name
