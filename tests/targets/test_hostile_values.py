@@ -116,3 +116,19 @@ def test_an_impossible_size_is_an_error(target, operator, inputs, size):
     with pytest.raises(graphkiln.GraphkilnError):
         program.run(replaced(feeds, list(feeds)[-1], -1, size))
     assert outcome(program, feeds)
+
+
+COUNTLESS = np.empty((2**40, 0), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("operator", "others", "attributes"),
+    [
+        ("Softmax", [], {}),
+        ("CumSum", [const(1)], {}),
+        ("LayerNormalization", [random(0)], {}),
+        ("ScatterElements", [COUNTLESS.astype(np.int64), COUNTLESS], {"axis": 1}),
+    ],
+)
+def test_countless_empty_rows_are_not_visited(operator, others, attributes):
+    assert_same(run_node("cpu", operator, [COUNTLESS, *others], dynamic=True, **attributes), [COUNTLESS])

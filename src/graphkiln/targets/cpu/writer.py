@@ -33,6 +33,10 @@ class Work(NamedTuple):
     cycles: Dim  # of one unit, roughly; it decides how many threads are worth waking
     operations: Dim = 0  # of the whole kernel, for profiles
 
+    def unless_empty(self, length: Dim) -> Work:
+        """No units if each has `length` 0: an empty tensor may have more rows than can ever be counted."""
+        return self._replace(units=self.units * dims.minimum(length, 1))
+
 
 @dataclass(frozen=True)
 class Target:

@@ -46,7 +46,8 @@ class ScatterInPlace(CpuRoutine):
                             result.dtype,
                         )
                     (row + column).store(raw, lanes)
-        return Work(outer, dims.product(middle) * (5 + dims.ceil_div(inner, width) * 4))
+        rows = dims.product(middle)
+        return Work(outer, rows * (5 + dims.ceil_div(inner, width) * 4)).unless_empty(rows * inner)
 
 
 @lowers(Scatter)

@@ -34,9 +34,8 @@ class RowSoftmax(CpuRoutine):
         *outer, length = x.shape
         for position in k.units(outer):
             self._write_row(k, x, result, position)
-        return Work(
-            dims.product(outer), 50 + dims.ceil_div(length, k.machine.lanes()) * (cycles_per_vector(x) + 20)
-        )
+        cycles = dims.ceil_div(length, k.machine.lanes()) * (cycles_per_vector(x) + 20)
+        return Work(dims.product(outer), 50 + cycles).unless_empty(length)
 
     def _write_row(self, k: Writer, x: Formula, result: Formula, position: list[Int]) -> None:
         length, width = x.shape[-1], k.machine.lanes(result.dtype)
@@ -81,7 +80,7 @@ class RowNormalize(CpuRoutine):
         for position in k.units(outer):
             self._write_row(k, x, Output(k, result, epilogue, [*position, 0], len(outer)), position)
         cycles = dims.ceil_div(length, k.machine.lanes()) * (cycles_per_vector(epilogue) + 6)
-        return Work(dims.product(outer), 60 + cycles)
+        return Work(dims.product(outer), 60 + cycles).unless_empty(length)
 
     def _write_row(self, k: Writer, x: Formula, output: Output, position: list[Int]) -> None:
         length, wide = x.shape[-1], x.dtype.wide

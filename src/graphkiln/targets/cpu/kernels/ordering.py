@@ -47,7 +47,7 @@ class Selection(CpuRoutine):
                             heap.replace_top(kept, key(line, index), index)
             for done in k.range(kept):
                 k.address(result, position)[kept - 1 - done] = heap.pop(kept - done)
-        return Work(dims.product(outer) * dims.minimum(count, 1), x.shape[-1] + 100 * count)
+        return Work(dims.product(outer), x.shape[-1] + 100 * count).unless_empty(count)
 
 
 @lowers(Sort)

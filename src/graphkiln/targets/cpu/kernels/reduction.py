@@ -167,7 +167,8 @@ class RunningTotal(CpuRoutine):
                 term = Line(k, here, across, x.expression).value(x.expression, along, lanes)
                 total.value = ELEMENTWISE[self.combine](total.value, term)
                 Output(k, result, epilogue, here, across).put(along, lanes, total.value)
-        return Work(dims.product(grid), x.shape[self.axis] * cycles_per_vector(x))
+        length = x.shape[self.axis]
+        return Work(dims.product(grid), length * cycles_per_vector(x)).unless_empty(length)
 
 
 @lowers(Cumulative)
