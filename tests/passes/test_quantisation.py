@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from graphkiln.frontends.onnx.operators.quantisation import dequantize, quantize
 from graphkiln.ir import DType, check, run_graph
 from graphkiln.ops import Conv, Gather, MatMul, Pool, Window
 from graphkiln.ops.quantisation import Dequantize, DequantizingMatMul, IntegerConv
@@ -100,3 +101,17 @@ def test_float16_weights_are_not_widened_in_memory():
         return x @ g.transpose(g.cast(g.constant(normal(300, 200, dtype=np.float16)), F32), (1, 0))
 
     assert operand_types(MatMul, build, normal(2, 3, 200)) == ["float32", "float16"]
+
+
+@pytest.mark.parametrize(("scale", "fill", "roundings"), [(0.3, 0, 0), (0.31, 0, 1), (0.3, 1, 1)])
+def test_rounding_again_is_dropped_only_if_it_changes_nothing(scale, fill, roundings):
+    def build(g, x):
+        zero, step = g.constant(np.uint8(7)), g.constant(np.float32(scale))
+        padded = g.pad(dequantize(g, x, g.constant(np.float32(0.3)), zero), (0, 1), (0, 1), fill)
+        return dequantize(g, quantize(g, padded, step, zero), step, zero)
+
+    x = codes(16, 16, dtype=np.uint8)
+    graph = module_of(build, x).graph
+    rewritten = apply_rules(graph, quantisation.RULES)
+    assert sum(str(node.op) == "round" for node in rewritten.nodes) == roundings
+    np.testing.assert_array_equal(run_graph(rewritten, [x])[0], run_graph(graph, [x])[0])

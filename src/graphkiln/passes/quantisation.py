@@ -5,11 +5,24 @@ It runs after the other rules, which see a `Dequantize` as opaque, and only for 
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
 from graphkiln.ir import DType, Graph, Node, Value, dims
-from graphkiln.ops import Builder, Cast, Conv, Elementwise, Gather, MatMul, Pool, Reshape, Transpose, View
+from graphkiln.ops import (
+    Builder,
+    Cast,
+    Conv,
+    Elementwise,
+    Gather,
+    MatMul,
+    Pad,
+    Pool,
+    Reshape,
+    Transpose,
+    View,
+)
 from graphkiln.ops.quantisation import (
     BYTES,
     Dequantize,
@@ -20,7 +33,8 @@ from graphkiln.ops.quantisation import (
     shifts,
 )
 from graphkiln.passes.engine import rewrite
-from graphkiln.passes.matching import uniform
+from graphkiln.passes.matching import input_of, operands_of, scaling, uniform
+from graphkiln.passes.padding import fold_padding
 from graphkiln.passes.views import axis_groups
 
 _MAX_VIEWS = 6
@@ -174,6 +188,33 @@ def pool_before_dequantising(g: Builder, node: Node) -> Value | None:
     return g.emit(x.op, g.emit(node.op, x.x), x.scale, x.zero)
 
 
+@rewrite(Dequantize)
+def skip_requantising(g: Builder, node: Node) -> Value | None:
+    """Quantisers round again after a view, a pad or a max pool, with parameters that change nothing."""
+    x, scale, zero = node.inputs[0], uniform(node.inputs[1]), uniform(node.inputs[2])
+    rounded = _before_rounding(x, scale, zero) if scale and zero is not None else None
+    if rounded is None or rounded.type != node.output.type or rounded.dtype is not DType.FLOAT32:
+        return None
+    source = rounded.producer
+    for _ in range(_MAX_VIEWS):
+        if isinstance(source.op, View) or (isinstance(source.op, Pad) and uniform(source.inputs[1]) == 0):
+            source = source.inputs[0].producer
+    if not isinstance(source.op, Dequantize) or source.inputs[0].dtype is not x.dtype:
+        return None
+    return rounded if [*map(uniform, source.inputs[1:])] == [scale, zero] else None
+
+
+def _before_rounding(x: Value, scale: float, zero: int) -> Value | None:
+    """What `x` is the quantised form of, with these parameters."""
+    steps, (lowest, highest) = input_of(x, Cast), x.dtype.extremes
+    for function, constant in [("min", highest), ("max", lowest), *[("add", zero)] * bool(zero)]:
+        operands = operands_of(steps, function) if steps else ()
+        steps = operands[0] if operands and uniform(operands[1]) == constant else None
+    rounding = operands_of(steps, "round") if steps else ()
+    scaled = scaling(rounding[0]) if rounding else None
+    return scaled[0] if scaled and math.isclose(scaled[1] * scale, 1, rel_tol=1e-6) else None
+
+
 @rewrite("div")
 def requantise_by_multiplying(g: Builder, node: Node) -> Value | None:
     """Only after an integer product, whose scaling has a rounding of its own."""
@@ -203,6 +244,8 @@ def is_quantised(graph: Graph) -> bool:
 
 
 RULES = (
+    skip_requantising,
+    fold_padding,
     multiply_integers,
     keep_weights_narrow,
     convolve_integers,

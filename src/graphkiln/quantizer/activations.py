@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx
+from onnx import numpy_helper
 
-from graphkiln.quantizer.layers import Weight
+from graphkiln.quantizer.layers import Weight, attribute
 
 
 class Activation(NamedTuple):
@@ -24,15 +25,20 @@ def activations_of(graph: onnx.GraphProto, weights: Sequence[Weight]) -> dict[st
     for node in graph.node:
         for name in node.input:
             readers[name].append(node)
+    zeros = _zeros(graph)
     chosen: dict[str, Activation] = {}
     for node in (node for node in graph.node if node.output):
         result, is_layer = node.output[0], node.output[0] in layers
         if is_layer:
             chosen.setdefault(node.input[0], Activation(node.input[0], everywhere=False))
-        reads_bytes = all(name in chosen and chosen[name].everywhere for name in node.input)
+        keeps_range = node.op_type == "MaxPool" or (
+            node.op_type == "Pad" and zeros.issuperset(node.input[2:3])
+        )
+        tensors = node.input[:1] if keeps_range else node.input
+        reads_bytes = all(name in chosen and chosen[name].everywhere for name in tensors)
         if result in outputs:
             continue
-        if node.op_type == "MaxPool" and reads_bytes:
+        if keeps_range and reads_bytes:
             chosen[result] = chosen[node.input[0]]
         elif (node.op_type == "Conv" and is_layer) or (node.op_type in ("Add", "Concat") and reads_bytes):
             if [reader.op_type for reader in readers[result]] in (["Relu"], ["Clip"]):
@@ -40,3 +46,13 @@ def activations_of(graph: onnx.GraphProto, weights: Sequence[Weight]) -> dict[st
             if result not in outputs:
                 chosen[result] = Activation(result, everywhere=True)
     return chosen
+
+
+def _zeros(graph: onnx.GraphProto) -> set[str]:
+    """The scalars that are 0, and the name of a skipped input."""
+    constants = {x.output[0]: attribute(x, "value", None) for x in graph.node if x.op_type == "Constant"}
+    constants |= {x.name: x for x in graph.initializer}
+    return {
+        "",
+        *(name for name, x in constants.items() if x and not x.dims and numpy_helper.to_array(x) == 0),
+    }

@@ -106,6 +106,8 @@ def test_matmul_of_open_sizes(cpu):
         (np.uint8, 13, 1, np.int16),
         (np.uint8, 8, 2, np.int8),
         (np.int8, 1, 10, np.int8),
+        (np.uint8, 2, 5, np.int8),
+        (np.uint8, 3, 2, np.int8),
         (np.uint8, 1, 10, np.int16),
     ],
 )

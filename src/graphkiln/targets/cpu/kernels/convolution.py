@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from graphkiln.ir import Dim, Node, dims
+from graphkiln.ir import Dim, DType, Node, Value, dims
 from graphkiln.ops import Conv, Window
 from graphkiln.ops.quantisation import IntegerConv
 from graphkiln.schedule.expressions import Load
@@ -16,7 +16,7 @@ from graphkiln.targets.cpu.kernels.dot import PLAIN_DOT, Dot
 from graphkiln.targets.cpu.kernels.integers import integer_operand
 from graphkiln.targets.cpu.kernels.packing import lengthened, pack
 from graphkiln.targets.cpu.kernels.product import Product, TapAxis, against
-from graphkiln.targets.cpu.kernels.sliding import channels_first, channels_last, is_padded, slide
+from graphkiln.targets.cpu.kernels.sliding import channels_first, channels_last, is_padded, row_of, slide
 from graphkiln.targets.cpu.kernels.winograd import best_tile_size, winograd
 from graphkiln.targets.cpu.policy import lowers
 
@@ -26,11 +26,11 @@ _FEW_CHANNELS = 8  # below this, a tap alone is too short a loop
 @lowers(Conv)
 def _lower_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
     (x, weights), window, groups, wide = node.inputs, node.op.window, node.op.groups, node.output.dtype.wide
-    outputs, depth = weights.shape[:2]
+    depth = weights.shape[1]
     if not isinstance(depth, int) or depth == 0:
         return s.expand(node)
     by_tap = s[weights].transposed([*range(2, weights.rank), 1, 0])  # [*kernel, depth, outputs]
-    if groups > 1 and outputs == depth * groups and s.target.machine.lanes(wide) % (2 * depth) == 0:
+    if _slides(s, weights, groups, wide):
         result = slide(s, channels_last(s.contiguous(x, 1, wide)), window, "add", s.copy(by_tap))
     elif depth < _FEW_CHANNELS and groups == 1:
         result = _direct(s, *_padded(s, channels_last(s[x]).cast(wide), window), by_tap, groups)
@@ -49,15 +49,26 @@ def _lower_integer_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
     (x, weights, zero), window, groups = node.inputs, node.op.window, node.op.groups
     depth, operand = weights.shape[1], integer_operand(s, x, s[weights], zero)
     step = operand.dot.elements
-    if not isinstance(depth, int) or depth == 0 or (depth % step and groups > 1):
+    if not isinstance(depth, int) or depth == 0:
         return s.expand(node)
     by_tap = s[weights].transposed([*range(2, weights.rank), 1, 0])
-    if groups == 1 and (depth < _FEW_CHANNELS or depth % step):
-        source, window = _padded(s, channels_last(operand.x), window, operand.zero, -depth % step)
+    if _slides(s, weights, groups, DType.INT32):
+        sums = slide(s, channels_last(operand.stored(s, 1)), window, "add", s.copy(by_tap), operand.zero)
+    elif groups > 1 and depth % step:
+        return s.expand(node)
     else:
-        source = channels_last(operand.stored(s, 1))
-    sums = _direct(s, source, window, lengthened(s, by_tap, -2, step), groups, operand.dot, operand.zero)
+        if groups == 1 and (depth < _FEW_CHANNELS or depth % step):
+            source, window = _padded(s, channels_last(operand.x), window, operand.zero, -depth % step)
+        else:
+            source = channels_last(operand.stored(s, 1))
+        sums = _direct(s, source, window, lengthened(s, by_tap, -2, step), groups, operand.dot, operand.zero)
     return channels_first(operand.corrected(sums, by_tap, range(by_tap.rank - 1)))
+
+
+def _slides(s: Scheduler, weights: Value, groups: int, dtype: DType) -> bool:
+    """Whether a vector of channels holds several whole groups."""
+    outputs, depth = weights.shape[:2]
+    return groups > 1 and outputs == depth * groups and s.target.machine.lanes(dtype) % (2 * depth) == 0
 
 
 def _padded(
@@ -122,7 +133,7 @@ def _direct(
     )
     panels = pack(s, matrices, dot.sum_type(x.dtype), dot)
     per_pixel = panels.formula.viewed((1,) * (1 + window.rank) + panels.formula.shape)
-    zeros = [_row_of(s, fill or Formula.filled((), 0, x.dtype), run)] if coordinates else []
+    zeros = [row_of(s, fill or Formula.filled((), 0, x.dtype), run)] if coordinates else []
     result = s.allocate(dot.sum_type(x.dtype), (*leading, outputs // groups))
     s.launch(
         Product(panels.vectors, dims.product(leading), tuple(taps), dot),
@@ -130,11 +141,6 @@ def _direct(
         result,
     )
     return result.viewed((batch, *window.output, outputs))
-
-
-def _row_of(s: Scheduler, fill: Formula, length: Dim) -> Formula:
-    row = fill.viewed((1,)).broadcast((length,))
-    return s.copy(row) if (array := row.array()) is None else Formula.constant(array.copy())
 
 
 def _only(rank: int, axis: int, stride: int) -> tuple[Dim, ...]:

@@ -9,9 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-import numpy as np
-
-from graphkiln.ir import Node, Shape, dims
+from graphkiln.ir import Dim, DType, Node, Shape, dims
 from graphkiln.ops import Pool, Window
 from graphkiln.ops.reductions import Combiner, identity_of
 from graphkiln.schedule.formulas import Formula
@@ -78,6 +76,7 @@ class _SlidingWriter:
         self.k, self.window, self.combine = k, routine.window, routine.combine
         self.x, self.padding, *weights = kernel.operands
         self.weights = weights[0] if weights else None
+        self.dtype = register_type(self.x.dtype if self.weights is None else _sum_type(self.x.dtype))
         self.group = nominal(self.weights.shape[-2]) if self.weights else 1
         self.result, self.epilogue = with_epilogue(kernel)
         self.padded = is_padded(self.window, self.x.shape[1:-1])
@@ -160,7 +159,7 @@ class _SlidingWriter:
     def _write_block(self, position: Sequence[Int], first: Int, channel: Int, lanes: Lanes) -> None:
         """For a large window, or for groups: each input vector and each weight serves several columns."""
         k, dtype, window = self.k, self.x.dtype, self.window
-        start = k.number(identity_of(self.combine, dtype), register_type(dtype))
+        start = k.number(identity_of(self.combine, dtype), self.dtype)
         totals = [k.variable(start, lanes=lanes.width) for _ in range(_COLUMNS_IN_BLOCK)]
         unrolled = window.kernel[-1] if window.kernel[-1] <= _MAX_UNROLLED_ROW else 1
         readers = defaultdict(list)  # by an input's distance from the first
@@ -211,10 +210,11 @@ class _SlidingWriter:
         if self.weights is None:
             return None
         raw = (self.k.address(self.weights, tap) + channel).load(lanes)
-        return decode(raw, self.weights.dtype).to(register_type(self.x.dtype))
+        return decode(raw, self.weights.dtype).to(self.dtype)
 
     def _include(self, total: Val | None, value: Val, weight: Val | None) -> Val:
         if weight is not None:
+            value = value.to(self.dtype)
             return value * weight if total is None else value.fma(weight, total)
         return value if total is None else ELEMENTWISE[self.combine](total, value)
 
@@ -224,15 +224,29 @@ class _SlidingWriter:
         )
 
 
+def _sum_type(dtype: DType) -> DType:
+    return DType.INT32 if dtype.is_integer and dtype.bits < 32 else dtype.wide
+
+
+def row_of(s: Scheduler, fill: Formula, length: Dim) -> Formula:
+    row = fill.viewed((1,)).broadcast((length,))
+    return s.copy(row) if (array := row.array()) is None else Formula.constant(array.copy())
+
+
 def slide(
-    s: Scheduler, x: Formula, window: Window, combine: Combiner, weights: Formula | None = None
+    s: Scheduler,
+    x: Formula,
+    window: Window,
+    combine: Combiner,
+    weights: Formula | None = None,
+    fill: Formula | None = None,
 ) -> Formula:
     """`x` and the result are channels-last."""
-    padding = np.full(s.target.machine.lanes(), identity_of(combine, x.dtype), x.dtype.numpy)
-    result = s.allocate(x.dtype.wide, (x.shape[0], *window.output, x.shape[-1]))
-    s.launch(
-        Sliding(window, combine), [x, Formula.constant(padding), *([weights] if weights else [])], result
-    )
+    fill = fill or Formula.filled((), identity_of(combine, x.dtype), x.dtype)
+    padding = row_of(s, fill, s.target.machine.lanes())
+    dtype = _sum_type(x.dtype) if weights else x.dtype.wide
+    result = s.allocate(dtype, (x.shape[0], *window.output, x.shape[-1]))
+    s.launch(Sliding(window, combine), [x, padding, *([weights] if weights else [])], result)
     return result
 
 
