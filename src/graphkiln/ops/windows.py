@@ -109,9 +109,9 @@ class ConvTranspose(Composite):
         phase_axes = range(2, 2 + rank)
         y = g.reshape(y, (x.shape[0], self.groups, *window.strides, weights.shape[1], *cells))
         woven = itertools.chain.from_iterable((axis + rank + 1, axis) for axis in phase_axes)
-        y = g.transpose(y, (0, 1, 2 + rank, *woven))
+        y = g.transpose(y, (0, *woven, 1, 2 + rank))  # channels last, which is how convolutions keep them
         space = (count * stride for count, stride in zip(cells, window.strides, strict=True))
-        y = g.reshape(y, (x.shape[0], outputs, *space))
+        y = g.move_axis(g.reshape(y, (x.shape[0], *space, outputs)), -1, 1)
         starts = (0, 0, *(before % stride for before, stride, _, _ in fields))
         return g.strided(y, starts, (1, 1, *ones), (x.shape[0], outputs, *window.output))
 

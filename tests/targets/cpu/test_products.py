@@ -5,7 +5,7 @@ from graphkiln.ir import DType, dims
 from graphkiln.ops import Conv, ConvTranspose, Pool, Window
 from graphkiln.options import Options
 from graphkiln.schedule.steps import Map
-from graphkiln.targets.cpu import write_program
+from graphkiln.targets.cpu import prepare, write_program
 from graphkiln.targets.cpu.frame import THREADS
 from tests.graphs import agrees, kinds, module_of, normal
 
@@ -130,6 +130,19 @@ def test_transposed_convolution():
         return g.emit(ConvTranspose(geometry, 1), x, g.constant(normal(16, 24, 4, 3)))
 
     agrees(build, ("n", 16, "h", "w"), sizes=IMAGES)
+
+
+def test_transposed_convolution_keeps_channels_last():
+    def build(g, x):
+        doubling = ConvTranspose(Window((2, 2), (2, 2), (1, 1), (0, 0), (10, 14)), 1)
+        y = g.emit(doubling, x, g.constant(normal(16, 24, 2, 2)))
+        return conv(g, g.apply("abs", y), normal(16, 24, 1, 1))
+
+    graph = prepare(module_of(build, (3, 16, 5, 7)).graph)
+    _, *between, _ = write_program(graph, Options()).written  # the input and the output are channels-first
+    maps = [kernel for kernel in between if isinstance(kernel.routine, Map)]
+    assert maps
+    assert all(x.operands[0].order()[-1] == x.results[0].order()[-1] for x in maps)
 
 
 @pytest.mark.parametrize("combine", ["add", "max"])
