@@ -69,8 +69,10 @@ def _unshared_storage(schedule):
 
 class _SpacedFrame(frame.Frame):
     def place(self, buffer):
-        if buffer is not None and buffer.contents is not None and buffer not in self.weight_offsets:
-            size, start = buffer.contents.nbytes, self.weight_bytes or _PAGE
+        used = self.weight_bytes
+        super().place(buffer)
+        if self.weight_bytes > used:  # it is a new weight
+            size, start = buffer.contents.nbytes, used or _PAGE
             end = start + _whole_pages(size)
             self.weight_offsets[buffer] = start if self.side == "start" else end - size
             self.weight_bytes = end + _PAGE

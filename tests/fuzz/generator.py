@@ -10,7 +10,7 @@ from tests.fuzz.cases import Case, Rejected
 from tests.onnx_models import graph, node
 
 _STATIC_SIZES = [1, 2, 3, 4, 5, 8, 16, 17, 24, 33]
-_DYNAMIC_SIZES = [(3, 7, 1), (9, 1, 2), (18, 4, 35), (2, 0, 5), (6, 13, 0)]
+_DYNAMIC_SIZES = [(3, 7, 1), (9, 1, 2), (18, 4, 35), (40, 11, 23), (2, 0, 5), (6, 13, 0)]
 _TYPES = ["float32", "float64", "float16", "int8", "uint8", "int16", "int32", "int64", "uint32", "bool"]
 _STEPS = []
 
@@ -95,7 +95,11 @@ def is_real(x):
 
 
 def step(weight=1):
-    return lambda function: _STEPS.extend([function] * weight)
+    def register(function):
+        _STEPS.extend([function] * weight)
+        return function
+
+    return register
 
 
 @step(3)
@@ -308,6 +312,23 @@ def convolve(g, x):
     weights = g.weights(x, groups * each, channels // groups, *window["kernel_shape"]) / 4
     bias = g.data([groups * each]) if g.chance(0.5) else None
     return g.add("Conv", x, weights, bias, group=groups, rounds=True, **window)
+
+
+@step(2)
+def stack_layers(g, x):
+    """Layers that can run a band of rows at a time, with something else among them now and then."""
+    need(x.rank > 1 and x.dtype == np.float32)
+    if x.rank == 4 and g.chance(0.7):
+        wide = g.add("Conv", x, g.weights(x, 32, x.shape[1], 1, 1) / 4, rounds=True)
+        window = _window(g, wide)
+        depthwise = g.add("Conv", wide, g.data([32, 1, *window["kernel_shape"]]) / 4, group=32, **window)
+        return g.add("Conv", g.choice([unary, binary])(g, depthwise), g.data([8, 32, 1, 1]) / 4)
+    for _ in range(3):
+        x = g.add("MatMul", x, g.weights(x, x.shape[-1], g.choice([5, 16, 24])) / 4)
+        with suppress(Rejected):
+            x = g.choice([unary, binary, normalise, reduce, concat, cut, pad])(g, x)
+        need(x.rank)
+    return x
 
 
 @step(3)
