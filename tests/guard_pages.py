@@ -69,9 +69,9 @@ def _unshared_storage(schedule):
 
 class _SpacedFrame(frame.Frame):
     def place(self, buffer):
-        used = self.weight_bytes
+        used, count = self.weight_bytes, len(self.weight_offsets)
         super().place(buffer)
-        if self.weight_bytes > used:  # it is a new weight
+        if len(self.weight_offsets) > count:
             size, start = buffer.contents.nbytes, used or _PAGE
             end = start + _whole_pages(size)
             self.weight_offsets[buffer] = start if self.side == "start" else end - size
