@@ -16,7 +16,7 @@ test-gpu: .venv/.gpu
 		--ignore tests/frontends/onnx/operators/test_fourier.py
 
 fuzz: .venv/.development
-	$(BIN)/python -m tests.fuzz
+	$(BIN)/python -m tests.fuzz 20000
 
 lint: .venv/.development
 	$(BIN)/ruff check .
