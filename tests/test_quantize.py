@@ -89,7 +89,7 @@ def test_each_mode_gives_a_smaller_standard_model_that_is_close(mode):
 def test_max_error_keeps_the_costliest_layers_in_float():
     reports = []
     graphkiln.quantize(network(), "int4-weights", samples(), max_error=0.03, report=reports.append)
-    assert set(reports[0].kept_in_float) == {"w3", "table"}
+    assert reports[0].kept_in_float == ("w3",)
     assert 0 < reports[0].outputs["y"] <= 0.03
     assert stored_types(graphkiln.quantize(network(), "int8", samples(), max_error=0)) == {"FLOAT"}
 

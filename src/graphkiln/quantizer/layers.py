@@ -26,6 +26,7 @@ class Weight:
     tensor: onnx.TensorProto
     axis: int
     layers: list[onnx.NodeProto] = field(default_factory=list)  # all that read it, but for Gather
+    is_outermost: bool = False  # a table or a last layer, where rounding hurts most
 
     @property
     def name(self) -> str:
@@ -82,6 +83,7 @@ def find_weights(graph: onnx.GraphProto) -> list[Weight]:
     floats = (x for x in graph.initializer if x.data_type == onnx.TensorProto.FLOAT and 0 not in x.dims)
     sources = {x.name: (x, False) for x in floats if len(x.dims) > 1}
     weights: dict[str, Weight] = {}
+    outputs = {value.name for value in graph.output}
     for node in (node for node in graph.node if node.domain in STANDARD):
         position = int(node.op_type in ("MatMul", "Gemm", "Conv"))
         if len(node.input) <= position or node.input[position] not in sources:
@@ -93,6 +95,9 @@ def find_weights(graph: onnx.GraphProto) -> list[Weight]:
             sources[node.output[0]] = tensor, not is_transposed
         elif (axis := _output_axis(node)) is not None:
             weight = weights.setdefault(tensor.name, Weight(tensor, axis ^ is_transposed))
+            weight.is_outermost |= node.op_type == "Gather" or (
+                node.output[0] in outputs and len(weights) > 1
+            )
             if position and weight.axis == axis ^ is_transposed:
                 weight.layers.append(node)
     return list(weights.values())

@@ -47,7 +47,8 @@ def rewritten(
     del result.graph.node[:], result.graph.initializer[:]
     result.graph.node.extend(nodes)
     result.graph.initializer.extend(x for x in model.graph.initializer if x.name not in replaced)
-    result.graph.initializer.extend(writer.constants)
+    needed = set(_names_read(nodes))
+    result.graph.initializer.extend(x for x in writer.constants if x.name in needed)
     return result
 
 
@@ -83,7 +84,7 @@ class _Writer:
             self.nodes.append(helper.make_node("Cast", [stored], [weight.name], to=_FLOAT))
             return
         parts = self._stand_ins[weight.name] = [stored, self._constant(f"{weight.name}_scale", narrow.scale)]
-        if mode == "int8":  # other engines recognise a layer only if it has a zero point
+        if not narrow.block:  # ONNX Runtime's optimisers go wrong without a zero point
             parts.append(self._constant(f"{weight.name}_zero", np.zeros_like(narrow.scale, np.int8)))
         blocks: dict[str, Any] = {"block_size": narrow.block} if narrow.block else {}
         self.nodes.append(
@@ -103,7 +104,7 @@ class _Writer:
         if x not in self._stand_ins:
             self._stand_ins[x] = [self._fresh(f"{x}_{part}") for part in ("uint8", "scale", "zero")]
             self.nodes.append(helper.make_node("DynamicQuantizeLinear", [x], self._stand_ins[x]))
-        (a, a_scale, a_zero), (b, b_scale) = self._stand_ins[x], self._stand_ins[weight.name]
+        (a, a_scale, a_zero), (b, b_scale, _) = self._stand_ins[x], self._stand_ins[weight.name]
         if weight.axis == 0:
             b = self._node("Transpose", [b], f"{b}_transposed")
         sums = self._node("MatMulInteger", [a, b, a_zero], f"{result}_int32", name=layer.name)

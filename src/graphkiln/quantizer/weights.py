@@ -49,7 +49,7 @@ def rounded(weight: Weight, mode: str) -> Rounded:
         return Rounded(array.clip(-largest, largest).astype(np.float16))
     if mode == "bfloat16":
         return Rounded(array.astype(DType.BFLOAT16.numpy))
-    if mode == "int4-weights" and array.ndim == 2:
+    if mode == "int4-weights" and array.ndim == 2 and not weight.is_outermost:
         return _int4_blocks(array, 1 - weight.axis)
     others = tuple(axis for axis in range(array.ndim) if axis != weight.axis)
     scale = _nonzero(np.abs(array).max(others, keepdims=True) / 127)
