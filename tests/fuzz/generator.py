@@ -394,14 +394,16 @@ def recur(g, x):
 
 def _inner_node(g, x, source, result):
     """A node for a subgraph. It keeps the rank, and may change the shape or capture `x`."""
+    # ONNX Runtime does not check the shape of an empty part of a Concat, so such parts must agree.
+    parts = [source, x.name if all(y.size for y in x.arrays) else source]
     return g.choice(
         [
             node("Neg", [source], [result]),
             node("Identity", [source], [result]),
             node("Max", [source, g.partner(x).name], [result]),
-            node("Concat", [source, x.name], [result], axis=g.axis(x)),
+            node("Concat", parts, [result], axis=g.axis(x)),
             node("Transpose", [source], [result], perm=g.sample(range(x.rank), x.rank)),
-            node("Slice", [source, *(g.case.constant([n]).name for n in (1, 99, g.axis(x)))], [result]),
+            node("Slice", [source, *(g.case.constant([n]).name for n in (-2, 99, g.axis(x)))], [result]),
         ]
     )
 
