@@ -60,7 +60,7 @@ class RoiAlign(Op):
         """`[channels, rows, columns]` to `[channels, columns, bins]`."""
         channels, size, columns = x.shape
         pooled = np.zeros((channels, columns, bins), x.dtype)
-        count = self.samples or int(max(np.ceil(step), 0))
+        count = self.samples or int(np.ceil(step).clip(0))
         for index in range(bins if count and size else 0):
             at = start + index * step + (np.arange(count, dtype=x.dtype) + 0.5) * step / count
             at = np.clip(at[(at >= -1) & (at <= size)], 0, size - 1)
