@@ -64,5 +64,6 @@ class ThreadPool:
 
 def process_pool(support: Image) -> ThreadPool:
     if not _pools:
+        system.recycle_large_allocations()
         _pools.append(ThreadPool(support))
     return _pools[0]

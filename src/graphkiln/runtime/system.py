@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 
+import numpy
+
 NUMPY_CORE = importlib.import_module("numpy._core._multiarray_umath")
 
 _X86_LEVELS = {
@@ -74,6 +76,14 @@ def yield_function() -> int:
 
 def huge_page_function() -> int:
     return address_of("madvise") if sys.platform == "linux" else 0
+
+
+def recycle_large_allocations() -> None:
+    """Spare each run the page faults of fresh outputs.
+
+    glibc gives large blocks back to the system at once, until it has seen a still larger one freed.
+    """
+    numpy.empty(30 << 20, numpy.uint8)
 
 
 def executable_copy(code: bytes) -> tuple[mmap.mmap, int]:
