@@ -233,7 +233,7 @@ def _extend(g: Builder, x: Value, axis: int, before: Dim, after: Dim, mode: PadM
 def _sides(
     g: Builder, x: Value, axis: int, before: int, after: int, mode: PadMode
 ) -> tuple[Value, Value] | None:
-    """The padding as two views, which copy faster than a gather, if it is no longer than the tensor."""
+    """The padding as two views, which copy faster than a gather, if it is not longer than the tensor."""
     length = x.shape[axis]
     if mode == "edge":
         first, last = g.narrow(x, axis, 0, 1), g.narrow(x, axis, length - 1, 1)
