@@ -1,6 +1,6 @@
 """The records that native code and Python share. Each is an array of 64-bit words.
 
-A program exports three functions, each of which returns a `Status`:
+Besides `multiply_at_peak`, for profiles, a program exports three functions that return a `Status`:
 
     plan(context, sizes)          checks the inputs' shapes, reserves memory, and gives the outputs' shapes
     run(context, sizes, buffers)  computes; call `plan` first
