@@ -114,14 +114,18 @@ def run_node(target, operator, inputs, **options):
     return run(target, *node_model(operator, inputs, **options))
 
 
-def onnxruntime_outputs(proto, feeds):
+def onnxruntime_session(proto):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(proto.SerializeToString(), options).run(None, feeds)
+    return onnxruntime.InferenceSession(proto.SerializeToString(), options)
+
+
+def onnxruntime_outputs(proto, feeds):
+    return onnxruntime_session(proto).run(None, feeds)
 
 
 def assert_same(actual, expected, rtol=1e-4, atol=1e-5):

@@ -1,36 +1,50 @@
 """The long run: `python -m tests.fuzz COUNT [FIRST_SEED]`. It shrinks and prints each model that fails."""
 
 import argparse
+import gc
+import hashlib
+import multiprocessing
 import os
 import signal
 import sys
 import traceback
 
-import onnx
-
 from tests.fuzz.generator import random_case
 from tests.fuzz.oracle import check
 
-_SECONDS = 300  # after which a case counts as hung
+_BATCH = 100  # models for each child process
+_CPU_SECONDS, _WALL_SECONDS = 60, 900  # after which a model counts as hung
 
 
-def in_child(action):
+def in_child(action, *arguments):
     """The exit status of a process that does this, so that a crash or a hang is a finding too."""
     if (child := os.fork()) == 0:
-        signal.alarm(_SECONDS)
         try:
-            action()
+            action(*arguments)
         except Exception:
             os._exit(1)
         os._exit(0)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
+def check_in_time(case, seed):
+    signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
+    signal.alarm(_WALL_SECONDS)
+    check(case, seed)
+
+
+def check_batch(seeds, digests):
+    for index, seed in enumerate(seeds):
+        case = random_case(seed)
+        check_in_time(case, seed)
+        digests[index] = int.from_bytes(hashlib.sha256(case.text().encode()).digest()[:7])
+
+
 def report(seed, status):
-    case = random_case(seed).shrunk(lambda smaller: in_child(lambda: check(smaller, seed)) == status)
-    print(f"seed {seed} ends with status {status}:\n{onnx.printer.to_text(case.model().graph)}", flush=True)
+    case = random_case(seed).shrunk(lambda smaller: in_child(check_in_time, smaller, seed) == status)
+    print(case.text(), flush=True)
     try:
-        check(case, seed)
+        check_in_time(case, seed)
     except Exception:
         traceback.print_exc(limit=-4)
 
@@ -39,15 +53,24 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int)
     parser.add_argument("first_seed", type=int, nargs="?", default=0)
-    arguments, failures = parser.parse_args(), 0
+    arguments = parser.parse_args()
     check(random_case(0, steps=2), 0)  # so that no child has to import the compiler
-    for done, seed in enumerate(range(arguments.first_seed, arguments.first_seed + arguments.count), 1):
-        if status := in_child(lambda seed=seed: check(random_case(seed), seed)):
-            failures += 1
-            print(f"seed {seed} fails", flush=True)
-            in_child(lambda seed=seed, status=status: report(seed, status))
-        if done % 10 == 0 or done == arguments.count:
-            print(f"{done} models, {failures} failed", flush=True)
+    gc.freeze()
+    gc.set_threshold(50_000)
+    waiting = range(arguments.first_seed, arguments.first_seed + arguments.count)
+    distinct, failures = set(), 0
+    while seeds := waiting[:_BATCH]:
+        digests = multiprocessing.RawArray("q", len(seeds))
+        status = in_child(check_batch, seeds, digests)
+        passed = [digest for digest in digests if digest]
+        distinct.update(passed)
+        waiting = waiting[len(passed) :]
+        if status:
+            seed, waiting, failures = waiting[0], waiting[1:], failures + 1
+            print(f"seed {seed} ends with status {status}:", flush=True)
+            in_child(report, seed, status)
+        done = arguments.count - len(waiting)
+        print(f"{done} models, {failures} failed, {len(distinct)} different ones passed", flush=True)
     sys.exit(failures > 0)
 
 

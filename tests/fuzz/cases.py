@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx
 
-from tests.onnx_models import array, model, node, onnxruntime_outputs, tensor
+from tests.onnx_models import array, model, node, onnxruntime_session, tensor
 
 _MAX_ELEMENTS = 60_000
 _MAX_MAGNITUDE = 1000
 _MAX_RANK = 5
+_MAX_PRINTED = 10
 _EXACT_STEP = 2.0**-6
 
 
@@ -61,7 +63,8 @@ class Case:
         alone = Case(self.runs, self.values, [new], names)
         proto = alone.model()
         try:
-            results = [onnxruntime_outputs(proto, feeds) for feeds in alone.feeds()]
+            session = onnxruntime_session(proto)
+            results = [session.run(None, feeds) for feeds in alone.feeds()]
         except Exception as error:
             raise Rejected from error
         if not all(map(_is_tame, zip(*results, strict=True))):
@@ -90,6 +93,18 @@ class Case:
         return model(
             self.nodes, inputs, self.outputs, {x.name: x.arrays[0] for x in sources if x.is_constant}
         )
+
+    def text(self):
+        """The model in ONNX's text syntax, without the elements of its larger constants."""
+        graph = self.model().graph
+        for constant in graph.initializer:
+            data = self.values[constant.name].arrays[0]
+            constant.ClearField("raw_data")
+            if data.size <= _MAX_PRINTED:
+                constant.CopyFrom(
+                    onnx.helper.make_tensor(constant.name, constant.data_type, data.shape, data)
+                )
+        return onnx.printer.to_text(graph)
 
     def pruned(self, outputs, without=None):
         """Only what these outputs need. The results of the node that is left out become inputs."""

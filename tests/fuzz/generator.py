@@ -15,8 +15,9 @@ _TYPES = ["float32", "float64", "float16", "int8", "uint8", "int16", "int32", "i
 _STEPS = []
 
 
-def random_case(seed, steps=24):
+def random_case(seed, steps=None):
     g = _Generator(seed)
+    steps = steps or g.choice([2, 2, 3, 3, 3, 4, 4, 5, 6, 8, 10, 20])
     pool = [g.input()]
     for _ in range(steps * 4):
         x = g.input() if g.chance(0.06) else g.choice(pool[-3:] if g.chance(0.8) else pool)
