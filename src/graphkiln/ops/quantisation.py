@@ -10,6 +10,7 @@ import numpy as np
 from graphkiln.ir import DType, TensorType, Value
 from graphkiln.ops.builder import Builder
 from graphkiln.ops.composite import Composite
+from graphkiln.ops.rules import common_shape
 from graphkiln.ops.windows import Conv, Window
 
 BYTES = (DType.INT8, DType.UINT8)
@@ -91,6 +92,27 @@ class IntegerConv(Composite):
     def decompose(self, g: Builder, x: Value, weights: Value, zero_point: Value) -> Value:
         steps = centred(g, x, zero_point, DType.INT16)
         return g.emit(Conv(self.window, self.groups, DType.INT32), steps, weights)
+
+
+@dataclass(frozen=True)
+class Rescale(Composite):
+    """`shift + x0 * factor0 + x1 * factor1...`, rounded, clipped to `low..high`, and then moved by `zero`.
+
+    Each `x` holds whole numbers. The rest are finite float32, and a target need not round each product.
+    """
+
+    dtype: DType
+    low: int
+    high: int
+    zero: int = 0
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(self.dtype, common_shape(*(operand.shape for operand in operands)))
+
+    def decompose(self, g: Builder, total: Value, *terms: Value) -> Value:
+        for x, factor in zip(terms[::2], terms[1::2], strict=True):
+            total = g.cast(x, DType.FLOAT32) * factor + total
+        return g.cast(g.clip(g.apply("round", total), self.low, self.high) + self.zero, self.dtype)
 
 
 def integer_product(g: Builder, a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:

@@ -14,7 +14,6 @@ from graphkiln.ops import (
     Builder,
     Cast,
     Conv,
-    Elementwise,
     Gather,
     MatMul,
     Pad,
@@ -33,12 +32,12 @@ from graphkiln.ops.quantisation import (
     shifts,
 )
 from graphkiln.passes.engine import rewrite
-from graphkiln.passes.matching import input_of, operands_of, scaling, uniform
+from graphkiln.passes.matching import scaling, uniform
 from graphkiln.passes.padding import fold_padding
+from graphkiln.passes.requantisation import rounding_of
 from graphkiln.passes.views import axis_groups
 
 _MAX_VIEWS = 6
-_MAX_EPILOGUE = 14
 _MAX_EXACT_DEPTH = 2**31 // 255**2  # a longer sum could wrap, where the model's floats would not
 
 
@@ -206,31 +205,9 @@ def skip_requantising(g: Builder, node: Node) -> Value | None:
 
 def _before_rounding(x: Value, scale: float, zero: int) -> Value | None:
     """What `x` is the quantised form of, with these parameters."""
-    steps, (lowest, highest) = input_of(x, Cast), x.dtype.extremes
-    for function, constant in [("min", highest), ("max", lowest), *[("add", zero)] * bool(zero)]:
-        operands = operands_of(steps, function) if steps else ()
-        steps = operands[0] if operands and uniform(operands[1]) == constant else None
-    rounding = operands_of(steps, "round") if steps else ()
-    scaled = scaling(rounding[0]) if rounding else None
+    rounding = rounding_of(x)
+    scaled = scaling(rounding.steps) if rounding and rounding.zero == zero else None
     return scaled[0] if scaled and math.isclose(scaled[1] * scale, 1, rel_tol=1e-6) else None
-
-
-@rewrite("div")
-def requantise_by_multiplying(g: Builder, node: Node) -> Value | None:
-    """Only after an integer product, whose scaling has a rounding of its own."""
-    x, divisor = node.inputs
-    scale = uniform(divisor) if x.dtype is DType.FLOAT32 and x.type == node.output.type else None
-    return x * (1 / scale) if scale and 2**-60 < scale < 2**60 and _follows_integer_product(x) else None
-
-
-def _follows_integer_product(value: Value) -> bool:
-    frontier = {value.producer}
-    for _ in range(_MAX_EPILOGUE):
-        if any(isinstance(n.op, MatMul | IntegerConv) and n.output.dtype is DType.INT32 for n in frontier):
-            return True
-        passing = (node for node in frontier if isinstance(node.op, Elementwise | Cast | Dequantize))
-        frontier = {operand.producer for node in passing for operand in node.inputs}
-    return False
 
 
 def is_quantised(graph: Graph) -> bool:
@@ -252,5 +229,4 @@ RULES = (
     widen_weights_in_registers,
     gather_before_dequantising,
     pool_before_dequantising,
-    requantise_by_multiplying,
 )

@@ -61,7 +61,7 @@ class Literal:
 
 @dataclass(frozen=True, eq=False)
 class Apply:
-    """An elementwise function, "cast" or "bitcast"."""
+    """An elementwise function, "cast", "bitcast", or one of a target's own instructions."""
 
     function: str
     operands: tuple[Expression, ...]

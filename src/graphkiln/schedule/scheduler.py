@@ -15,6 +15,7 @@ import numpy as np
 
 from graphkiln.ir import Dim, DType, Graph, Node, Op, Origin, Shape, Value, dims
 from graphkiln.ops import Bitcast, Builder, Cast, Concat, Elementwise, Gather, View
+from graphkiln.ops.quantisation import Rescale
 from graphkiln.schedule.expressions import CHEAP_FUNCTIONS, Apply, Buffer, Load
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.steps import Kernel, Map, Routine, Step
@@ -25,7 +26,7 @@ Order: TypeAlias = Sequence[int] | None
 _MAX_FORMULA_PARTS = 40
 _MAX_TRIVIAL_FUNCTIONS = 4
 _MAX_CONCAT_NESTING = 64
-_INLINED = (View, Elementwise, Cast, Bitcast, Gather)
+_INLINED = (View, Elementwise, Cast, Bitcast, Gather, Rescale)
 
 
 class Scheduler:

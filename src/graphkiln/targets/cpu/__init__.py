@@ -9,7 +9,7 @@ from graphkiln.errors import ModelError
 from graphkiln.interpreted import Interpreted
 from graphkiln.ir import Graph, Module
 from graphkiln.options import Options
-from graphkiln.passes import apply_rules, expand_composites, optimise, quantisation
+from graphkiln.passes import apply_rules, expand_composites, optimise, quantisation, requantisation
 from graphkiln.runtime.abi import Context
 from graphkiln.runtime.artifact import Artifact
 from graphkiln.runtime.native import NativeExecutable
@@ -47,7 +47,7 @@ def build(module: Module, options: Options) -> Executable:
 def prepare(graph: Graph) -> Graph:
     graph = optimise(graph)
     if quantisation.is_quantised(graph):
-        graph = apply_rules(graph, quantisation.RULES)
+        graph = apply_rules(apply_rules(graph, quantisation.RULES), requantisation.RULES)
     return expand_composites(graph, keep=lambda node: type(node.op) in LOWERINGS)
 
 

@@ -12,7 +12,7 @@ from graphkiln.schedule.expressions import Apply, Expression, Literal, Load, Res
 from graphkiln.schedule.formulas import Formula
 from graphkiln.targets.cpu.code import SCALAR, Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.code.conversions import cast, decode, encode, memory_type, register_type
-from graphkiln.targets.cpu.code.elementwise import ELEMENTWISE
+from graphkiln.targets.cpu.code.elementwise import ELEMENTWISE, INSTRUCTIONS
 from graphkiln.targets.cpu.machine import CACHE_LINE
 from graphkiln.targets.cpu.writer import Writer
 
@@ -99,7 +99,7 @@ class Line:
             raw = self._read(source, values, index, lanes) if isinstance(source, Load) else None
             raw = encode(operands[0], source.dtype) if raw is None else raw
             return decode(raw.bits_as(memory_type(part.dtype)), part.dtype)
-        return ELEMENTWISE[part.function](*operands)
+        return (ELEMENTWISE.get(part.function) or INSTRUCTIONS[part.function])(*operands)
 
     def _read(self, load: Load, values: Given, index: Int, lanes: Lanes) -> Val:
         k, stride = self.k, load.strides[self.axis]

@@ -107,3 +107,25 @@ def _truncated(x: Val, dtype: DType) -> Val:
     lowest, highest = whole.extremes
     too_large = x >= float(highest)
     return too_large.select(highest, (too_large | x.is_nan()).select(0, x.at_least(lowest)).to(whole))
+
+
+def nearest_int32(x: Val) -> Val:
+    """A float that is too negative gives the lowest int32. The caller keeps it from being too large."""
+    is_x86 = x.f.machine.architecture == "x86_64"
+    name, x = ("lrint", x) if is_x86 else ("fptosi.sat", x.intrinsic("roundeven"))
+    types = f"{x.suffix.replace('f', 'i')}.{x.suffix}"
+    return x.f.call(f"llvm.{name}.{types}", x, returns=DType.INT32, lanes=x.lanes)
+
+
+def saturated(x: Val, dtype: DType) -> Val:
+    """From int32 to a byte."""
+    f = x.f
+    if f.machine.vector_bytes != 64 or x.lanes != 64:
+        lowest, highest = dtype.extremes
+        return x.at_least(lowest).at_most(highest).to(dtype)
+    # LLVM would narrow each of the four vectors alone, at three times the cost.
+    a, b, c, d = (x.shuffle(range(first, first + 16)) for first in range(0, 64, 16))
+    pack = "llvm.x86.avx512.pack{}.512".format
+    words = [f.call(pack("ssdw"), *pair, returns=DType.INT16, lanes=32) for pair in ((a, b), (c, d))]
+    mixed = f.call(pack("sswb" if dtype is DType.INT8 else "uswb"), *words, returns=dtype, lanes=64)
+    return mixed.bits_as(DType.INT32).shuffle(4 * (n % 4) + n // 4 for n in range(16)).bits_as(dtype)

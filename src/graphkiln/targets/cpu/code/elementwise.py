@@ -6,7 +6,9 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
+from graphkiln.ir import DType
 from graphkiln.targets.cpu.code import transcendental
+from graphkiln.targets.cpu.code.conversions import nearest_int32, saturated
 from graphkiln.targets.cpu.code.transcendental import library_call
 from graphkiln.targets.cpu.code.values import Val
 
@@ -94,4 +96,14 @@ ELEMENTWISE: dict[str, Callable[..., Val]] = {
     "shr": _shift_right,
     "eq": Val.eq,
     "select": Val.select,
+}
+
+# What lowerings may use besides. The IR has no such functions.
+INSTRUCTIONS: dict[str, Callable[..., Val]] = {
+    "fma": Val.fma,
+    "at_least": Val.at_least,
+    "at_most": Val.at_most,
+    "nearest": nearest_int32,
+    "saturate_int8": partial(saturated, dtype=DType.INT8),
+    "saturate_uint8": partial(saturated, dtype=DType.UINT8),
 }
