@@ -84,3 +84,11 @@ def test_transposing_and_interleaving_at_awkward_sizes(cpu, dtype):
 
     sizes = [{"m": m, "n": n} for m, n in [(1, 1), (16, 32), (37, 19), (3, 1100), (0, 5)]]
     agrees(build, ("m", "n"), (3, "n"), sizes=sizes, dtype=dtype, cpu=cpu)
+
+
+@pytest.mark.parametrize(("wide", "narrow"), [("i4", "u1"), ("i4", "i2"), ("i8", "i4")])
+def test_a_last_element_that_is_narrowed_leaves_its_neighbour_alone(cpu, wide, narrow):
+    x, memory = np.arange(17, dtype=wide), np.full(32, 99, narrow)
+    code = compiled(module_of(lambda g, x: g.cast(g.apply("max", x, 3), DType.of(memory.dtype)), x), cpu=cpu)
+    result = code.run_into({"x0": x}, {"y0": memory[:17]})["y0"]
+    assert [*result, *memory[17:]] == [*x.clip(3), *[99] * 15]

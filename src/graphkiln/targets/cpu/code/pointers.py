@@ -65,7 +65,7 @@ class Pointer:
         if lanes is None or lanes.mask is None:
             self.f.emit(f"store {value.typed}, {self.typed}, align {self.dtype.itemsize}")
         else:
-            self.f.run(f"llvm.masked.store.{value.suffix}.p0", value, self, lanes.mask)
+            self.f.run(f"llvm.masked.store.{value.suffix}.p0", value, self, self._store_mask(lanes.mask))
 
     def gather(self, offsets: Val, lanes: Lanes) -> Val:
         if lanes.width == 1:
@@ -99,6 +99,13 @@ class Pointer:
 
     def _mask(self, lanes: Lanes) -> Val:
         return self.f.number(True, DType.BOOL).spread(lanes.width) if lanes.mask is None else lanes.mask
+
+    def _store_mask(self, mask: Val) -> Val:
+        """On AVX-512, LLVM stores a narrowed integer at its old width if it can tell that one lane is on."""
+        if self.f.machine.vector_bytes < 64 or self.dtype.is_float:
+            return mask
+        opaque_truth = self.f.assign('call i1 asm "", "=r,0"(i1 true)', at_entry=True)
+        return mask & Val(self.f, opaque_truth, DType.BOOL)
 
     def _masked_load(self, kind: str, address_suffix: str, address: str, lanes: Lanes) -> Val:
         zero = self.f.number(0, self.dtype).spread(lanes.width)
