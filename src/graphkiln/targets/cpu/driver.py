@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from graphkiln.ir import Dim, DType, Origin, Symbol, dims
 from graphkiln.runtime.abi import Block, Context, Status
 from graphkiln.runtime.artifact import KernelInfo, Message
 from graphkiln.schedule.expressions import Buffer, loads
+from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.liveness import plan_storage
 from graphkiln.schedule.steps import (
     Assign,
@@ -37,7 +38,6 @@ from graphkiln.targets.cpu.sizes import SizeEvaluator
 from graphkiln.targets.cpu.writer import Argument, CpuRoutine, Work, Writer
 
 _STEPS_PER_FUNCTION = 128  # LLVM's time grows faster than a function's length
-_TRIPS_PER_CLOCK_READING = 64
 _TICKS_PER_POLL = {"x86_64": 1 << 27, "aarch64": 1 << 23}
 
 
@@ -68,7 +68,7 @@ class ProgramWriter:
         peak = Function(self.unit)
         multiply_at_peak(peak)
         self.unit.define(peak, "multiply_at_peak", exported=True)
-        self.unit.table("tables", [self.layout.length, *self.tables])
+        self.unit.table("tables", [self.layout.length, *self.tables])  # a spread copies that many words
 
     def number_message(self, message: Message) -> int:
         return self.messages.setdefault(message, Status.FIRST_MESSAGE + len(self.messages))
@@ -87,12 +87,12 @@ class ProgramWriter:
         for index, buffer in ports:
             if buffer not in self.layout.growing:
                 body.frame[self.layout.word(buffer)] = buffers[index]
-        for start in range(0, len(schedule.steps), _STEPS_PER_FUNCTION):
-            part = Function(self.unit)
-            steps = _Steps(self, part, part.pointer_parameter(), part.pointer_parameter())
-            steps.write(schedule.steps[start : start + _STEPS_PER_FUNCTION], is_outermost=True)
-            f.call(self.unit.define(part, "steps"), context, body.frame)
-            body.stop_on_error()
+        if any(isinstance(step, Repeat) for step in flattened(schedule.steps)):
+            context[Context.LAST_POLL] = f.call(
+                "llvm.readcyclecounter"
+            )  # a short run never waits for the GIL
+        body.write(schedule.steps, is_outermost=True)
+        body.stop_on_error()
         late = [buffer for buffer in schedule.outputs if buffer in self.layout.growing]
         for index, dim in size_slots(schedule, late):
             sizes[index] = body.value(dim)
@@ -112,13 +112,29 @@ class ProgramWriter:
 class _Steps:
     """Writes steps into one function. Sizes that are bound late are computed where they are used."""
 
-    def __init__(self, program: ProgramWriter, f: Function, context: Pointer, frame: Pointer) -> None:
+    def __init__(
+        self, program: ProgramWriter, f: Function, context: Pointer, frame: Pointer, in_spread: bool = False
+    ) -> None:
         self.program, self.layout, self.f = program, program.layout, f
         self.context, self.frame = context, frame
-        self.in_spread = False
+        self.in_spread = in_spread
         self._forget()
 
     def write(self, steps: Sequence[Step], *, is_outermost: bool = False) -> None:
+        """Many steps go into functions of their own, which pass values on through the frame."""
+        batches = list(_batches(steps))
+        if len(batches) == 1:
+            self._write_here(steps, is_outermost)
+            return
+        for batch in batches:
+            f = Function(self.program.unit)
+            part = _Steps(self.program, f, f.pointer_parameter(), f.pointer_parameter(), self.in_spread)
+            part._write_here(batch, is_outermost)
+            self.f.call(self.program.unit.define(f, "steps"), self.context, self.frame)
+            self.stop_on_error()
+        self._forget()
+
+    def _write_here(self, steps: Sequence[Step], is_outermost: bool) -> None:
         self._forget()
         for step in steps:
             match step:
@@ -212,31 +228,27 @@ class _Steps:
         word, constant = self.layout.place(source.buffer)
         start = self.f.pointer(self.frame[word] + constant, memory_type(source.dtype))
         for index, symbol in enumerate(step.symbols):
-            raw = start[self.value(source.load.offset + index * source.strides[0])]
-            values[symbol] = (
-                decode(raw, source.dtype).to(DType.INT64).at_least(symbol.low).at_most(symbol.high)
-            )
+            element = decode(start[self.value(source.load.offset + index * source.strides[0])], source.dtype)
+            values[symbol] = element.to(DType.INT64).at_least(symbol.low).at_most(symbol.high)
         self._assign(values)
 
     def _repeat(self, step: Repeat) -> None:
-        f, context = self.f, self.context
+        f = self.f
         count = self.value(step.count)
         self._assign({step.index: f.number(0)})
         with f.while_(lambda: (self.value(step.index) < count) & self.value(step.condition).ne(0)):
             self.write(step.body)
             self.stop_on_error()
-            following = self.value(step.index) + 1
-            self._assign({step.index: following})
+            self._assign({step.index: self.value(step.index) + 1})
             if not self.in_spread:
-                with f.if_((following % _TRIPS_PER_CLOCK_READING).eq(0) & context[Context.POLL].ne(0)):
-                    self._poll()
+                self._poll()
 
     def _poll(self) -> None:
+        """Lets the caller stop the run, if it has not been asked for a while."""
         f, context = self.f, self.context
         now = f.call("llvm.readcyclecounter")
-        with f.if_(
-            ~(now - context[Context.LAST_POLL]).is_index_below(_TICKS_PER_POLL[f.machine.architecture])
-        ):
+        is_recent = (now - context[Context.LAST_POLL]).is_index_below(_TICKS_PER_POLL[f.machine.architecture])
+        with f.if_(~is_recent & context[Context.POLL].ne(0), rare=True):
             context[Context.LAST_POLL] = now
             with f.if_(f.call(context.pointer(Context.POLL)).ne(0)):
                 fail(f, context, Status.INTERRUPTED)
@@ -249,9 +261,8 @@ class _Steps:
         private, offset = {}, program.kernel_scratch
         for buffer in program.storage.private[step]:
             private[buffer] = k.scratch_base + offset
-            offset += aligned(
-                math.prod(dims.bounds(size)[1] for size in buffer.shape) * buffer.dtype.itemsize
-            )
+            most_elements = math.prod(dims.bounds(size)[1] for size in buffer.shape)
+            offset += aligned(most_elements * buffer.dtype.itemsize)
         program.private_scratch = max(program.private_scratch, offset - program.kernel_scratch)
         frame = (k.scratch_base + offset).of(DType.INT64)
         k.call("memcpy", frame.address, k.frame.address, 8 * k.symbol("tables")[0])
@@ -259,8 +270,7 @@ class _Steps:
         for buffer, pointer in private.items():
             frame[self.layout.word(buffer)] = pointer.address
 
-        inner = _Steps(program, k, k.context, frame)
-        inner.in_spread = True
+        inner = _Steps(program, k, k.context, frame, in_spread=True)
         start: Dim = 0
         earlier = len(program.kernels)
         for lane in step.lanes:
@@ -285,6 +295,20 @@ class _Steps:
         return total
 
 
+def _batches(steps: Sequence[Step]) -> Iterator[list[Step]]:
+    """Runs of steps that each fit one function, with the steps nested in them."""
+    batch: list[Step] = []
+    length = 0
+    for step in steps:
+        count = sum(1 for _ in flattened([step]))
+        if batch and length + count > _STEPS_PER_FUNCTION:
+            yield batch
+            batch, length = [], 0
+        batch.append(step)
+        length += count
+    yield batch
+
+
 def _where(origin: Origin) -> str:
     return f"{origin[0]}: " if origin else ""
 
@@ -292,13 +316,13 @@ def _where(origin: Origin) -> str:
 def _traffic(kernel: Kernel) -> Dim:
     """The bytes that it must read and write."""
     total: Dim = 0
-    shaped = [(formula.shape, formula.expression) for formula in (*kernel.operands, *kernel.results)]
-    for shape, expression in shaped + (
-        [(kernel.results[0].shape, kernel.epilogue)] if kernel.epilogue else []
-    ):
-        for load in loads(expression):
-            sizes = (
-                size for size, stride in zip(shape, load.strides, strict=True) if stride != 0 or load.lookups
-            )
-            total = total + (dims.product(sizes) * load.dtype.itemsize if load.buffer else 0)
+    formulas = [*kernel.operands, *kernel.results]
+    if kernel.epilogue:
+        formulas.append(Formula(kernel.results[0].shape, kernel.epilogue))
+    for formula in formulas:
+        for load in loads(formula.expression):
+            if load.buffer:
+                axes = zip(formula.shape, load.strides, strict=True)
+                touched = dims.product(size for size, stride in axes if stride != 0 or load.lookups)
+                total = total + touched * load.dtype.itemsize
     return total
