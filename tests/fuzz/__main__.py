@@ -54,7 +54,7 @@ def main():
     parser.add_argument("count", type=int)
     parser.add_argument("first_seed", type=int, nargs="?", default=0)
     arguments = parser.parse_args()
-    check(random_case(0, steps=2), 0)  # so that no child has to import the compiler
+    check(random_case(0), 0)  # so that no child has to import the compiler
     gc.freeze()
     gc.set_threshold(50_000)
     waiting = range(arguments.first_seed, arguments.first_seed + arguments.count)

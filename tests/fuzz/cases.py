@@ -5,25 +5,32 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
-from tests.onnx_models import array, model, node, onnxruntime_session, tensor
+from tests.fuzz.peer import OPSET, Peer, is_float, need
+from tests.fuzz.rounding import errors_of, magnitude
+from tests.onnx_models import array, model, node, tensor
+
+RUNS = 3  # each with its own sizes and elements
 
 _MAX_ELEMENTS = 60_000
-_MAX_MAGNITUDE = 1000
+_MAX_FLOAT, _MAX_INTEGER = 20_000, 2**24
 _MAX_RANK = 5
 _MAX_PRINTED = 10
-_EXACT_STEP = 2.0**-6
-
-
-class Rejected(Exception):
-    """A step that was tried does not suit its operands."""
 
 
 @dataclass(eq=False)
 class Value:
     name: str
     arrays: list  # one for each run
-    is_exact: bool  # free of rounding, so that a comparison or a cast must agree everywhere
+    error: float = 0  # how far rounding may move an element
     is_constant: bool = False
+
+    @property
+    def is_exact(self):
+        return self.error == 0
+
+    @property
+    def is_filled(self):
+        return all(x.size for x in self.arrays)
 
     @property
     def dtype(self):
@@ -42,38 +49,32 @@ class Value:
 
 @dataclass
 class Case:
-    runs: int
     values: dict = field(default_factory=dict)
     nodes: list = field(default_factory=list)
     outputs: list = field(default_factory=list)
 
-    def value(self, arrays, *, is_exact=True, is_constant=False):
-        value = Value(f"v{len(self.values)}", arrays, is_exact, is_constant)
+    def value(self, arrays, *, error=0, is_constant=False):
+        value = Value(f"v{len(self.values)}", arrays, error, is_constant)
         self.values[value.name] = value
         return value
 
     def constant(self, data, dtype=None):
-        return self.value([array(data, dtype)] * self.runs, is_constant=True)
+        return self.value([array(data, dtype)] * RUNS, is_constant=True)
 
-    def add(self, operator, *operands, outputs=1, rounds=False, **attributes):
+    def add(self, operator, *operands, outputs=1, **attributes):
         """An operand is a `Value`, the data of a constant, or None. Gives the result, or a list of them."""
         inputs = [x if x is None or isinstance(x, Value) else self.constant(x) for x in operands]
         names = [f"v{len(self.values) + index}" for index in range(outputs)]
         new = node(operator, [x.name if x else "" for x in inputs], names, **attributes)
-        alone = Case(self.runs, self.values, [new], names)
-        proto = alone.model()
-        try:
-            session = onnxruntime_session(proto)
-            results = [session.run(None, feeds) for feeds in alone.feeds()]
-        except Exception as error:
-            raise Rejected from error
-        if not all(map(_is_tame, zip(*results, strict=True))):
-            raise Rejected
-        is_exact = not rounds and all(self.values[name].is_exact for name in _reads(new, self.values))
+        alone = Case(self.values, [new], names)
+        peer = Peer(new, alone.feeds(), alone.constants())
+        results = list(zip(*peer.results, strict=True))
+        need(all(map(_is_tame, results)))
+        errors = errors_of(new, peer, alone.sources(), np.random.default_rng(len(self.values)))
         self.nodes.append(new)
         made = [
-            self.value(list(arrays), is_exact=is_exact and all(map(_is_round, arrays)))
-            for arrays in zip(*results, strict=True)
+            self.value([x.astype(dtype) for x in arrays], error=error)
+            for arrays, dtype, error in zip(results, peer.dtypes, errors, strict=True)
         ]
         return made[0] if outputs == 1 else made
 
@@ -85,14 +86,14 @@ class Case:
 
     def feeds(self):
         inputs = [x for x in self.sources() if not x.is_constant]
-        return [{x.name: x.arrays[run] for x in inputs} for run in range(self.runs)]
+        return [{x.name: x.arrays[run] for x in inputs} for run in range(RUNS)]
+
+    def constants(self):
+        return {x.name: x.arrays[0] for x in self.sources() if x.is_constant}
 
     def model(self):
-        sources = self.sources()
-        inputs = {x.name: tensor(x.dtype, x.shape) for x in sources if not x.is_constant}
-        return model(
-            self.nodes, inputs, self.outputs, {x.name: x.arrays[0] for x in sources if x.is_constant}
-        )
+        inputs = {x.name: tensor(x.dtype, x.shape) for x in self.sources() if not x.is_constant}
+        return model(self.nodes, inputs, self.outputs, self.constants(), OPSET)
 
     def text(self):
         """The model in ONNX's text syntax, without the elements of its larger constants."""
@@ -113,7 +114,7 @@ class Case:
             if n is not without and needed.intersection(n.output):
                 kept.append(n)
                 needed.update(_reads(n, self.values))
-        return Case(self.runs, self.values, kept[::-1], list(outputs))
+        return Case(self.values, kept[::-1], list(outputs))
 
     def shrunk(self, fails):
         """A smaller case for which `fails` still holds."""
@@ -135,11 +136,8 @@ def _reads(n, known):
 
 
 def _is_tame(arrays):
-    return len({x.ndim for x in arrays}) == 1 and all(
-        x.ndim <= _MAX_RANK and x.size <= _MAX_ELEMENTS and (np.abs(x.astype(float)) <= _MAX_MAGNITUDE).all()
-        for x in arrays
+    return (
+        len({x.ndim for x in arrays}) == 1
+        and all(x.ndim <= _MAX_RANK and x.size <= _MAX_ELEMENTS for x in arrays)
+        and magnitude(arrays) <= (_MAX_FLOAT if is_float(arrays[0].dtype) else _MAX_INTEGER)
     )
-
-
-def _is_round(x):
-    return not (x.astype(float) % _EXACT_STEP).any()

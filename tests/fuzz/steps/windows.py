@@ -1,0 +1,120 @@
+"""Convolutions, pools and resampling, with what `padding.py` and `weights.py` look for."""
+
+import numpy as np
+
+from tests.fuzz.cases import RUNS
+from tests.fuzz.choices import FLOATS, step
+from tests.fuzz.peer import need
+from tests.fuzz.steps.arithmetic import binary, unary
+from tests.fuzz.steps.products import scale_and_shift
+from tests.fuzz.steps.reductions import normalise_batch
+
+_CHANNELS = [1, 2, 3, 4, 7, 8, 12, 16, 17, 24, 32, 40, 64]
+
+
+def image(g, x, types=FLOATS):
+    """`x` if it can be convolved, or in a young model a new input that can."""
+    if x.rank > 2 and x.dtype.name in types and isinstance(x.shape[1], int) and x.is_filled:
+        return x
+    need(g.is_young)
+    batch = g.choice([(1, 1, 1), (1, 1, 1), (2, 2, 2), (1, 3, 0)])
+    space = g.choice([[[5, 16, 33, 70]], *[[[3, 6, 7, 9, 14, 20]] * 2] * 4, [[2, 3, 5]] * 3])
+    axes = [batch, (g.choice(_CHANNELS),) * RUNS, *map(g.size, space)]
+    need(all(map(all, axes[1:])) and np.prod(axes, axis=0).max() < 40_000)
+    return g.fed(list(zip(*axes, strict=True)), g.choice(types))
+
+
+def window(g, x):
+    count = x.rank - 2
+    kernel = [3] * count if g.chance(0.5) else g.choices([1, 1, 2, 3, 4, 5], k=count)
+    pads = [1] * 2 * count if set(kernel) == {3} and g.flag() else [g.randrange(n) for n in kernel * 2]
+    strides = [1] * count if g.chance(0.6) else g.choices([1, 2, 3], k=count)
+    dilations = g.usually([1] * count, g.choices([1, 2], k=count))
+    for axis, (size, gap) in enumerate(zip(kernel, dilations, strict=True)):
+        need(all(y.shape[2 + axis] > (size - 1) * gap for y in x.arrays))
+    return {"kernel_shape": kernel, "pads": pads, "strides": strides, "dilations": dilations}
+
+
+def filters(g, x, geometry):
+    """The shape of a convolution's weights, and its number of groups."""
+    channels = x.shape[1]
+    groups = g.choice([n for n in (1, 1, 1, 1, 2, 4, channels // 2, channels) if n and channels % n == 0])
+    each = g.choice([1, 2, channels // groups] if groups > 2 else _CHANNELS)
+    return (groups * each, channels // groups, *geometry["kernel_shape"]), groups
+
+
+def _maybe_padded(g, x, fills):
+    if g.chance(0.75):
+        return x
+    before, after = ([0, 0, *g.choices([0, 1, 2], k=x.rank - 2)] for _ in range(2))
+    before[0] = g.usually(0, 1)
+    return g.add("Pad", x, before + after, g.number(x, g.choice(fills)))
+
+
+@step(9)
+def convolve(g, x):
+    x = _maybe_padded(g, image(g, x), [0, 0, 0, 1])
+    geometry = window(g, x)
+    shape, groups = filters(g, x, geometry)
+    weights = g.usually(g.weights(x, *shape, scale=0.25), g.case.value([g.weights(x, *shape)] * RUNS))
+    result = g.add("Conv", x, weights, g.choice([None, g.weights(x, shape[0])]), group=groups, **geometry)
+    return normalise_batch(g, result) if g.chance(0.15) else scale_and_shift(g, result, channel=1)
+
+
+@step(2)
+def convolve_transposed(g, x):
+    x = image(g, x)
+    geometry = window(g, x)
+    (outputs, _, *kernel), groups = filters(g, x, geometry)
+    weights = g.weights(x, x.shape[1], min(outputs // groups, 17), *kernel)
+    extra = [g.randrange(stride) for stride in geometry["strides"]]
+    result = g.add("ConvTranspose", x, weights, group=groups, output_padding=extra, **geometry)
+    return scale_and_shift(g, result, channel=1)
+
+
+@step(2)
+def inverted_bottleneck(g, x):
+    """Layers that can run a band of an image's rows at a time."""
+    x = image(g, x)
+    point = [1] * (x.rank - 2)
+    wide = g.add("Conv", x, g.weights(x, 32, x.shape[1], *point, scale=0.25))
+    geometry = window(g, wide)
+    depthwise = g.add("Conv", wide, g.weights(x, 32, 1, *geometry["kernel_shape"]), group=32, **geometry)
+    return g.add("Conv", g.choice([unary, binary])(g, depthwise), g.weights(x, 8, 32, *point, scale=0.25))
+
+
+@step(4)
+def pool(g, x):
+    x = image(g, x, [*FLOATS, "int8", "uint8"])
+    x = _maybe_padded(g, g.add("Abs", x) if g.chance(0.3) else x, [0, 0, -1])
+    geometry = window(g, x)
+    match g.randrange(7):
+        case 0:
+            return g.add(g.choice(["GlobalAveragePool", "GlobalMaxPool"]), x)
+        case 1:
+            return g.add("LpPool", x, p=g.choice([1, 2]), **geometry)
+        case 2 | 3:
+            return g.add("AveragePool", x, count_include_pad=g.flag(), ceil_mode=g.flag(), **geometry)
+    return g.add("MaxPool", x, ceil_mode=g.flag(), **geometry)
+
+
+@step(2)
+def resize(g, x):
+    x = image(g, x)
+    scales = [1.0, 1.0, *g.choices([0.5, 1.0, 2.0, 2.0, 4.0], k=x.rank - 2)]
+    mode, places = g.choice(["nearest", "linear", "cubic"]), g.choice(["half_pixel", "asymmetric"])
+    return g.add("Resize", x, None, scales, mode=mode, coordinate_transformation_mode=places)
+
+
+@step()
+def sample(g, x):
+    x = image(g, x)
+    need(x.rank == 4 and x.is_filled)
+    if g.chance(0.5):
+        grid = g.fed([(len(y), 3, 5, 2) for y in x.arrays], x.dtype)
+        return g.add(
+            "GridSample", x, grid, padding_mode=g.choice(["zeros", "border"]), align_corners=g.flag()
+        )
+    corners = np.sort(g.numbers.integers(0, 24, (5, 2, 2)), axis=1).reshape(5, 4) / 4
+    images = g.case.value([g.numbers.integers(0, len(y), 5) for y in x.arrays])
+    return g.add("RoiAlign", x, corners.astype(x.dtype), images, output_height=2, sampling_ratio=2)
