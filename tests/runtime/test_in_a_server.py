@@ -1,17 +1,21 @@
 """What a long-lived process with threads and forks needs."""
 
 import gc
+import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import graphkiln
+from graphkiln.targets import cpu
 from tests.onnx_models import assert_same, model, node, parse, random, tensor
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
@@ -53,6 +57,9 @@ def layers():
     return graphkiln.compile(proto, threads=2)
 
 
+ANY_AXES = "(float[n, 6] x, int64[1] axes) => (float[a, b] y) { y = ReduceSum(x, axes) }"
+
+
 def resident_megabytes():
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
@@ -86,6 +93,77 @@ def test_a_child_that_is_forked_during_a_run_can_run(layers):
     finally:
         stop.set()
         server.join()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_child_that_is_forked_while_a_variant_compiles_can_compile(monkeypatch):
+    program, x = graphkiln.compile(parse(ANY_AXES)), random(3, 6)
+    build, lock, has_begun = cpu.build_artifact, threading.Lock(), threading.Event()
+
+    def slowly(*arguments):
+        with lock:  # as llvmlite holds one
+            has_begun.set()
+            time.sleep(0.2)
+            return build(*arguments)
+
+    monkeypatch.setattr(cpu, "build_artifact", slowly)
+    with ThreadPoolExecutor(1) as server:
+        server.submit(program.run, {"x": x, "axes": [0]})
+        assert has_begun.wait(60)
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(0 if program.run({"x": x, "axes": [1]})["y"].shape == (3, 1) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_eight_threads_on_several_programs_get_the_same_bits_as_one(layers):
+    stacks = """(float[n, 64] x) => (float[n, 64] y, float[3, n, 64] all) <int64 trips = {3}> {
+        y, all = Loop(trips, "", x) <body = body (int64 i, bool go, float[n, 64] a)
+                                            => (bool on, float[n, 64] b, float[n, 64] c) {
+            on = Identity(go)
+            b = Softmax<axis = 0>(a)
+            c = Exp(b)
+        }>
+    }"""
+    total = "(float[n, 64] x) => (float[1, 1] y) { y = ReduceSum(x) }"
+    programs = [layers, *(graphkiln.compile(parse(text), threads=3) for text in (stacks, total))]
+    requests = [(program, random(rows, 64)) for rows in (900, 1, 0, 77, 3000, 8) for program in programs]
+
+    def bits(request):
+        program, x = request
+        return [y.tobytes() for y in program.run({"x": x}).values()]
+
+    with ThreadPoolExecutor(8) as callers:
+        assert list(callers.map(bits, requests * 10)) == list(map(bits, requests)) * 10
+
+
+def test_callers_who_need_the_same_variant_compile_it_once(caplog):
+    caplog.set_level(logging.INFO, "graphkiln")
+    program, x = graphkiln.compile(parse(ANY_AXES)), random(3, 6)
+    with ThreadPoolExecutor(8) as callers:
+        results = list(callers.map(lambda axis: program.run({"x": x, "axes": [axis]})["y"], [0, 1] * 4))
+    assert_same(results, [x.sum(axis, keepdims=True) for axis in (0, 1)] * 4)
+    assert sum("compiling a variant" in line for line in caplog.messages) == 2
+
+
+def test_the_workers_of_an_idle_program_go_to_sleep_and_stay_so(layers):
+    def activity():
+        """Each other thread's state, and how often it has given up its core."""
+        others = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}
+        lines = (
+            Path(f"/proc/self/task/{thread}/status").read_text().splitlines() for thread in sorted(others)
+        )
+        return [line for status in lines for line in status if "State" in line or "ctxt_switches" in line]
+
+    layers.run({"x": random(2000, 64)})
+    for _ in range(200):
+        before = activity()
+        time.sleep(0.3)
+        if activity() == before and not any("running" in line for line in before):
+            break
+    else:
+        pytest.fail("a thread is still busy")
+    assert before
 
 
 def test_memory_is_flat_over_many_runs_shapes_and_errors(layers):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -18,6 +19,13 @@ if TYPE_CHECKING:
 MAX_VARIANTS = 16
 
 Tensors = dict[str, Any]
+
+# A fork waits for it, or the child would inherit the compiler's locks with no thread to release them.
+_compiling = _thread.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
 
 
 class Executable:
@@ -146,16 +154,20 @@ class Program:
             raise
 
     def _with_fitting_code(self, inputs: Tensors, call: Callable[[Executable, Tensors], Any]) -> Any:
-        reasons = []
-        for code in self._all_code():
-            try:
-                if (reason := conflict(code.inputs, inputs)) is None:
-                    return call(code, inputs)
-            except GuardFailed as failure:
-                reason = str(failure)
-            reasons.append(reason)
-        code = self._new_variant(inputs, reasons[0] if reasons else "the code depends on the inputs")
-        return call(code, inputs)
+        while True:
+            tried, reasons = self._all_code(), []
+            for code in tried:
+                try:
+                    if (reason := conflict(code.inputs, inputs)) is None:
+                        return call(code, inputs)
+                except GuardFailed as failure:
+                    reason = str(failure)
+                reasons.append(reason)
+            with _compiling:
+                if self._all_code() != tried:
+                    continue  # another thread has just made a variant, which may fit
+                code = self._new_variant(inputs, reasons[0] if reasons else "the code depends on the inputs")
+            return call(code, inputs)
 
     def _new_variant(self, inputs: Tensors, reason: str) -> Executable:
         import logging  # slow to import, and a cached start has no other use for it
