@@ -37,13 +37,19 @@ def _target(machine: Machine, system: str) -> Any:
 
 
 def _optimised(unit: Unit, target: Any) -> Any:
-    """Kernels are vectorised and unrolled as they are written, so a few clean-up passes are enough."""
     header = f'target triple = "{target.triple}"\ntarget datalayout = "{target.target_data}"\n'
     module = llvm.parse_assembly(header + str(unit), llvm.create_context())
     module.verify()
+    builder = llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(speed_level=1))
+    _passes().run(module, builder)
+    return module
+
+
+@cache  # llvmlite never frees a pass manager
+def _passes() -> Any:
+    """Kernels are vectorised and unrolled as they are written, so a few clean-up passes are enough."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(speed_level=1)))
-    return module
+    return passes
