@@ -144,9 +144,8 @@ def _elements(value: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     if array.dtype.kind in "biuf" and not hasattr(value, "dtype"):
         with np.errstate(all="ignore"):
             converted = array.astype(dtype)
-            same = (
-                np.isfinite(converted) == np.isfinite(array) if "float" in dtype.name else converted == array
-            )
+        may_round = "float" in dtype.name
+        same = np.isfinite(converted) == np.isfinite(array) if may_round else converted == array
         if np.all(same):
             return converted
         raise ValueError(f"holds {array[~same].flat[0]}, which {dtype} cannot")

@@ -7,6 +7,7 @@ import struct
 import time
 from collections.abc import Callable
 from functools import cache
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 _ONE_ARGUMENT = 8  # CPython's METH_O
 _NEW_FROM_DESCR = 94  # PyArray_NewFromDescr's place in NumPy's table of C functions
+_TAKES_TWO_POINTERS = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class NativeExecutable(Executable):
@@ -42,7 +44,7 @@ class NativeExecutable(Executable):
     def profile(self, inputs: Tensors, runs: int) -> Profile:
         from graphkiln.runtime.profile import Profile, kernel_profiles, memory_gbps  # off the path of a start
 
-        counters = np.zeros((len(self.artifact.kernels), 3), np.int64)
+        counters = np.zeros((len(self.artifact.kernels), 3), np.int64)  # as `Context.PROFILE` describes
         bound = _Bound(self.artifact, self.threads, counters.ctypes.data)
         bound.run(inputs)
         counters[:] = 0
@@ -50,7 +52,8 @@ class NativeExecutable(Executable):
         for _ in range(runs):
             bound.run(inputs)
         seconds, ticks = time.perf_counter() - start, bound.clock() - first_tick
-        means = (counters * [seconds / max(ticks, 1), 1, 1] / runs).tolist()
+        seconds_per_tick = seconds / max(ticks, 1)
+        means = (counters * [seconds_per_tick, 1, 1] / runs).tolist()
         kernels = kernel_profiles(self.artifact.kernels, means)
         return Profile(seconds / runs, kernels, self.threads, bound.peak_gflops(), memory_gbps())
 
@@ -62,27 +65,24 @@ class _Bound:
         self._artifact, self._threads = artifact, threads
         self._pool, self._code = process_pool(artifact.support), LoadedImage(artifact.program)
         support = self._pool.exports
-        ports = [
-            (name, spec, spec.dtype)
-            for side in (artifact.inputs, artifact.outputs)
-            for name, spec in side.items()
-        ]
-        self._ports = ports  # the binding borrows the names and the dtypes
-        self._words = words = (ctypes.c_int64 * (Binding.PORTS + Port.WORDS * len(ports)))()
-        sizes = 0
+        specs = [*artifact.inputs.items(), *artifact.outputs.items()]
+        self._ports = [(name, spec.dtype) for name, spec in specs]  # the binding borrows these objects
+        self._words = words = (ctypes.c_int64 * (Binding.PORTS + Port.WORDS * len(specs)))()
+        ranks = [len(spec.shape or ()) for _, spec in specs]
+        first_sizes = list(accumulate(ranks, initial=0))
         lateness = [False] * len(artifact.inputs) + artifact.late_outputs
-        for index, ((name, spec, dtype), is_late) in enumerate(zip(ports, lateness, strict=True)):
-            at, rank = Binding.PORTS + index * Port.WORDS, len(spec.shape or ())
-            words[at : at + Port.WORDS] = [
-                id(name),
-                id(dtype),
-                id(dtype.type),
-                dtype.itemsize,
-                rank,
-                sizes,
-                is_late,
-            ]
-            sizes += rank
+        for index, (name, dtype) in enumerate(self._ports):
+            port = {
+                Port.NAME: id(name),
+                Port.DTYPE: id(dtype),
+                Port.SCALAR_TYPE: id(dtype.type),
+                Port.ITEM_BYTES: dtype.itemsize,
+                Port.RANK: ranks[index],
+                Port.FIRST_SIZE: first_sizes[index],
+                Port.IS_LATE: lateness[index],
+            }
+            for offset, value in port.items():
+                words[Binding.PORTS + index * Port.WORDS + offset] = value
         fields: dict[int, int] = {
             Context.WEIGHTS: artifact.weights.ctypes.data,
             Context.POOL: self._pool.address,
@@ -97,7 +97,7 @@ class _Bound:
             Binding.CONTEXT_WORDS: artifact.context_words,
             Binding.INPUTS: len(artifact.inputs),
             Binding.OUTPUTS: len(artifact.outputs),
-            Binding.SIZE_WORDS: sizes,
+            Binding.SIZE_WORDS: sum(ranks),
             Binding.OBJECT_HEAD: object.__basicsize__,
             Binding.NONE: id(None),
             Binding.DICT_TYPE: id(dict),
@@ -109,13 +109,11 @@ class _Bound:
         self.attempt = _builtin(support["attempt"], ctypes.addressof(words))
         self._call = _builtin(support["call"], ctypes.addressof(words))
         self.clock = ctypes.PYFUNCTYPE(ctypes.c_int64)(support["clock"])
-        self._discard = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(
-            support["discard"]
-        )
+        self._discard = _TAKES_TWO_POINTERS(support["discard"])
 
     def run(self, inputs: Tensors, out: Tensors | None = None) -> Tensors:
         self._pool.provide(self._threads)
-        arrays = {name: inputs[name].view(dtype) for name, _, dtype in self._ports[: len(inputs)]}
+        arrays = {name: inputs[name].view(dtype) for name, dtype in self._ports[: len(inputs)]}
         result = self._call((arrays, out or {}))
         if isinstance(result, dict):
             return result
@@ -143,6 +141,7 @@ class _Bound:
 
 @cache
 def _method_definition(function: int) -> Any:
+    """CPython's `PyMethodDef`: a name, a function, how it is called, and no docstring."""
     definition = (ctypes.c_char_p * 4)(b"run", *map(ctypes.c_char_p, (function, _ONE_ARGUMENT, None)))
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # functions read it even while they are freed
     return definition

@@ -13,6 +13,7 @@ from graphkiln.runtime.image import Image, LoadedImage
 
 _SPIN_SECONDS = 0.0005
 _WORDS = Pool.SEATS + MAX_THREADS * Seat.WORDS
+_ALIGNMENT = 2 * 8 * CACHE_LINE_WORDS  # CPUs fetch cache lines in pairs
 _NATIVE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 _NEW_SEMAPHORE = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 
@@ -23,10 +24,9 @@ class ThreadPool:
     def __init__(self, support: Image) -> None:
         self._code = LoadedImage(support)
         self.exports = self._code.exports
-        self._memory = (ctypes.c_int64 * (_WORDS + 2 * CACHE_LINE_WORDS))()
-        self.address = ctypes.addressof(self._memory) + -ctypes.addressof(self._memory) % (
-            16 * CACHE_LINE_WORDS
-        )
+        self._memory = ctypes.create_string_buffer(8 * _WORDS + _ALIGNMENT)
+        start = ctypes.addressof(self._memory)
+        self.address = start + -start % _ALIGNMENT
         self._words = (ctypes.c_int64 * _WORDS).from_address(self.address)
         self._reset()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # workers outlive the interpreter's shutdown

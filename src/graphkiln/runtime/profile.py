@@ -59,15 +59,13 @@ class Profile:
         totals: defaultdict[str, float] = defaultdict(float)
         for kernel in self.kernels:
             totals[kernel.kind] += kernel.seconds
-            nodes = ", ".join(kernel.nodes[:2]) + (
-                f", +{len(kernel.nodes) - 2}" if len(kernel.nodes) > 2 else ""
-            )
+            others = f", +{len(kernel.nodes) - 2}" if len(kernel.nodes) > 2 else ""
+            nodes = ", ".join(kernel.nodes[:2]) + others
             rates = f"{kernel.gflops:8.1f} {kernel.gbps:6.1f} {self.share_of_peak(kernel):5.0%}"
             lines.append(f"{kernel.seconds * 1e3:9.4f} {rates}  {kernel.kind:15} {nodes}")
-        by_kind = sorted(totals.items(), key=lambda item: -item[1])
-        lines.append(
-            f"{self.seconds * 1e3:9.4f} in all: " + ", ".join(f"{x} {t * 1e3:.3g}" for x, t in by_kind)
-        )
+        slowest_first = sorted(totals, key=lambda kind: -totals[kind])
+        by_kind = ", ".join(f"{kind} {totals[kind] * 1e3:.3g}" for kind in slowest_first)
+        lines.append(f"{self.seconds * 1e3:9.4f} in all: {by_kind}")
         peaks = f"{self.peak_gflops:.0f} GFLOP/s and {self.peak_gbps:.0f} GB/s"
         lines.append(f"{self.threads} thread(s), each with a peak of {peaks}")
         return "\n".join(lines)

@@ -46,10 +46,11 @@ def usable_cores() -> int:
 
 def cgroup_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> float:
     """In cores: the tightest limit on this process's group or one above it."""
-    limits = [_words(f"{root}/cpu/cpu.cfs_quota_us") + _words(f"{root}/cpu/cpu.cfs_period_us")]
+    version_1 = _words(f"{root}/cpu/cpu.cfs_quota_us") + _words(f"{root}/cpu/cpu.cfs_period_us")
     group = next((line[3:] for line in _words(membership) if line.startswith("0::")), "/").split("/")
-    limits += [_words("/".join([root, *group[:depth], "cpu.max"])) for depth in range(1, len(group) + 1)]
-    return min((int(x[0]) / int(x[1]) for x in limits if len(x) == 2 and x[0].isdigit()), default=math.inf)
+    version_2 = [_words("/".join([root, *group[:depth], "cpu.max"])) for depth in range(1, len(group) + 1)]
+    limits = [words for words in (version_1, *version_2) if len(words) == 2 and words[0].isdigit()]
+    return min((int(quota) / int(period) for quota, period in limits), default=math.inf)
 
 
 def _words(path: str) -> list[str]:

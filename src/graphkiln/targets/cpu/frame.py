@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from graphkiln.ir import Array, Dim, Symbol
-from graphkiln.runtime.abi import Block
+from graphkiln.runtime.abi import MAX_THREADS, Block
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.liveness import Storage
 
@@ -20,7 +20,7 @@ _SAMPLED_ELEMENTS = 61
 ZERO, WEIGHTS, SCRATCH, ARENA = range(4)
 FIRST_SLOT = ARENA + Block.WORDS  # the addresses of the arena's slots follow, one to a word
 
-THREADS = Symbol("threads", 1, 256)  # kernels may split their work by it, as long as no result changes
+THREADS = Symbol("threads", 1, MAX_THREADS)  # kernels may split their work by it, if no result changes
 
 
 def aligned(size: int) -> int:

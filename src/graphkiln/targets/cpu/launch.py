@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from enum import IntEnum, auto
 
-from graphkiln.ir import DType
 from graphkiln.runtime.abi import Context, Job
 from graphkiln.targets.cpu.code import Function
 from graphkiln.targets.cpu.frame import SCRATCH
@@ -47,7 +46,7 @@ def launch(f: Function) -> None:
         job[Job.KERNEL], job[Job.CONTEXT] = kernel.address, context.address
         job[Job.FRAME], job[Job.TABLE] = frame.address, table.address
         job[Job.THREADS], job[Job.UNITS] = threads, units
-        job[Job.GRAIN] = (_CYCLES_PER_CLAIM // cycles).at_least(1).to(DType.INT64)
+        job[Job.GRAIN] = (_CYCLES_PER_CLAIM // cycles).at_least(1)
         f.call(context.pointer(Context.PARALLEL), context.pointer(Context.POOL), job, scratch)
 
     with f.if_(is_profiled, rare=True):

@@ -51,10 +51,8 @@ class _Call:
             self.return_if(array[-1].ne(binding[Binding.ARRAY_TYPE]), Status.MISMATCH)
             dtype, rank = self.fields(array[_DTYPE]), port[Port.RANK]
             differs = dtype[0].ne(port[Port.SCALAR_TYPE]) | dtype.of(DType.UINT8)[_BYTE_ORDER].eq(ord(">"))
-            differs |= (array + _RANK).of(DType.INT32)[0].to(DType.INT64).ne(rank)
-            differs |= ((array + _FLAGS).of(DType.INT32)[0] & _CONTIGUOUS_AND_ALIGNED).ne(
-                _CONTIGUOUS_AND_ALIGNED
-            )
+            differs |= _c_int(array + _RANK).ne(rank)
+            differs |= (_c_int(array + _FLAGS) & _CONTIGUOUS_AND_ALIGNED).ne(_CONTIGUOUS_AND_ALIGNED)
             self.return_if(differs, Status.MISMATCH)
             for axis in f.range(rank):
                 self.sizes[port[Port.FIRST_SIZE] + axis] = array.pointer(_SHAPE)[axis]
@@ -68,7 +66,7 @@ class _Call:
             item = f.call("PyDict_GetItem", offered, port[Port.NAME])
             with f.if_(item.ne(0) & port[Port.IS_LATE].eq(0)):
                 array, rank = self.fields(item), port[Port.RANK]
-                fits = f.variable((array + _RANK).of(DType.INT32)[0].to(DType.INT64).eq(rank))
+                fits = f.variable(_c_int(array + _RANK).eq(rank))
                 for axis in f.range(fits.value.select(rank, 0)):
                     fits.value &= array.pointer(_SHAPE)[axis].eq(self.sizes[port[Port.FIRST_SIZE] + axis])
                 with f.if_(fits.value):
@@ -81,7 +79,7 @@ class _Call:
             with f.if_(port[Port.IS_LATE].eq(late) & self.arrays[index].eq(0)):
                 shape, rank = self.sizes + port[Port.FIRST_SIZE], port[Port.RANK]
                 f.run("Py_IncRef", port[Port.DTYPE])
-                layout = rank.to(DType.INT32), shape, 0, 0, "i32 0", 0
+                layout = rank.to(DType.INT32), shape, 0, 0, "i32 0", 0  # no strides, data, flags or base
                 array = f.call(
                     binding.pointer(Binding.NEW_ARRAY), binding[Binding.ARRAY_TYPE], port[Port.DTYPE], *layout
                 )
@@ -98,7 +96,12 @@ class _Call:
                 self.buffers[index] = data
 
 
+def _c_int(field: Pointer) -> Val:
+    return field.of(DType.INT32)[0].to(DType.INT64)
+
+
 def _compute(f: Function) -> None:
+    """Gives a status. The arrays that it took or made are left in the context, whatever that is."""
     call = _Call(f, f.pointer_parameter(), f.pointer_parameter())
     given, offered = f.integer_parameter(), f.integer_parameter()
     call.take_inputs(given)
@@ -130,9 +133,8 @@ def _idle_context(f: Function, binding: Pointer) -> Pointer:
             binding[Binding.IDLE] = f.pointer(context.value)[Context.NEXT_IDLE]
     with f.if_(context.value.eq(0), rare=True):
         ports = binding[Binding.INPUTS] + binding[Binding.OUTPUTS]
-        context.value = f.call(
-            "calloc", binding[Binding.CONTEXT_WORDS] + binding[Binding.SIZE_WORDS] + 2 * ports, 8
-        )
+        words = binding[Binding.CONTEXT_WORDS] + binding[Binding.SIZE_WORDS] + 2 * ports
+        context.value = f.call("calloc", words, 8)
         with f.if_(context.value.eq(0)):
             f.return_(f.call("PyErr_NoMemory"))
         f.call("memcpy", context.value, binding.address, 8 * Context.STATUS)
@@ -159,9 +161,8 @@ def _invoke(f: Function) -> None:
         context[Context.STATUS] = status
         for explaining in f.either(offered.ne(0)):
             if explaining:
-                result.value = f.call(
-                    "PyBytes_FromStringAndSize", context + Context.STATUS, 8 + 8 * MAX_DETAILS
-                )
+                record = context + Context.STATUS
+                result.value = f.call("PyBytes_FromStringAndSize", record, 8 * (1 + MAX_DETAILS))
             else:
                 f.run("Py_IncRef", none)
                 result.value = none
@@ -174,6 +175,7 @@ def _invoke(f: Function) -> None:
 
 
 def attempt(f: Function) -> None:
+    """Takes the inputs, and gives None for any failure."""
     f.return_(f.call(f.unit.shared(_invoke), f.integer_parameter(), f.integer_parameter(), 0))
 
 
