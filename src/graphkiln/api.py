@@ -40,7 +40,8 @@ def compile(
         tf32: Whether a GPU may round float32 operands to 11 bits, so that its tensor cores multiply them.
     """
     options = Options(target, threads, cpu, winograd, bool(tf32)).checked()
-    return OnnxRecipe(model, shapes, options).compile(_cache_slot(model, shapes, options))
+    slot = _cache_slot(model, shapes, options)  # first, so that it notices any later change to the file
+    return OnnxRecipe(model, shapes, options).compile(slot)
 
 
 def load(

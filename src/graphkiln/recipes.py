@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from graphkiln.errors import GraphkilnError, ModelError
+from graphkiln.files import map_file
 from graphkiln.options import Options
 from graphkiln.runtime.cache import Slot
 from graphkiln.runtime.digests import identity
@@ -36,13 +37,15 @@ class Source(Protocol):
 
     inputs: dict[str, Spec]
     outputs: dict[str, Spec]
-    files: list[Any]  # besides the main one
+    files: dict[str, str]  # the paths of external data, by location
     cacheable: bool
 
     def lower(self, example: Tensors | None = None) -> Module: ...
 
 
 class Recipe:
+    """A subclass says how to read the source, and how to store it."""
+
     options: Options
 
     def read(self) -> Source:
@@ -55,15 +58,16 @@ class Recipe:
         """Or take the code from the cache's slot, if it is there."""
         if slot is None:
             return self.program_from(self.read())
-        if (entry := slot.load()) is None:
-            with slot.filling():
-                if (entry := slot.load()) is None:
-                    source = self.read()
-                    program = self.program_from(source)
-                    if not (source.cacheable and (entry := _entry_of(program))):
-                        return program
-                    entry = slot.store(entry, source.files)
-        return self.program_with(entry)
+        if entry := slot.load():
+            return self.program_with(entry)
+        with slot.filling():
+            if entry := slot.load():  # another process has made it meanwhile
+                return self.program_with(entry)
+            source = self.read()
+            program = self.program_from(source)
+            if source.cacheable and (entry := _entry_of(program)):
+                return self.program_with(slot.store(entry, source.files))
+            return program
 
     def program_from(self, source: Source) -> Program:
         from graphkiln.compiler import build_usual
@@ -104,63 +108,70 @@ class OnnxRecipe(Recipe):
     """Reads the model again when it is needed, so that its weights are not held twice until then."""
 
     def __init__(self, model: Any, shapes: Shapes | None, options: Options) -> None:
-        self.options, self._model, self._shapes = options, model, shapes
-        self._identity, self._copy = "", None
-        self._started, self._is_settled = time.time_ns(), False
-        if isinstance(model, str | os.PathLike):
-            with suppress(OSError, ValueError):  # the reader explains what is wrong
-                self._identity, self._absolute = identity(os.fspath(model)), os.path.abspath(model)
-                if os.path.isfile(model) and os.path.getsize(model) <= _KEPT_MODEL_BYTES:
-                    with open(model, "rb") as file:
-                        self._copy = file.read()
+        self.options, self._shapes = options, shapes
+        self._model = _ModelFile(os.fsdecode(model)) if isinstance(model, str | os.PathLike) else model
+        self._started, self._is_compiled = time.time_ns(), False
 
     def read(self) -> OnnxSource:
         from graphkiln.frontends.onnx import read_model
 
-        source = read_model(self._current_model(), self._shapes)
-        if self._is_settled and (
-            changed := [x for x in source.files if x.stat().st_ctime_ns > self._started]
-        ):
-            raise changed_file(changed[0])
+        if not isinstance(self._model, _ModelFile):
+            return read_model(self._model, self._shapes)
+        source = self._model.read(self._shapes)
+        for path in source.files.values() if self._is_compiled else ():
+            if os.stat(path).st_ctime_ns > self._started:
+                raise _changed(path)
         return source
 
     def compile(self, slot: Slot | None = None) -> Program:
+        """Then it lets go of what the caller may change: `shapes`, and a model in memory."""
         program = super().compile(slot)
-        self.settle()
-        return program
-
-    def settle(self) -> None:
-        """Let go of what the caller may change: the working folder, `shapes` and a model in memory."""
-        self._is_settled = True
-        self._shapes = self._shapes and {
-            name: [x if x is None or isinstance(x, str) else int(x) for x in shape]
-            for name, shape in self._shapes.items()
-        }
-        if self._identity:
-            self._model = self._absolute
-        elif isinstance(self._model, bytearray | memoryview):
+        self._is_compiled = True
+        self._shapes = self._shapes and {name: _plain(shape) for name, shape in self._shapes.items()}
+        if isinstance(self._model, bytearray | memoryview):
             self._model = bytes(self._model)
-        elif not isinstance(self._model, bytes):
+        elif not isinstance(self._model, bytes | _ModelFile):
             from google.protobuf.message import EncodeError
 
             with suppress(EncodeError, ValueError):  # over 2 GB
                 self._model = self._model.SerializeToString()
+        return program
 
     def bundle(self) -> Bundle:
-        from graphkiln.frontends.onnx.loading import binary_form
+        if not isinstance(self._model, bytes | _ModelFile):
+            raise ModelError("a model over 2 GB must be compiled from a file with external data to be saved")
+        model = self._model.binary_form() if isinstance(self._model, _ModelFile) else self._model
+        return Bundle("onnx", {"shapes": self._shapes}, {_MODEL_FILE: model, **self.read().external_data})
 
-        external = self.read().external_data
-        return Bundle(
-            "onnx", {"shapes": self._shapes}, {_MODEL_FILE: binary_form(self._current_model()), **external}
-        )
 
-    def _current_model(self) -> Any:
-        with suppress(OSError):
-            if not (self._is_settled and self._identity) or identity(self._model) == self._identity:
-                return self._model
-        if self._copy is None:
-            raise changed_file(self._model)
-        return self._copy
+class _ModelFile:
+    """A model's file as it was at first. A small one is kept, so that it may be replaced or deleted."""
+
+    def __init__(self, path: str) -> None:
+        contents = map_file(path)
+        folder, name = os.path.split(path)
+        self._path = os.path.join(os.path.realpath(folder), name)  # the working folder may change
+        self._name, self._identity = path, identity(path)
+        is_kept = len(contents) <= _KEPT_MODEL_BYTES or not os.path.isfile(path)
+        self._copy = memoryview(bytes(contents)) if is_kept else None
+
+    def read(self, shapes: Shapes | None) -> OnnxSource:
+        from graphkiln.frontends.onnx import Source as OnnxSource
+        from graphkiln.frontends.onnx.loading import form_of, load_bytes
+
+        return OnnxSource(load_bytes(self._contents(), self._name, form_of(self._name)), self._path, shapes)
+
+    def binary_form(self) -> bytes | memoryview:
+        from graphkiln.frontends.onnx.loading import BINARY, form_of, load_bytes
+
+        contents, form = self._contents(), form_of(self._name)
+        return contents if form == BINARY else load_bytes(contents, self._name, form).SerializeToString()
+
+    def _contents(self) -> memoryview:
+        if self._copy is not None:
+            return self._copy
+        require_unchanged(self._path, self._identity)
+        return map_file(self._path)
 
 
 class SavedRecipe(Recipe):
@@ -184,9 +195,8 @@ class SavedRecipe(Recipe):
         if not self._recompile:
             import logging  # slow to import
 
-            logging.getLogger("graphkiln").warning(
-                "recompiling %s: %s", self._saved.name, self._saved.obstacle
-            )
+            saved = self._saved
+            logging.getLogger("graphkiln").warning("recompiling %s: %s", saved.name, saved.obstacle)
         return super().program_from(source)
 
     def variant(self, example: Tensors) -> Executable:
@@ -194,19 +204,10 @@ class SavedRecipe(Recipe):
         return super().variant(example)
 
     def read(self) -> Source:
-        kind, arguments, files = source = self._saved.source
-        if kind == "onnx" and _MODEL_FILE in files:
-            from graphkiln.frontends.onnx import Source as OnnxSource
-            from graphkiln.frontends.onnx.loading import load_bytes
-
-            data = {name: memoryview(contents) for name, contents in files.items()}
-            model = load_bytes(data.pop(_MODEL_FILE), self._saved.name)
-            return OnnxSource(model, None, arguments.get("shapes"), data)
-        if kind == "vespa":
-            from graphkiln.vespa._recipes import read_bundle
-
-            return read_bundle(source)
-        raise ModelError(f"{self._saved.name} holds a kind of source, {kind!r}, that needs a newer graphkiln")
+        try:
+            return _read_bundle(self._saved.source)
+        except GraphkilnError as error:
+            raise ModelError(f"{self._saved.name}: {error}") from None
 
     def bundle(self) -> Bundle:
         return self._saved.source
@@ -220,12 +221,37 @@ class SavedRecipe(Recipe):
             raise GraphkilnError(f"{self._saved.name} must be recompiled, which is turned off: {reason}")
 
 
+def _read_bundle(bundle: Bundle) -> Source:
+    if bundle.kind == "onnx":
+        from graphkiln.frontends.onnx import Source as OnnxSource
+        from graphkiln.frontends.onnx.loading import load_bytes
+
+        data = {name: memoryview(contents) for name, contents in bundle.files.items()}
+        model = load_bytes(data.pop(_MODEL_FILE, memoryview(b"")), "its model")
+        return OnnxSource(model, None, bundle.arguments.get("shapes"), data)
+    if bundle.kind == "vespa":
+        from graphkiln.vespa._recipes import read_bundle
+
+        return read_bundle(bundle)
+    raise ModelError(f"its kind of source, {bundle.kind!r}, needs a newer graphkiln")
+
+
+def _plain(shape: Sequence[Any]) -> list[int | str | None]:
+    """With Python's integers in place of NumPy's, which JSON cannot hold."""
+    return [axis if axis is None or isinstance(axis, str) else int(axis) for axis in shape]
+
+
 def _entry_of(program: Program) -> Entry | None:
     code = program._usual
     return Entry(code.artifact, program._inputs) if isinstance(code, NativeExecutable) else None
 
 
-def changed_file(path: object) -> ModelError:
+def require_unchanged(path: str | os.PathLike[str], known_identity: str) -> None:
+    if not (os.path.exists(path) and identity(path) == known_identity):
+        raise _changed(path)
+
+
+def _changed(path: object) -> ModelError:
     return ModelError(f"{path} is needed again, but has changed since it was compiled")
 
 

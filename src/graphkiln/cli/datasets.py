@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from graphkiln.errors import InputError
+from graphkiln.frontends.onnx.tensors import TensorReader
 from graphkiln.signature import Spec
 
-_READERS: dict[str, Any] = {
-    "tensor": (onnx.TensorProto, numpy_helper.to_array),
+_CONTAINERS: dict[str, Any] = {
     "sequence": (onnx.SequenceProto, numpy_helper.to_list),
     "optional": (onnx.OptionalProto, numpy_helper.to_optional),
     "map": (onnx.MapProto, numpy_helper.to_dict),
@@ -45,10 +44,18 @@ def _read_side(folder: Path, side: str, specs: Mapping[str, Spec]) -> dict[str, 
     values = {}
     for index, (name, spec) in enumerate(specs.items()):
         if (path := folder / f"{side}_{index}.pb").exists():
-            message, convert = _READERS[spec.kind.split()[0]]
             try:
-                stored = message.FromString(path.read_bytes())
-                values[stored.name if stored.name in specs else name] = convert(stored)
-            except (DecodeError, ValueError, TypeError, KeyError) as error:
+                own_name, value = _read_file(path, spec)
+            except Exception as error:  # `onnx` reports damage by many kinds of exception
                 raise InputError(f"cannot read {path} as {spec}: {error}") from None
+            values[own_name if own_name in specs else name] = value
     return values
+
+
+def _read_file(path: Path, spec: Spec) -> tuple[str, Any]:
+    if spec.kind == "tensor":
+        tensor = onnx.TensorProto.FromString(path.read_bytes())
+        return tensor.name, TensorReader(path).dense(tensor)
+    message, convert = _CONTAINERS[spec.kind.split()[0]]
+    container = message.FromString(path.read_bytes())
+    return container.name, convert(container)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -45,19 +46,16 @@ class Feeds:
 
 
 def _read(text: str, input_names: list[str]) -> dict[str, Any]:
-    import os
-    import zipfile
+    """The arrays that one `--input` gives. Both a name and a path may hold an equals sign."""
+    from graphkiln.files import read_arrays
 
-    import numpy as np
-
-    name, _, path = ("", "", text) if os.path.exists(text) or "=" not in text else text.partition("=")
-    try:
-        loaded = np.load(path)
-        if not isinstance(loaded, np.ndarray):
-            with loaded:
-                return dict(loaded)
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is not a .npy or .npz file of plain arrays, or is damaged") from error
+    name, path = "", text
+    if "=" in text and not os.path.exists(text):
+        known = (name for name in input_names if text.startswith(f"{name}="))
+        name = max(known, key=len, default=text.partition("=")[0])
+        path = text.removeprefix(f"{name}=")
+    if isinstance(loaded := read_arrays(path), dict):
+        return loaded
     if not name and len(input_names) != 1:
         raise InputError(f"say which input {path} is, as NAME={path}; the model takes {input_names}")
     return {name or input_names[0]: loaded}

@@ -71,7 +71,7 @@ def _describe_onnx(subject: Subject) -> dict[str, Any]:
     verdict: dict[str, Any]
     try:
         source = Source(model, path, subject.shapes)
-        size += sum(map(os.path.getsize, source.files))
+        size += sum(map(os.path.getsize, source.files.values()))
         module = source.lower()
         inputs, outputs = dict(module.inputs), dict(module.outputs)
         verdict = {"interpreted": list(cpu.segments.interpreted_operators(cpu.prepare(module.graph)))}

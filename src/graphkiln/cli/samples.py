@@ -13,12 +13,14 @@ from graphkiln.errors import InputError
 from graphkiln.runtime.program import Program, Tensors
 from graphkiln.signature import Spec
 
-_LENGTH, _IMAGE_SIDE = 32, 224
+_LENGTH, _IMAGE_SIDE, _CHANNELS = 32, 224, 3
 _INDEX_LIMITS = (1000, 100, 10, 2, 1)  # integers are usually indices, into tables of unknown size
 _MAX_ELEMENTS = 1 << 31
 
 
 class Wishes(NamedTuple):
+    """What the user has said about generated inputs."""
+
     axes: Mapping[str, int]
     batch: int
     fills: Mapping[str, int]
@@ -49,9 +51,8 @@ def suitable_inputs(program: Program, given: Tensors, wishes: Wishes) -> Tensors
                 refusals.append(error)
             else:
                 return inputs
-    raise InputError(
-        f"{refusals[0]} (with generated inputs: steer them with --input, --dim, --fill0, --fill1)"
-    )
+    advice = "with generated inputs: steer them with --input, --dim, --fill0, --fill1"
+    raise InputError(f"{refusals[0]} ({advice})")
 
 
 def _guess_sizes(specs: Mapping[str, Spec], given: Tensors, wishes: Wishes) -> Iterator[dict[str, int]]:
@@ -61,19 +62,9 @@ def _guess_sizes(specs: Mapping[str, Spec], given: Tensors, wishes: Wishes) -> I
         known |= {axis: size for axis, size in axes if isinstance(axis, str)}
     sizes: dict[str, int] = {}
     for spec in specs.values():
-        shape = spec.shape or ()
-        is_image = len(shape) == 4 and "float" in spec.type_name and {shape[1], shape[3]} & {1, 3}
-        for position, axis in enumerate(shape):
-            if not isinstance(axis, str):
-                continue
-            if "batch" in axis.lower() or (
-                position == 0 and not re.search("seq|time|step|len", axis.lower())
-            ):
-                sizes.setdefault(axis, wishes.batch)
-            elif "channel" in axis.lower():
-                sizes.setdefault(axis, 3)
-            else:
-                sizes.setdefault(axis, _IMAGE_SIDE if is_image or axis in ("height", "width") else _LENGTH)
+        for position, axis in enumerate(spec.shape or ()):
+            if isinstance(axis, str):
+                sizes.setdefault(axis, _usual_size(spec, position, axis.lower(), wishes.batch))
     totals = [axis for axis in sizes if re.search(r"total|\+", axis)]
     if past := next((axis for axis in sizes if "past" in axis and axis not in totals), None):
         # A decoder's step: one new token, and a mask over the cache and that token.
@@ -84,13 +75,23 @@ def _guess_sizes(specs: Mapping[str, Spec], given: Tensors, wishes: Wishes) -> I
     yield dict.fromkeys(sizes, _LENGTH) | known
 
 
+def _usual_size(spec: Spec, position: int, axis: str, batch: int) -> int:
+    if "batch" in axis or (position == 0 and not re.search("seq|time|step|len", axis)):
+        return batch
+    if "channel" in axis:
+        return _CHANNELS
+    shape = spec.shape or ()
+    is_image = len(shape) == 4 and "float" in spec.type_name and {shape[1], shape[3]} & {1, _CHANNELS}
+    return _IMAGE_SIDE if is_image or axis in ("height", "width") else _LENGTH
+
+
 def _generate(
     name: str, spec: Spec, sizes: Mapping[str, int], limit: int, fill: int | None, random: np.random.Generator
 ) -> Any:
     if spec.kind != "tensor" or spec.shape is None:
         raise InputError(f"cannot generate input {name!r}, which is {spec}; use --input or --shape")
     shape = tuple(sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape)
-    if math.prod(shape) > _MAX_ELEMENTS:
+    if math.prod(size or 1 for size in shape) > _MAX_ELEMENTS:
         raise InputError(f"input {name!r} would be {list(shape)}, over the limit of {_MAX_ELEMENTS} elements")
     words, dtype = name.lower(), spec.dtype
     if dtype.kind == "O":

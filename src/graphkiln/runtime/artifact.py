@@ -11,6 +11,8 @@ from graphkiln.signature import Spec
 
 
 class Message(NamedTuple):
+    """An error that the code can report."""
+
     where: str  # may hold names from the model, so it is never a format string
     template: str
     is_guard: bool

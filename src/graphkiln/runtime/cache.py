@@ -6,9 +6,11 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from graphkiln.errors import ModelError
+from graphkiln.files import external_file
 from graphkiln.runtime import system
 from graphkiln.runtime.digests import digest_of, file_digest, identity, own_code_digest
 from graphkiln.runtime.entries import Entry, read_entry, stamp, write_entry
@@ -30,7 +32,8 @@ class Slot:
     """The cache's place for one model, a path or bytes, under some settings. Raises `OSError` if it has none.
 
     An entry's name is a digest of all that decides its contents, external data included. A small note for
-    the model says which files those are.
+    the model lists the locations of that data. They are looked up anew each time, since models that differ
+    only in their data share the note.
     """
 
     def __init__(self, model: str | bytes, settings: object) -> None:
@@ -42,7 +45,7 @@ class Slot:
         self._key = digest_of(repr((self.model_digest, settings, sys.platform, own_code_digest())).encode())
 
     def load(self) -> Entry | None:
-        with suppress(OSError, ValueError, TypeError):
+        with suppress(OSError, ValueError, TypeError, RecursionError, ModelError):
             with open(self._path(self._key, ".files")) as note:
                 path = self._entry_path(json.load(note))
             entry = read_entry(path)
@@ -59,41 +62,42 @@ class Slot:
                 held.enter_context(system.locked(self._path(self._key, ".lock")))
             yield
 
-    def store(self, entry: Entry, external_files: Sequence[os.PathLike[str]]) -> Entry:
+    def store(self, entry: Entry, locations: Collection[str]) -> Entry:
         """Gives the entry as mapped from the cache, or else unchanged."""
-        if entry.artifact.weights.size > MAX_BYTES or (external_files and not isinstance(self._model, str)):
+        if entry.artifact.weights.size > MAX_BYTES:
             return entry
         partial = self._path(f"{self._key}.{os.getpid()}", ".partial")
         try:
-            if self._has_changed(external_files):
+            path = self._entry_path(locations)
+            if self._has_changed(locations):
                 return entry
-            names = [os.path.relpath(file, self._model_folder()) for file in external_files]
-            path = self._entry_path(names)
             _evict(self._folder, entry.artifact.weights.size)
             with open(partial, "wb") as file:
                 write_entry(file, entry)
             stamp(partial)
             os.replace(partial, path)
             with open(self._path(self._key, ".files"), "w") as note:
-                json.dump(names, note)
+                json.dump(list(locations), note)
             return read_entry(path)
-        except OSError:
+        except (OSError, ValueError, ModelError):
             with suppress(OSError):
                 os.remove(partial)
             return entry
 
-    def _has_changed(self, external_files: Sequence[os.PathLike[str]]) -> bool:
+    def _has_changed(self, locations: Iterable[str]) -> bool:
         """Whether a file was written to while it was being compiled."""
         if isinstance(self._model, str) and identity(self._model) != self._identity:
             return True
-        return any(os.stat(file).st_ctime_ns > self._opened for file in external_files)
+        return any(os.stat(self._data_file(location)).st_ctime_ns > self._opened for location in locations)
 
-    def _model_folder(self) -> str:
-        return os.path.dirname(os.path.abspath(self._model)) if isinstance(self._model, str) else ""
-
-    def _entry_path(self, external_names: Sequence[str]) -> str:
-        digests = [file_digest(os.path.join(self._model_folder(), x), self._folder) for x in external_names]
+    def _entry_path(self, locations: Iterable[str]) -> str:
+        digests = [file_digest(self._data_file(location), self._folder) for location in locations]
         return self._path(digest_of("".join([self._key, *digests]).encode()), ".entry")
+
+    def _data_file(self, location: str) -> str:
+        if not isinstance(self._model, str):
+            raise ValueError("a model in memory has no folder")
+        return external_file(self._model, location)
 
     def _path(self, name: str, suffix: str) -> str:
         return os.path.join(self._folder, name + suffix)

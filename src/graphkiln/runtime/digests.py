@@ -17,7 +17,7 @@ def digest_of(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def identity(path: str) -> str:
+def identity(path: str | os.PathLike[str]) -> str:
     """Changes when the file does."""
     status = os.stat(path)
     return f"{status.st_size} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
@@ -38,8 +38,8 @@ def remembered(path: str, folder: str, kind: str, measure: Callable[[], str]) ->
         raise OSError(f"{path} is not a regular file")
     note = os.path.join(folder, digest_of(os.fsencode(kind + os.path.realpath(path))) + ".digest")
     with suppress(OSError, ValueError), open(note) as file:
-        measured, digest, check = file.read().split("\n")
-        if measured == known and check == digest:
+        measured, digest, again = file.read().split("\n")  # it is written twice, so that damage shows
+        if measured == known and again == digest:
             return digest
     digest = measure()
     if time.time_ns() - status.st_ctime_ns > _SETTLING_NANOSECONDS:

@@ -1,7 +1,7 @@
 """One compiled program as a file: its weights, its code, a description, and a footer that locates them.
 
 The weights come first, so that they are aligned for huge pages. They are mapped and never read in, and so
-processes share them.
+processes share them. All that follows them is checked on every reading, so damaged code never runs.
 """
 
 from __future__ import annotations
@@ -19,26 +19,25 @@ from graphkiln.runtime.artifact import Artifact, KernelInfo, Message
 from graphkiln.runtime.image import Image
 from graphkiln.signature import Spec
 
-_FOOTER = struct.Struct("<4Q2I")  # the sizes of the four parts; checksums of the weights and of the rest
+_FOOTER = struct.Struct("<3Q2I")  # the sizes of the first three parts; checksums of the weights and the rest
+_CHECKSUM_BYTES = 4
 _EPOCH = 10**9  # stamps are times from 2001 to 2004
 
 
 class Entry(NamedTuple):
     artifact: Artifact
-    declared_inputs: dict[str, Spec]
+    declared_inputs: dict[str, Spec]  # with those that only a variant takes
 
 
 def write_entry(file: IO[bytes], entry: Entry) -> None:
     artifact = entry.artifact
     images = {name: getattr(artifact, name)._replace(code=None) for name in ("program", "support")}
     description = artifact._asdict() | images | {"weights": None, "declared": entry.declared_inputs}
-    parts = [artifact.program.code, artifact.support.code, json.dumps(description).encode()]
-    checksum = zlib.crc32(b"".join(parts))
-    footer = _FOOTER.pack(
-        artifact.weights.size, *map(len, parts), zlib.crc32(artifact.weights.data), checksum
-    )
-    file.write(artifact.weights.data)
-    file.write(b"".join([*parts, footer]))
+    program, support, weights = artifact.program.code, artifact.support.code, artifact.weights
+    footer = _FOOTER.pack(weights.size, len(program), len(support), zlib.crc32(weights.data), 0)
+    rest = b"".join([program, support, json.dumps(description).encode(), footer[:-_CHECKSUM_BYTES]])
+    file.write(weights.data)
+    file.write(rest + zlib.crc32(rest).to_bytes(_CHECKSUM_BYTES, "little"))
 
 
 def stamp(path: str) -> None:
@@ -57,12 +56,14 @@ def read_entry(path: str) -> Entry:
 
 
 def parse_entry(memory: memoryview, *, check_weights: bool) -> Entry:
-    footer = bytes(memory[-_FOOTER.size :])
-    weight_bytes, program_bytes, support_bytes, _, weights_sum, checksum = _FOOTER.unpack(
-        footer.rjust(_FOOTER.size)
+    """Raises `ValueError` if it is damaged."""
+    if len(memory) < _FOOTER.size:
+        raise ValueError("the code is cut short")
+    weight_bytes, program_bytes, support_bytes, weights_sum, checksum = _FOOTER.unpack(
+        memory[-_FOOTER.size :]
     )
     rest = bytes(memory[weight_bytes : -_FOOTER.size])
-    if not rest or zlib.crc32(rest) != checksum:
+    if not rest or zlib.crc32(memory[weight_bytes:-_CHECKSUM_BYTES]) != checksum:
         raise ValueError("the code is damaged")
     weights = np.frombuffer(memory, np.uint8, weight_bytes)
     if check_weights and zlib.crc32(weights.data) != weights_sum:

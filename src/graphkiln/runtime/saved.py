@@ -7,7 +7,6 @@ that wrote it looks inside. docs/deployment.md specifies the format.
 from __future__ import annotations
 
 import json
-import mmap
 import os
 import struct
 import sys
@@ -17,6 +16,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
 from graphkiln.errors import GraphkilnError, ModelError
+from graphkiln.files import map_file, unreadable
 from graphkiln.runtime import system
 from graphkiln.runtime.cache import cache_folder
 from graphkiln.runtime.digests import own_code_digest, remembered
@@ -66,25 +66,22 @@ class Saved:
 
     def __init__(self, memory: memoryview, name: str) -> None:
         self._memory, self.name = memory, name
-        magic, version, self.checksum, *place = _HEADER.unpack(
-            bytes(memory[: _HEADER.size]).ljust(_HEADER.size)
-        )
-        if magic != MAGIC:
+        if memory[: len(MAGIC)] != MAGIC:
             raise ModelError(f"{name} is not a .kiln file; an ONNX model goes to graphkiln.compile")
-        if version != VERSION:
-            raise ModelError(
-                f"{name} has format version {version}: it is damaged, or needs a newer graphkiln"
-            )
         try:
+            _, version, self.checksum, *place = _HEADER.unpack_from(memory)
+            if version != VERSION:
+                raise ModelError(
+                    f"{name} has format version {version}: it is damaged, or needs a newer graphkiln"
+                )
             manifest = json.loads(bytes(self._part(*place)))
-            source, code = manifest["source"], manifest["code"]
-            files = {name: self._part(*span) for name, span in source["files"].items()}
-            self.source = Bundle(str(source["kind"]), dict(source["arguments"]), files)
+            self.source = self._bundle(manifest["source"])
             self.options: dict[str, Any] = dict(manifest["options"])
+            code = manifest["code"]
             self._code = code and self._part(*code["span"])
             self._built_by = code and (code["build"], code["system"])
             self.cpu: str | None = code and code["cpu"]
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        except (struct.error, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise ModelError(f"{name} is cut short or damaged") from None
 
     @property
@@ -99,7 +96,16 @@ class Saved:
         return None
 
     def entry(self) -> Entry:
-        return parse_entry(self._code, check_weights=False)
+        try:
+            return parse_entry(self._code, check_weights=False)
+        except ValueError as error:
+            raise ModelError(f"cannot load {self.name}: {error}") from None
+
+    def _bundle(self, source: dict[str, Any]) -> Bundle:
+        files = {name: self._part(*span) for name, span in source["files"].items()}
+        if sum(map(len, files.values())) > len(self._memory):
+            raise ValueError("the files overlap")
+        return Bundle(str(source["kind"]), dict(source["arguments"]), files)
 
     def _part(self, start: int, size: int) -> memoryview:
         if not 0 <= start <= start + size <= len(self._memory):
@@ -109,19 +115,18 @@ class Saved:
 
 def open_saved(path: str) -> Saved:
     """The whole file is checked the first time that a machine opens it, and whenever it has changed."""
+    saved, folder = Saved(map_file(path), path), cache_folder()
+    with suppress(OSError):
+        os.makedirs(folder, mode=0o700, exist_ok=True)
     try:
+        if not os.path.isfile(path):  # to open a pipe again would wait for ever
+            raise ValueError("it is not a regular file")
         with open(path, "rb") as file:
-            is_empty = not os.fstat(file.fileno()).st_size
-            memory = b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            saved = Saved(memoryview(memory), path)
-            folder = cache_folder()
-            with suppress(OSError):
-                os.makedirs(folder, mode=0o700, exist_ok=True)
             known = remembered(path, folder, "checksum", lambda: str(_checksum(file)))
             if known != str(saved.checksum) and _checksum(file) != saved.checksum:
                 raise ModelError(f"{path} is damaged: its checksum is wrong")
     except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+        raise unreadable(path, error) from None
     return saved
 
 

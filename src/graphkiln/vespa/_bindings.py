@@ -9,11 +9,10 @@ from typing import TypeAlias
 
 from graphkiln.errors import InputError, ModelError
 from graphkiln.frontends.vespa.lowering import RESERVED
-from graphkiln.frontends.vespa.parser import parse
+from graphkiln.frontends.vespa.parser import parse_text
 from graphkiln.frontends.vespa.printer import feature_name, format_expression
 from graphkiln.frontends.vespa.profile import Feature, Profile
 from graphkiln.frontends.vespa.ranker import Ranker
-from graphkiln.frontends.vespa.source import Span
 from graphkiln.frontends.vespa.syntax import Call, Operation, bare_name, descendants, ungrouped
 from graphkiln.frontends.vespa.types import Type
 from graphkiln.ir import Module, Value
@@ -38,9 +37,8 @@ def bind_inputs(inputs: Sequence[Value], bind: Mapping[str, Binding], known: Pro
     """`known` has the features whose types are already set, and gets those that are set here."""
     names = [value.name for value in inputs]
     if unknown := [name for name in bind if name not in names]:
-        raise InputError(
-            f"`bind` names {unknown[0]!r}, but the model's inputs are {', '.join(map(repr, names))}"
-        )
+        listed = ", ".join(map(repr, names))
+        raise InputError(f"`bind` names {unknown[0]!r}, but the model's inputs are {listed}")
     bindings, identifiers = Bindings(), Identifiers()
     for value in sorted(inputs, key=lambda value: value.name not in bind):
         if value.tensor.size == 0:
@@ -59,7 +57,7 @@ def bind_inputs(inputs: Sequence[Value], bind: Mapping[str, Binding], known: Pro
 def _bind(bindings: Bindings, value: Value, binding: Binding, known: Profile) -> None:
     shape = concrete(value.shape)
     natural = Type.of(cell_of(value.dtype), zip(axis_names(value.rank), shape, strict=True))
-    node = ungrouped(parse(Span.of(_expression(binding, natural))))
+    node = ungrouped(parse_text(_expression(binding, natural)))
     is_feature = isinstance(node, Call) and node.name in ("attribute", "query") and not node.output
     text = feature_name(node) if is_feature else format_expression(node)
     if is_feature and text not in known.features:
@@ -75,7 +73,8 @@ def _bind(bindings: Bindings, value: Value, binding: Binding, known: Profile) ->
     bindings.sources[value.name] = Source(text, type.cell, type.dimensions, is_feature)
     bindings.modules[value.name] = lowered.module
     bindings.features |= {name: lowered.input_types[name] for name in lowered.module.inputs}
-    bindings.words.update(filter(None, map(bare_name, descendants(node))) if not is_feature else ())
+    if not is_feature:
+        bindings.words.update(filter(None, map(bare_name, descendants(node))))
 
 
 def _expression(binding: Binding, type: Type) -> str:

@@ -9,16 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.compiler import build_program
 from graphkiln.errors import InputError, ModelError
+from graphkiln.files import read_arrays
 from graphkiln.frontends.vespa import values
 from graphkiln.frontends.vespa.profile import canonical_feature
 from graphkiln.frontends.vespa.types import SCALAR, Type
 from graphkiln.ir import Array
 from graphkiln.options import Options
-from graphkiln.vespa._programs import program_of
 from graphkiln.vespa._rankers import expression_ranker, profile_ranker
-
-_FILE_SUFFIXES = (".json", ".lz4", ".npy")
 
 
 class Evaluation:
@@ -35,16 +34,16 @@ class Evaluation:
         options: Options,
     ) -> None:
         """`given` holds what `read_value` and `read_features` return."""
-        given, types = ({canonical_feature(name): x for name, x in each.items()} for each in (given, types))
+        given = {canonical_feature(name): value for name, value in given.items()}
+        types = {canonical_feature(name): type for name, type in types.items()}
         batch = [canonical_feature(name) for name in batch]
         implied = {name: _own_type(value, name in batch) for name, value in given.items()}
         if source.lower().endswith((".sd", ".profile")):
             ranker = profile_ranker(Path(source), outputs, profile, types, batch)
-            ranker.profile.declare(
-                {name: t for name, t in implied.items() if name not in ranker.profile.features}
-            )
+            declared = ranker.profile.features
+            ranker.profile.declare({name: type for name, type in implied.items() if name not in declared})
         else:
-            ranker = expression_ranker(source, {**implied, **types}, batch)
+            ranker = expression_ranker(source, implied | types, batch)
         self._lowered, self._is_batched = ranker.lower(given), bool(batch)
         self.inputs = {}
         for name, value in given.items():
@@ -54,16 +53,17 @@ class Evaluation:
                 self.inputs[name] = _documents(value, type) if name in batch else _array(value, type)
             except ModelError as error:
                 raise InputError(f"{name}: {error}") from None
-        self.program = program_of(ranker, self._lowered, options)
+        specs, module = self._lowered.specs, self._lowered.module
+        self.program = build_program(specs, module.outputs, lambda example: module, options.checked())
 
     def results(self) -> dict[str, Any]:
-        arrays = self.program.run(self.inputs)
-        return {
-            name: [_to_json(row, type) for row in arrays[name]]
-            if self._is_batched
-            else _to_json(arrays[name], type)
-            for name, type in self._lowered.output_types.items()
-        }
+        results: dict[str, Any] = {}
+        for name, array in self.program.run(self.inputs).items():
+            type = self._lowered.output_types[name]
+            results[name] = (
+                [_to_json(row, type) for row in array] if self._is_batched else _to_json(array, type)
+            )
+        return results
 
 
 def read_features(path: Path) -> dict[str, Any]:
@@ -76,11 +76,8 @@ def read_features(path: Path) -> dict[str, Any]:
 def read_value(text: str) -> Any:
     """The name of a `.json` or `.npy` file, JSON, or a literal."""
     if text.lower().endswith(".npy"):
-        try:
-            return np.load(text)
-        except (OSError, ValueError, EOFError) as error:
-            raise InputError(f"cannot read {text}: {getattr(error, 'strerror', error)}") from None
-    if text.lower().endswith(_FILE_SUFFIXES):
+        return read_arrays(text)
+    if text.lower().endswith((".json", ".lz4")):
         return values.read_json(Path(text))
     try:
         return json.loads(text)
@@ -89,10 +86,11 @@ def read_value(text: str) -> Any:
 
 
 def _own_type(value: Any, is_batched: bool) -> str:
+    """The type that a value states, for a feature that nothing declares."""
     if is_batched and isinstance(value, list) and value:
         value = value[0]
     if isinstance(value, dict) and isinstance(value.get("type"), str):
-        return value["type"].replace("tensor()", "double")
+        return value["type"]
     return value.partition(":")[0] if isinstance(value, str) and values.is_typed_literal(value) else "double"
 
 

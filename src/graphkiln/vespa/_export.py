@@ -6,7 +6,8 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -15,6 +16,7 @@ from graphkiln.errors import GraphkilnError, InputError, ModelError
 from graphkiln.frontends.vespa.profile import Profile
 from graphkiln.frontends.vespa.schema import read_declarations
 from graphkiln.ir import Module, Value
+from graphkiln.recipes import Shapes
 from graphkiln.targets.vespa.flatten import flatten
 from graphkiln.targets.vespa.folder import Package
 from graphkiln.targets.vespa.identifiers import Identifiers
@@ -22,20 +24,22 @@ from graphkiln.targets.vespa.precision import precision_warnings
 from graphkiln.targets.vespa.script import write_script
 from graphkiln.targets.vespa.translate import translate
 from graphkiln.vespa._bindings import Binding, Bindings, bind_inputs
+from graphkiln.vespa._rankers import listed
 from graphkiln.vespa._verify import verify
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 Model: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto"
-Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 
 _USUAL_SCHEMA = "doc"
-_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,127}")
 
 
 @dataclass(frozen=True)
 class Export:
+    """What `export` wrote."""
+
     profile: Path
     inputs: dict[str, str]  # the feature or expression that each of the model's inputs reads
     outputs: dict[str, str]  # the function that computes each of its outputs
@@ -85,17 +89,9 @@ def export(
     if not overwrite and (existing := [path for path in files if os.path.lexists(folder / path)]):
         raise GraphkilnError(f"{folder / existing[0]} exists; choose another name, or ask to overwrite it")
 
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as staging:
-            _write(Path(staging), files)
-            if check:
-                verify(module, staging / package.profile_path, bindings, functions)
-            for path in files:
-                (folder / path).parent.mkdir(parents=True, exist_ok=True)
-                os.replace(staging / path, folder / path)
-    except OSError as error:
-        raise GraphkilnError(f"cannot write to {folder}: {error.strerror}") from None
+    with _staged(folder, files) as staging:
+        if check:
+            verify(module, staging / package.profile_path, bindings, functions)
     for note in notes:
         warnings.warn(note, stacklevel=2)
     sources = {key: source.text for key, source in bindings.sources.items()}
@@ -134,7 +130,7 @@ def _pinned_module(model: Model, shapes: Shapes | None) -> Module:
 def _with_outputs(module: Module, names: Sequence[str] | None) -> Module:
     if names is None:
         return module
-    values = dict(zip(module.output_names, module.graph.outputs, strict=True))
+    names, values = listed(names), dict(zip(module.output_names, module.graph.outputs, strict=True))
     if not names or any(name not in values for name in names):
         raise InputError(f"`outputs` is {names!r}, but the model's are {', '.join(map(repr, values))}")
     chosen = {name: values[name] for name in names}
@@ -154,9 +150,8 @@ def _package(
 
     types = {feature: str(type) for feature, type in bindings.features.items()}
     queries = {feature: type for feature, type in types.items() if feature.startswith("query(")}
-    fields = {
-        found[1]: types[found[0]] for key in types if (found := re.fullmatch(r"attribute\((\w+)\)", key))
-    }
+    attributes = filter(None, (re.fullmatch(r"attribute\((\w+)\)", feature) for feature in types))
+    fields = {found[1]: types[found[0]] for found in attributes}
     notes = precision_warnings(graph)
     if len(queries) == len(types):
         notes.append("nothing depends on the document, so all get one score; bind an input to an attribute")
@@ -170,8 +165,19 @@ def _is_score(value: Value) -> bool:
     return value.dtype.is_float and value.tensor.size == 1
 
 
-def _write(folder: Path, files: Mapping[Path, Iterable[str]]) -> None:
-    for path, pieces in files.items():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        with (folder / path).open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(pieces)
+@contextmanager
+def _staged(folder: Path, files: Mapping[Path, Iterable[str]]) -> Iterator[Path]:
+    """Writes the files to a scratch folder, and moves them into `folder` if the block succeeds."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as staging:
+            for path, pieces in files.items():
+                (staging / path).parent.mkdir(parents=True, exist_ok=True)
+                with (staging / path).open("w", encoding="utf-8", newline="\n") as file:
+                    file.writelines(pieces)
+            yield Path(staging)
+            for path in files:
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                os.replace(staging / path, folder / path)
+    except OSError as error:
+        raise GraphkilnError(f"cannot write to {folder}: {error.strerror}") from None

@@ -5,14 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
-from graphkiln.compiler import build_program
-from graphkiln.frontends.vespa.parser import parse
+from graphkiln.errors import ModelError
+from graphkiln.frontends.vespa.parser import parse_text
 from graphkiln.frontends.vespa.printer import format_expression
-from graphkiln.frontends.vespa.ranker import Lowered, Ranker
-from graphkiln.frontends.vespa.source import Span
-from graphkiln.ir import Module
 from graphkiln.options import Options
-from graphkiln.runtime.program import Program, Tensors
+from graphkiln.runtime.program import Program
 from graphkiln.vespa._rankers import OUTPUT, expression_ranker, listed
 from graphkiln.vespa._recipes import RankingRecipe
 
@@ -24,7 +21,7 @@ def type_of(expression: str, inputs: Mapping[str, str] | None = None) -> str:
 
 def format(expression: str) -> str:
     """An expression on one line, bracketed so that Vespa's Java parser groups it as its C++ parser does."""
-    return format_expression(parse(Span.of(expression)))
+    return format_expression(parse_text(expression))
 
 
 def compile(
@@ -59,19 +56,13 @@ def load(
     `outputs` are phases, such as "first-phase", functions or expressions; by default, the phases. `inputs`
     gives the types of features that the files do not declare. `batch` is as for `compile`.
     """
-    chosen = None if outputs is None else listed(outputs)
+    if not isinstance(path, str | os.PathLike):
+        raise ModelError(f"a rank profile is given by its path, not as a {type(path).__name__}")
     arguments = {
         "path": path,
-        "outputs": chosen,
+        "outputs": None if outputs is None else listed(outputs),
         "profile": profile,
         "inputs": inputs,
         "batch": listed(batch),
     }
     return RankingRecipe(arguments, Options(target, threads)).compile()
-
-
-def program_of(ranker: Ranker, usual: Lowered, options: Options) -> Program:
-    def lower(example: Tensors | None) -> Module:
-        return usual.module if example is None else ranker.lower(example).module
-
-    return build_program(usual.specs, usual.module.outputs, lower, options.checked())

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from graphkiln.errors import GraphkilnError, ModelError
+from graphkiln.frontends.vespa.paths import noted
 from graphkiln.frontends.vespa.profile import Profile
 from graphkiln.frontends.vespa.ranker import Ranker, usual_outputs
 from graphkiln.frontends.vespa.schema import read_profile
-from graphkiln.frontends.vespa.source import noted
 from graphkiln.ir import Module
 
 OUTPUT = "value"
@@ -36,7 +37,8 @@ def profile_ranker(
 
 
 def listed(names: Collection[str]) -> list[str]:
-    if not isinstance(names, Collection):
+    """One name may stand for a list of it."""
+    if not (isinstance(names, Collection) and all(isinstance(name, str) for name in names)):
         raise GraphkilnError(f"expected a list of names, not {names!r}")
     return [names] if isinstance(names, str) else list(names)
 
@@ -47,15 +49,22 @@ class OnnxReader:
     def input_names(self, path: Path) -> list[str]:
         from graphkiln.frontends.onnx import read_model
 
-        return [name for name, spec in read_model(path).inputs.items() if spec.required]
+        with _errors_of(path):
+            return [name for name, spec in read_model(path).inputs.items() if spec.required]
 
     def lower(self, path: Path, shapes: Mapping[str, Sequence[int]]) -> Module:
         from graphkiln.frontends.onnx import read_model
 
-        try:
+        with _errors_of(path):
             source = read_model(noted(path), shapes)
-            for file in source.files:
-                noted(file)
+            for location, file in source.files.items():
+                noted(Path(file), path.parent / location)
             return source.lower()
-        except GraphkilnError as error:
-            raise ModelError(f"{path.name}: {str(error).replace('`shapes`', 'the profile')}") from None
+
+
+@contextmanager
+def _errors_of(model: Path) -> Iterator[None]:
+    try:
+        yield
+    except GraphkilnError as error:
+        raise ModelError(f"{model.name}: {str(error).replace('`shapes`', 'the profile')}") from None

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa.profile import application_root
+from graphkiln.frontends.vespa.paths import application_root, path_inside, recording_files
 from graphkiln.frontends.vespa.ranker import Ranker
-from graphkiln.frontends.vespa.source import path_inside, recording_files
 from graphkiln.ir import Module
 from graphkiln.options import Options
-from graphkiln.recipes import Recipe, changed_file
+from graphkiln.recipes import Recipe, require_unchanged
 from graphkiln.runtime.digests import identity
 from graphkiln.runtime.program import Tensors
 from graphkiln.runtime.saved import Bundle
@@ -27,61 +26,74 @@ class Ranking:
     unpacked: tempfile.TemporaryDirectory[str]  # a saved program's files, which last as long as this does
 
     def __init__(self, arguments: dict[str, Any], root: Path) -> None:
-        with recording_files() as read:
+        with recording_files() as self._paths:
             self._ranker = _ranker(arguments, root)
             self._usual = self._ranker.lower()
+        self._identities = {path: identity(path) for path in self._paths.values()}
         self.inputs, self.outputs = self._usual.specs, self._usual.module.outputs
-        self.files: list[Path] = []
-        self.identities = {path: identity(str(path)) for path in read}
+        self.files: dict[str, str] = {}
 
     def lower(self, example: Tensors | None = None) -> Module:
-        return self._usual.module if example is None else self._ranker.lower(example).module
+        if example is None:
+            return self._usual.module
+        with recording_files() as read_again:
+            module = self._ranker.lower(example).module
+        for path in self._identities.keys() & read_again.values():
+            require_unchanged(path, self._identities[path])
+        return module
+
+    def contents(self) -> dict[Path, bytes]:
+        """Of the files that it has read, by their places in the application."""
+        for path, known in self._identities.items():
+            require_unchanged(path, known)
+        return {place: path.read_bytes() for place, path in self._paths.items()}
 
 
 class RankingRecipe(Recipe):
+    """`arguments` are those of `vespa.compile` or of `vespa.load`, by name."""
+
     def __init__(self, arguments: dict[str, Any], options: Options) -> None:
         self.options, self._root = options.checked(), Path()
         if "path" in arguments:
-            self._root = application_root(Path(arguments["path"]))
-            arguments["path"] = Path(os.path.relpath(arguments["path"], self._root)).as_posix()
-        self._arguments, self._ranking = arguments, Ranking(arguments, self._root)
-        self._root = self._root.resolve()
-        arguments["inputs"] = dict(arguments["inputs"] or {})
+            path = Path(os.path.abspath(arguments["path"]))
+            self._root = application_root(path)
+            arguments["path"] = path.relative_to(self._root).as_posix()
+        self._ranking = Ranking(arguments, self._root)
+        self._arguments = arguments | {"inputs": dict(arguments["inputs"] or {})}
 
     def read(self) -> Ranking:
         return self._ranking
 
     def bundle(self) -> Bundle:
         files = {}
-        for path, known in self._ranking.identities.items():
-            if not (path.exists() and identity(str(path)) == known):
-                raise changed_file(path)
-            if not path.is_relative_to(self._root):
-                raise ModelError(f"{path} cannot be saved, since it is outside {self._root}")
-            files[path.relative_to(self._root).as_posix()] = path.read_bytes()
+        for place, contents in self._ranking.contents().items():
+            if not place.is_relative_to(self._root):
+                raise ModelError(f"{place} cannot be saved, since it is outside {self._root}")
+            files[place.relative_to(self._root).as_posix()] = contents
         return Bundle("vespa", self._arguments, files)
 
 
 def read_bundle(bundle: Bundle) -> Ranking:
     folder = tempfile.TemporaryDirectory(prefix="graphkiln-")
-    root = Path(folder.name)
+    root, path = Path(folder.name), bundle.arguments.get("path", "")
+    if not isinstance(path, str):
+        raise ModelError(f"the path of its profile is {path!r}")
+    path_inside(root, path)
     try:
-        path_inside(root, root, bundle.arguments.get("path", ""))
         for name, contents in bundle.files.items():
-            path = path_inside(root, root, name)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(contents)
-        ranking = Ranking(bundle.arguments, root)
-    except (OSError, KeyError, TypeError) as error:
-        raise ModelError(f"cannot unpack the saved rank profile: {error}") from None
+            file = path_inside(root, name)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(contents)
+    except (OSError, RecursionError) as error:
+        raise ModelError(f"cannot unpack its rank profile: {error}") from None
+    ranking = Ranking(bundle.arguments, root)
     ranking.unpacked = folder
     return ranking
 
 
 def _ranker(arguments: dict[str, Any], root: Path) -> Ranker:
-    inputs, batch = arguments["inputs"], arguments["batch"]
-    if "path" in arguments:
-        return profile_ranker(
-            root / arguments["path"], arguments["outputs"], arguments["profile"], inputs, batch
-        )
-    return expression_ranker(arguments["expression"], inputs, batch)
+    inputs, batch = arguments.get("inputs"), arguments.get("batch", [])
+    if "path" not in arguments:
+        return expression_ranker(arguments.get("expression", ""), inputs, batch)
+    path = root / arguments["path"]
+    return profile_ranker(path, arguments.get("outputs"), arguments.get("profile"), inputs, batch)

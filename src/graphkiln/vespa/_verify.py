@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from graphkiln.errors import InputError, ModelError
 from graphkiln.frontends.vespa.types import Type
-from graphkiln.ir import Array, Module, TensorType, Value, run_graph
+from graphkiln.ir import Array, Module, TensorType, run_graph
 from graphkiln.ops.rules import concrete
 from graphkiln.vespa._bindings import Bindings
 from graphkiln.vespa._programs import load
@@ -27,14 +27,10 @@ def verify(model: Module, profile: Path, bindings: Bindings, outputs: Mapping[st
     program = load(profile, list(outputs.values()), inputs=types, target="ref")
     features, expected = _example(model, bindings)
     results = program.run({name: features[name] for name in program.inputs})
-    is_narrow = any(
-        v.dtype.wide is not v.dtype for node in model.graph.walk() for v in _tensors(node.outputs)
-    )
+    tolerance = NARROW_TOLERANCE if _has_narrow_floats(model) else TOLERANCE
     for (name, function), array in zip(outputs.items(), expected, strict=True):
         want, got = array.astype(np.float64), results[function].astype(np.float64)
-        allowed = np.abs(want[np.isfinite(want)]).max(initial=0) * (
-            NARROW_TOLERANCE if is_narrow else TOLERANCE
-        )
+        allowed = np.abs(want[np.isfinite(want)]).max(initial=0) * tolerance
         if got.shape != want.shape or not np.allclose(got, want, 0, allowed + _FLOOR, equal_nan=True):
             raise ModelError(
                 f"the exported expressions and the model disagree on output {name!r} for random inputs, "
@@ -42,8 +38,9 @@ def verify(model: Module, profile: Path, bindings: Bindings, outputs: Mapping[st
             )
 
 
-def _tensors(values: Iterable[Value]) -> Iterator[Value]:
-    return (value for value in values if isinstance(value.type, TensorType))
+def _has_narrow_floats(model: Module) -> bool:
+    types = (value.type for node in model.graph.walk() for value in node.outputs)
+    return any(isinstance(type, TensorType) and type.dtype.wide is not type.dtype for type in types)
 
 
 def _example(model: Module, bindings: Bindings) -> tuple[dict[str, Array], list[Array]]:
@@ -67,12 +64,10 @@ def _example(model: Module, bindings: Bindings) -> tuple[dict[str, Array], list[
         features = {name: draw(name, type, whole) for name, type in bindings.features.items()}
         inputs = []
         for value in model.graph.inputs:
-            source = bindings.modules.get(value.name)
-            array = (
-                run_graph(source.graph, [features[key] for key in source.inputs])[0]
-                if source
-                else np.zeros(0)
-            )
+            if source := bindings.modules.get(value.name):
+                (array,) = run_graph(source.graph, [features[name] for name in source.inputs])
+            else:
+                array = np.zeros(0)  # an empty input reads nothing
             inputs.append(array.reshape(concrete(value.shape)).astype(value.dtype.numpy))
         try:
             return features, run_graph(model.graph, inputs)

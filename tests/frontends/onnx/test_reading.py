@@ -87,7 +87,7 @@ def test_external_data(tmp_path, offset):
     data = write(tmp_path / "data" / "w.bin", bytes(offset) + WEIGHT.tobytes() + b"rest")
     path = write(tmp_path / "model.onnx", with_external_weight("data/w.bin", offset=offset))
     assert_scales(path)
-    assert read_model(path).files == [data]
+    assert read_model(path).files == {"data/w.bin": str(data)}
 
 
 def test_the_hugging_face_cache_links_a_model_and_its_data_into_one_store(tmp_path):

@@ -25,6 +25,8 @@ _NO_NAMES = frozenset({"", "?", "*", "-1", "none", "null", "unk", "unknown", "dy
 
 @dataclass(frozen=True)
 class Declared:
+    """A tensor or a map, or a sequence of them, any of which may be optional."""
+
     element: DType | MapType
     shape: tuple[Axis, ...] | None = None
     is_sequence: bool = False
@@ -56,11 +58,10 @@ class Declared:
 def read_type(type: onnx.TypeProto, name: str) -> Declared | None:
     """None if the declaration is absent, or is of a type that graphkiln has no values of."""
     match type.WhichOneof("value"):
-        case "tensor_type" | "sparse_tensor_type" as kind if (tensor := getattr(type, kind)).elem_type:
-            if len(tensor.shape.dim) > MAX_RANK:
-                raise ModelError(f"{name!r} has rank {len(tensor.shape.dim)}, over the limit of {MAX_RANK}")
-            shape = tuple(map(_read_axis, tensor.shape.dim)) if tensor.HasField("shape") else None
-            return Declared(_element_type(tensor.elem_type, name), shape)
+        case "tensor_type":
+            return _read_tensor_type(type.tensor_type, name)
+        case "sparse_tensor_type":
+            return _read_tensor_type(type.sparse_tensor_type, name)
         case "sequence_type" if inner := read_type(type.sequence_type.elem_type, name):
             return None if inner.is_sequence or inner.is_optional else replace(inner, is_sequence=True)
         case "optional_type" if inner := read_type(type.optional_type.elem_type, name):
@@ -69,6 +70,17 @@ def read_type(type: onnx.TypeProto, name: str) -> Declared | None:
             if isinstance(inner.element, DType) and not inner.is_sequence:
                 return Declared(MapType(_element_type(type.map_type.key_type, name), inner.element))
     return None
+
+
+def _read_tensor_type(
+    tensor: onnx.TypeProto.Tensor | onnx.TypeProto.SparseTensor, name: str
+) -> Declared | None:
+    if not tensor.elem_type:
+        return None
+    if len(tensor.shape.dim) > MAX_RANK:
+        raise ModelError(f"{name!r} has rank {len(tensor.shape.dim)}, over the limit of {MAX_RANK}")
+    shape = tuple(map(_read_axis, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return Declared(_element_type(tensor.elem_type, name), shape)
 
 
 def _element_type(code: int, name: str) -> DType:
@@ -114,11 +126,12 @@ def _pair_axes(name: str, declared: Declared, shape: Sequence[Axis]) -> list[tup
         raise refusal
     pairs: list[tuple[Axis, Axis]] = []
     for old, new in zip(axes, shape, strict=True):
-        if new is None or new == -1 or (isinstance(new, str) and isinstance(old, int)):
+        is_fixed = isinstance(old, int)
+        if new is None or new == -1:
             pairs.append((old, old))
         elif isinstance(new, str):
-            pairs.append((old, new))
-        elif isinstance(new, Integral) and 0 <= new <= MAX_SIZE and (old == new or not isinstance(old, int)):
+            pairs.append((old, old if is_fixed else new))
+        elif isinstance(new, Integral) and 0 <= new <= MAX_SIZE and (old == new or not is_fixed):
             pairs.append((old, int(new)))
         else:
             raise refusal

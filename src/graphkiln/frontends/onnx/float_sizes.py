@@ -24,7 +24,7 @@ _ARITHMETIC = (Cast, Constant, Elementwise, Gather, Reduce, Sizes)
 
 
 class _Inexact(Exception):
-    pass
+    """The floats may differ from any integer expression."""
 
 
 @dataclass(frozen=True)
@@ -81,16 +81,17 @@ def _as_expressions(g: Builder, x: Value) -> Array | None:
         ratios = tracer.ratios(x)
     except _Inexact:
         return None
-    if not all(
-        usually(g, size, _LARGEST_EXACT) and usually(g, -_LARGEST_EXACT, size) for size in tracer.held
-    ):
-        return None
+    for size in tracer.held:
+        if not (usually(g, size, _LARGEST_EXACT) and usually(g, -_LARGEST_EXACT, size)):
+            return None
     if not all(usually(g, 0, ratio.above) for ratio in ratios.flat):
         return None
     return np.array([ratio.above // ratio.below for ratio in ratios.flat], object).reshape(ratios.shape)
 
 
 class _Tracer:
+    """Repeats a computation in floats with exact fractions of sizes."""
+
     def __init__(self) -> None:
         self.held: dict[Dim, None] = {}  # the integers that a float has to hold exactly
         self._traced: dict[Value, Array] = {}

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import os
 
 import onnx
 from google.protobuf import json_format, message, text_format
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.tensors import is_lfs_pointer, map_file
+from graphkiln.files import map_file
+from graphkiln.frontends.onnx.tensors import is_lfs_pointer
+
+BINARY = "protobuf"
 
 _DAMAGE = (
     message.DecodeError,
@@ -20,37 +23,24 @@ _DAMAGE = (
 )
 
 
-def load_file(path: Path) -> onnx.ModelProto:
+def load_file(path: str | os.PathLike[str]) -> onnx.ModelProto:
+    return load_bytes(map_file(path), str(path), form_of(path))
+
+
+def form_of(path: str | os.PathLike[str]) -> str:
     """The file's extension tells a text format from the binary one, as it does for `onnx.load`."""
-    try:
-        contents = map_file(path)
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    return load_bytes(contents, str(path), _form_of(path))
+    extension = os.path.splitext(path)[1].lower()
+    return onnx.serialization.registry.get_format_from_file_extension(extension) or BINARY
 
 
-def binary_form(model: str | bytes | onnx.ModelProto) -> bytes | memoryview:
-    """A model that has been read, in ONNX's binary format."""
-    if isinstance(model, onnx.ModelProto):
-        raise ModelError("a model over 2 GB must be compiled from a file with external data to be saved")
-    if isinstance(model, bytes):
-        return model
-    path = Path(model)
-    return map_file(path) if _form_of(path) == "protobuf" else load_file(path).SerializeToString()
-
-
-def _form_of(path: Path) -> str:
-    return onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
-
-
-def load_bytes(contents: memoryview, name: str, form: str = "protobuf") -> onnx.ModelProto:
+def load_bytes(contents: memoryview, name: str, form: str = BINARY) -> onnx.ModelProto:
     if not contents:
         raise ModelError(f"{name} is empty")
     if is_lfs_pointer(contents):
         raise ModelError(f"{name} is a Git LFS pointer, not the model; fetch it with `git lfs pull`")
     model = onnx.ModelProto()
     try:
-        if form == "protobuf":
+        if form == BINARY:
             model.ParseFromString(contents)
         else:
             model = onnx.load_model_from_string(str(contents, "utf-8-sig"), form)

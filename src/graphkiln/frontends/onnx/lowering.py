@@ -17,12 +17,13 @@ from graphkiln.frontends.onnx.sizes import with_short_sizes
 from graphkiln.frontends.onnx.support import resolve
 from graphkiln.frontends.onnx.syntax import MAX_NESTING, Body, Call, FunctionKey, Reference
 from graphkiln.frontends.onnx.tensors import MAX_RANK
-from graphkiln.ir import DType, TensorType, Value
+from graphkiln.ir import DType, OptionalType, TensorType, Type, Value
 from graphkiln.ir.dims import MAX_SIZE
 from graphkiln.ops import Builder
 
 # What an importer raises when lists that should match in length do not, or a number makes no sense.
 _MALFORMED = (ValueError, LookupError, TypeError, ArithmeticError, MemoryError)
+_INPUTS_SHOWN = 16
 
 
 @dataclass(frozen=True)
@@ -33,24 +34,27 @@ class Frame:
     functions: Mapping[FunctionKey, Body]
     names: ChainMap[str, Value | None] = field(default_factory=ChainMap)
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    depth: int = 0
     is_builtin: bool = False  # the nodes spell out a standard operator, so they take its origin
+    # All the frames of a model share these.
+    open_bodies: list[Body] = field(default_factory=list)
     memory: defaultdict[Body, set[Any]] = field(default_factory=lambda: defaultdict(set))
 
     def run(self, body: Body, inputs: Mapping[str, Value | None]) -> list[Value]:
-        if self.depth > MAX_NESTING:
+        if len(self.open_bodies) > MAX_NESTING:
             raise ModelError(f"subgraphs and functions are nested more than {MAX_NESTING} deep")
         g, caller = self.g, self.g.origin
         constants = {name: g.constant(a, DType.of(a.dtype)) for name, a in body.constants.items()}
         for name, value in constants.items():
             value.name = value.name or name
-        frame = replace(self, names=self.names.new_child({**constants, **inputs}), depth=self.depth + 1)
+        frame = replace(self, names=self.names.new_child({**constants, **inputs}))
+        self.open_bodies.append(body)
         try:
             for call in body.calls:
                 g.origin = caller if self.is_builtin else (call.label,)
                 frame._add(call)
         finally:
             g.origin = caller
+            self.open_bodies.pop()
         results = [frame.names[name] for name in body.outputs]
         if None in results:
             raise ModelError(f"output {body.outputs[results.index(None)]!r} is an input that was left out")
@@ -64,7 +68,7 @@ class Frame:
             results += [None] * (len(call.outputs) - len(results))
             for name, wanted, value in zip(call.outputs, call.wanted, results, strict=False):
                 if wanted:
-                    self.names[name] = _checked(self.g, value, name)
+                    self.names[name] = _named_output(self.g, value, name)
         except ModelError as error:
             raise type(error)(_explain(call, inputs, str(error))) from None
         except _MALFORMED as error:
@@ -72,21 +76,20 @@ class Frame:
             raise ModelError(_explain(call, inputs, cause)) from error
 
     def _results(self, call: Call, inputs: list[Value | None]) -> Any:
-        attributes = self._attributes_of(call)
+        attributes = self._resolved(call.attributes)
         way = resolve(call, self.functions)
         if way is None:
             raise ModelError("the operator is not supported")
         if isinstance(way, defs.OpSchema):
-            return self._call(
-                function_body(way, call, inputs, attributes), inputs, attributes, is_builtin=True
-            )
+            body = function_body(way, call, inputs, attributes)
+            return self._call(body, inputs, attributes, is_builtin=True)
         if isinstance(way, Body):
             return self._call(way, inputs, attributes, self.is_builtin)
         return signature_of(way).invoke(self.g, call, inputs, attributes)
 
-    def _attributes_of(self, call: Call) -> dict[str, Any]:
+    def _resolved(self, written: Mapping[str, Any]) -> dict[str, Any]:
         attributes = {}
-        for name, value in call.attributes.items():
+        for name, value in written.items():
             if isinstance(value, Reference):
                 value = self.attributes.get(value.name)
             if value is not None:
@@ -99,10 +102,9 @@ class Frame:
         if any(inputs[len(function.inputs) :]):
             raise ModelError(f"it takes at most {len(function.inputs)} inputs")
         arguments = dict.fromkeys(function.inputs) | dict(zip(function.inputs, inputs, strict=False))
-        frame = replace(
-            self, names=ChainMap(), attributes=function.defaults | attributes, is_builtin=is_builtin
-        )
-        return frame.run(function, arguments)
+        empty = replace(self, names=ChainMap(), attributes={}, is_builtin=is_builtin)
+        defaults = empty._resolved(function.defaults)  # so a graph among them cannot refer to itself
+        return replace(empty, attributes=defaults | attributes).run(function, arguments)
 
 
 @dataclass(frozen=True)
@@ -127,14 +129,21 @@ class Subgraph:
         return "a graph"
 
 
-def _checked(g: Builder, value: Value | None, name: str) -> Value:
+def require_within_limits(type: Type, what: str) -> None:
+    tensor = type.element if isinstance(type, OptionalType) else type
+    if not isinstance(tensor, TensorType):
+        return
+    if tensor.rank > MAX_RANK:
+        raise ModelError(f"{what} has rank {tensor.rank}, over the limit of {MAX_RANK}")
+    if math.prod(size for size in tensor.shape if isinstance(size, int) and size) > MAX_SIZE:
+        raise ModelError(f"{what} is {type}, over the limit of {MAX_SIZE} elements")
+
+
+def _named_output(g: Builder, value: Value | None, name: str) -> Value:
     if not isinstance(value, Value):
         raise ModelError(f"it gives no value for its output {name!r}")
+    require_within_limits(value.type, f"its output {name!r}")
     if isinstance(value.type, TensorType):
-        if value.rank > MAX_RANK:
-            raise ModelError(f"its output {name!r} has rank {value.rank}, over the limit of {MAX_RANK}")
-        if math.prod(size for size in value.shape if isinstance(size, int) and size) > MAX_SIZE:
-            raise ModelError(f"its output {name!r} is {value.type}, over the limit of {MAX_SIZE} elements")
         value = with_short_sizes(g, value)
     value.name = value.name or name
     return value
@@ -142,5 +151,5 @@ def _checked(g: Builder, value: Value | None, name: str) -> Value:
 
 def _explain(call: Call, inputs: Sequence[Value | None], cause: str) -> str:
     shown = [f"{name!r}: {value.type}" for name, value in zip(call.inputs, inputs, strict=True) if value]
-    listed = ", ".join([*shown[:16], "..."] if len(shown) > 16 else shown)
+    listed = ", ".join(shown[:_INPUTS_SHOWN]) + (", ..." if shown[_INPUTS_SHOWN:] else "")
     return f"{call.label}: {cause} (inputs {listed})" if shown else f"{call.label}: {cause}"

@@ -12,7 +12,7 @@ from graphkiln.ops.containers import common_sequence
 
 
 class RanksDiffer(ModelError):
-    pass
+    """No one type holds both, though code for either of them alone may do."""
 
 
 def local_symbols(*scopes: Scope) -> set[Symbol]:
@@ -29,10 +29,8 @@ def merge(a: Type, b: Type, local: Set[Symbol], unknown: Callable[[int, Dim, Dim
         return OptionalType(element)
     if isinstance(a, SequenceType) and isinstance(b, SequenceType):
         common = common_sequence(a, b)
-        shape = common.shape and tuple(
-            d if d is not None and _is_outer(d, local) else None for d in common.shape
-        )
-        return replace(common, shape=shape)
+        kept = (dim if dim is not None and _is_outer(dim, local) else None for dim in common.shape or ())
+        return replace(common, shape=common.shape and tuple(kept))
     if isinstance(a, TensorType) and isinstance(b, TensorType) and a.dtype is b.dtype:
         if a.rank != b.rank:
             raise RanksDiffer(f"ranks differ: {a} and {b}")

@@ -32,9 +32,8 @@ def function_body(
     function.output[:] = [name if wanted else stand_in for name, wanted in pairs]
     parser = Parser(TensorReader(), KNOWN_OPSETS | {call.domain: call.opset})
     body = parser.function(function)
-    body.defaults = parser.attributes(
-        a.default_value for a in schema.attributes.values() if a.default_value.type
-    )
+    defaults = (attribute.default_value for attribute in schema.attributes.values())
+    body.defaults = parser.attributes(default for default in defaults if default.type)
     return body
 
 
@@ -46,9 +45,8 @@ def _serialised(
     node = helper.make_node(call.operator, call.inputs, call.outputs, domain=call.domain)
     for name, value in attributes.items():
         stored = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-        node.attribute.append(
-            helper.make_attribute(name, stored, attr_type=int(schema.attributes[name].type))
-        )
+        kind = int(schema.attributes[name].type)
+        node.attribute.append(helper.make_attribute(name, stored, attr_type=kind))
     version = _version(schema.context_dependent_function_opset_versions, call)
     types = [_type_proto(value).SerializeToString() for value in inputs]
     try:

@@ -17,6 +17,8 @@ from graphkiln.ir import Value
 from graphkiln.ops import Builder
 
 _Parameter = inspect.Parameter
+_STORED_AS: dict[Any, Any] = {float: (float, int), bool: int}  # what a model may hold for such a parameter
+_ONNX_TERMS = {"ndarray": "a tensor", "Subgraph": "a graph", "Declared": "a type"}
 
 
 class Signature:
@@ -75,9 +77,8 @@ signature_of = cache(Signature)
 
 def _is_harmless(call: Call, name: str) -> bool:
     """An importer omits the standard attributes that do not change the result. `__` marks a tool's own."""
-    return str(name).startswith("__") or (
-        (schema := schema_of(call)) is not None and name in schema.attributes
-    )
+    schema = schema_of(call)
+    return name.startswith("__") or (schema is not None and name in schema.attributes)
 
 
 def _fits(value: Any, annotation: Any) -> bool:
@@ -90,7 +91,7 @@ def _fits(value: Any, annotation: Any) -> bool:
         return isinstance(value, str | int) and value in arguments
     if origin in (list, tuple, Sequence):  # a list's items all have one type
         return isinstance(value, list) and all(_fits(item, arguments[0]) for item in value[:1])
-    return isinstance(value, {float: (float, int), bool: int}.get(annotation, origin or annotation))
+    return isinstance(value, _STORED_AS.get(annotation, origin or annotation))
 
 
 def _describe(annotation: Any) -> str:
@@ -102,4 +103,4 @@ def _describe(annotation: Any) -> str:
     if origin in (list, tuple, Sequence):
         return f"a list of {_describe(arguments[0])}"
     name = (origin or annotation).__name__
-    return {"ndarray": "a tensor", "Subgraph": "a graph", "Declared": "a type"}.get(name, name)
+    return _ONNX_TERMS.get(name, name)

@@ -37,9 +37,8 @@ def settled(g: Builder, size: Dim) -> Dim:
 def _as_symbol(g: Builder, size: Dim) -> Dim:
     known, key = g.scopes[-1].known, (_as_symbol, size)
     if key not in known:
-        symbol = Symbol(
-            "size", 0, min(dims.bounds(size)[1], MAX_SIZE), late=True, steady=not dims.depends_on_data(size)
-        )
+        highest = min(dims.bounds(size)[1], MAX_SIZE)
+        symbol = Symbol("size", 0, highest, late=True, steady=not dims.depends_on_data(size))
         g.require(size, "<=", MAX_SIZE, "a size of {} is too large", size)
         g.emit_all(ReadSizes((symbol,)), g.constant([size], DType.INT64))
         known[key] = (g.constant(symbol),)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -12,8 +11,8 @@ import onnx
 from graphkiln.errors import ModelError, NeedsExample
 from graphkiln.frontends.onnx.declarations import Declared, Shapes, pin_shapes
 from graphkiln.frontends.onnx.loading import load_bytes, load_file
-from graphkiln.frontends.onnx.lowering import Frame
-from graphkiln.frontends.onnx.support import survey
+from graphkiln.frontends.onnx.lowering import Frame, require_within_limits
+from graphkiln.frontends.onnx.support import Survey
 from graphkiln.frontends.onnx.syntax import Parser, function_key, opsets_of
 from graphkiln.frontends.onnx.tensors import TensorReader
 from graphkiln.ir import Dim, DType, Module, Symbol, Type
@@ -27,7 +26,7 @@ def read_model(
     model: str | os.PathLike[str] | bytes | onnx.ModelProto, shapes: Shapes | None = None
 ) -> Source:
     if isinstance(model, str | os.PathLike):
-        return Source(load_file(Path(model)), Path(model), shapes)
+        return Source(load_file(model), model, shapes)
     if isinstance(model, bytes | bytearray | memoryview):
         return Source(load_bytes(memoryview(model), "the model"), None, shapes)
     if isinstance(model, onnx.ModelProto):
@@ -40,14 +39,14 @@ class Source:
 
     inputs: dict[str, Spec]
     outputs: dict[str, Spec]  # as declared, which may be wrong: a module's own are right
-    files: list[Path]  # of external data
-    external_data: dict[str, memoryview]  # their contents, by the names that the model gives them
+    external_data: dict[str, memoryview]  # by the locations that the model gives
+    files: dict[str, str]  # the paths that it was read from, by location
     cacheable: bool  # whether the files and options decide the code, which a user's operator would not
 
     def __init__(
         self,
         model: onnx.ModelProto,
-        path: Path | None,
+        path: str | os.PathLike[str] | None,
         shapes: Shapes | None,
         data: dict[str, memoryview] | None = None,
     ) -> None:
@@ -61,10 +60,11 @@ class Source:
             function_key(function.domain, function.name, function.overload): parser.function(function)
             for function in model.functions
         }
-        self.cacheable = not survey(self._main, self._functions).uses_custom
+        self.cacheable = not Survey(self._main, self._functions).uses_custom
         self.files, self.external_data = tensors.files, tensors.data
-        declared = {name: self._declaration(name) for name in self._main.inputs}
-        self._declared = declared if shapes is None else pin_shapes(declared, shapes)
+        self._declared = {name: self._declaration(name) for name in self._main.inputs}
+        if shapes is not None:
+            self._declared = pin_shapes(self._declared, shapes)
         self.inputs = {name: declared.spec(name) for name, declared in self._declared.items()}
         for name in self.inputs.keys() & self._main.constants.keys():
             self.inputs[name] = self.inputs[name]._replace(required=False)
@@ -83,6 +83,7 @@ class Source:
             if declared.is_tensor and declared.shape is None and example is None:
                 raise NeedsExample(f"the rank of input {name!r} is not declared")
             values[name] = g.input(symbols.type_of(name, declared, given), name)
+            require_within_limits(values[name].type, f"input {name!r}")
             if example is not None:
                 g.examples[values[name]] = given
         results = Frame(g, self._functions).run(self._main, values)
@@ -105,10 +106,11 @@ class _InputSymbols:
         self._names: set[str] = set()
 
     def type_of(self, name: str, declared: Declared, given: Any) -> Type:
+        if declared.is_sequence and given:
+            ranks = {getattr(item, "ndim", 0) for item in given}
+            return declared.type_with((None,) * ranks.pop() if len(ranks) == 1 else None)
         if not declared.is_tensor:
-            ranks = {getattr(item, "ndim", 0) for item in given or ()} if declared.is_sequence else set()
-            seen = (None,) * max(ranks) if len(ranks) == 1 else None
-            return declared.type_with(seen if ranks else declared.shape)
+            return declared.type_with(declared.shape)
         sizes = (None,) * len(declared.shape or ()) if given is None else given.shape
         shape: list[Dim] = []
         for position, size in enumerate(sizes):

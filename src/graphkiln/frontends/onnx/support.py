@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from typing import Any
 
 from onnx import defs
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.registry import CUSTOM, Importer, find_importer
-from graphkiln.frontends.onnx.syntax import MAX_NESTING, Body, Call, FunctionKey
+from graphkiln.frontends.onnx.syntax import MAX_NESTING, Body, Call, FunctionKey, Reference
 
 # The importers were written against these. A later opset is fine for operators that it did not change.
 KNOWN_OPSETS = {"": 29, "ai.onnx.ml": 5}
 MAX_EXPANDED_NODES = 1_000_000
+
+_GRAPH_ATTRIBUTES = ("body", "then_branch", "else_branch", "score_mod", "prob_mod")
 
 
 def schema_of(call: Call) -> defs.OpSchema | None:
@@ -29,51 +31,52 @@ def resolve(call: Call, functions: Mapping[FunctionKey, Body]) -> Importer | Bod
         return custom
     if call.key in functions:
         return functions[call.key]
-    known = KNOWN_OPSETS.get(call.domain, call.opset)
-    changed = call.opset > known and (latest := schema_of(call)) and latest.since_version > known
-    if not changed and (importer := find_importer(call.domain, call.operator, call.opset)):
+    if not _has_changed(call) and (importer := find_importer(call.domain, call.operator, call.opset)):
         return importer
-    schema = schema_of(call)
-    is_function = schema and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
-    return schema if is_function else None
+    schema: Any = schema_of(call)
+    return schema if schema and (schema.has_function or schema.has_context_dependent_function) else None
 
 
-@dataclass
+def _has_changed(call: Call) -> bool:
+    """Whether the node is of a version of its operator that is later than the importers know."""
+    known = KNOWN_OPSETS.get(call.domain, call.opset)
+    return call.opset > known and (schema := schema_of(call)) is not None and schema.since_version > known
+
+
 class Survey:
-    functions: Mapping[FunctionKey, Body]
-    uses_custom: bool = False
-    unsupported: dict[str, str] = field(default_factory=dict)  # each operator, with a node that uses it
-    _sizes: dict[Body, int] = field(default_factory=dict)
+    """Looks over a model without expanding its functions, and refuses one that could not be imported."""
 
-    def expanded_size(self, body: Body, depth: int = 0) -> int:
-        """The number of nodes once every function call is replaced by the function."""
+    def __init__(self, main: Body, functions: Mapping[FunctionKey, Body]) -> None:
+        self.uses_custom = False
+        self._functions = functions
+        self._unsupported: dict[str, str] = {}  # each operator, with a node that uses it
+        self._sizes: dict[Body, int] = {}
+        size = self._expanded_size(main, 0)
+        if self._unsupported:
+            listed = ", ".join(self._unsupported.values())
+            raise ModelError(f"unsupported operators: {listed}. `graphkiln.register_operator` can add one")
+        if size > MAX_EXPANDED_NODES:
+            raise ModelError(
+                f"with functions expanded, the model is over the limit of {MAX_EXPANDED_NODES} nodes"
+            )
+
+    def _expanded_size(self, body: Body, depth: int) -> int:
+        """The most nodes that there can be once every function call is replaced by the function."""
         if depth > MAX_NESTING:
             raise ModelError(f"functions call themselves, or are nested more than {MAX_NESTING} deep")
         if body not in self._sizes:
-            self._sizes[body] = sum(self._size_of_call(call, depth) for call in body.calls)
+            self._sizes[body] = sum(self._size_of_call(call, depth + 1) for call in body.calls)
         return self._sizes[body]
 
     def _size_of_call(self, call: Call, depth: int) -> int:
-        way = resolve(call, self.functions)
+        way = resolve(call, self._functions)
         self.uses_custom |= (call.domain, call.operator) in CUSTOM
         if way is None:
             name = f"{call.domain}.{call.operator}".lstrip(".")
             node = call.label.removeprefix(call.operator)
-            self.unsupported.setdefault(name, f"{name} (opset {call.opset}, node{node})")
-        bodies = [*call.bodies, way] if isinstance(way, Body) else call.bodies
-        return 1 + sum(self.expanded_size(body, depth + 1) for body in bodies)
-
-
-def survey(main: Body, functions: Mapping[FunctionKey, Body]) -> Survey:
-    result = Survey(functions)
-    size = result.expanded_size(main)
-    if result.unsupported:
-        raise ModelError(
-            f"unsupported operators: {', '.join(result.unsupported.values())}. "
-            "`graphkiln.register_operator` can add one"
-        )
-    if size > MAX_EXPANDED_NODES:
-        raise ModelError(
-            f"with its functions expanded, the model is over the limit of {MAX_EXPANDED_NODES} nodes"
-        )
-    return result
+            self._unsupported.setdefault(name, f"{name} (opset {call.opset}, node{node})")
+        attributes = way.defaults | call.attributes if isinstance(way, Body) else call.attributes
+        graphs = sum(self._expanded_size(x, depth) for x in attributes.values() if isinstance(x, Body))
+        if isinstance(way, Body):  # any of the function's nodes may run the graphs that it is given
+            return 1 + self._expanded_size(way, depth) * max(graphs, 1)
+        return 1 + graphs + sum(isinstance(attributes.get(name), Reference) for name in _GRAPH_ATTRIBUTES)

@@ -38,7 +38,7 @@ class Call:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
-    wanted: tuple[bool, ...] = ()
+    wanted: tuple[bool, ...] = ()  # for each output, whether anything reads it
 
     @property
     def domain(self) -> str:
@@ -48,14 +48,12 @@ class Call:
     def operator(self) -> str:
         return self.key[1]
 
-    @property
-    def bodies(self) -> list[Body]:
-        return [value for value in self.attributes.values() if isinstance(value, Body)]
-
     def reads(self) -> Iterator[str]:
+        """Its inputs, and the outer names that its subgraphs read."""
         yield from filter(None, self.inputs)
-        for body in self.bodies:
-            yield from body.free
+        for value in self.attributes.values():
+            if isinstance(value, Body):
+                yield from value.free
 
 
 @dataclass(eq=False)
@@ -83,38 +81,39 @@ class Parser:
     def graph(self, graph: onnx.GraphProto, depth: int = 0) -> Body:
         if depth > MAX_NESTING:
             raise ModelError(f"subgraphs are nested more than {MAX_NESTING} deep")
-        constants = {tensor.name: self._tensors.dense(tensor) for tensor in graph.initializer}
-        constants |= {tensor.values.name: self._tensors.sparse(tensor) for tensor in graph.sparse_initializer}
-        inputs, outputs = [info.name for info in graph.input], [info.name for info in graph.output]
+        constants = {_text(x.name): self._tensors.dense(x) for x in graph.initializer}
+        constants |= {_text(x.values.name): self._tensors.sparse(x) for x in graph.sparse_initializer}
+        inputs, outputs = [_text(x.name) for x in graph.input], [_text(x.name) for x in graph.output]
         calls = [self._call(node, depth) for node in graph.node]
         calls, free = _arrange(calls, {*inputs, *constants}, outputs)
-        declared = {info.name: read_type(info.type, info.name) for info in (*graph.output, *graph.input)}
+        declared = {_text(x.name): read_type(x.type, x.name) for x in (*graph.output, *graph.input)}
         return Body(inputs, outputs, calls, free, constants, declared)
 
     def function(self, function: onnx.FunctionProto) -> Body:
         inner = Parser(self._tensors, {**self._opsets, **opsets_of(function.opset_import)})
-        inputs, outputs = list(function.input), list(function.output)
+        inputs, outputs = list(map(_text, function.input)), list(map(_text, function.output))
         calls, free = _arrange([inner._call(node, 0) for node in function.node], set(inputs), outputs)
         defaults = inner.attributes(function.attribute_proto)
         return Body(inputs, outputs, calls, free, defaults=defaults).require_closed()
 
     def attributes(self, attributes: Iterable[AttributeProto], depth: int = 0) -> dict[str, Any]:
-        return {attribute.name: self._attribute(attribute, depth) for attribute in attributes}
+        return {_text(attribute.name): self._attribute(attribute, depth) for attribute in attributes}
 
     def _call(self, node: onnx.NodeProto, depth: int) -> Call:
-        key, outputs = function_key(node.domain, node.op_type, node.overload), tuple(node.output)
-        label = f"{key[1]} {node.name or next(filter(None, outputs), '')!r}"
+        domain, operator, _ = key = function_key(node.domain, node.op_type, node.overload)
+        inputs, outputs = tuple(map(_text, node.input)), tuple(map(_text, node.output))
+        label = f"{operator} {_text(node.name) or next(filter(None, outputs), '')!r}"
         try:
             attributes = self.attributes(node.attribute, depth)
         except ModelError as error:
             raise ModelError(f"{label}: {error}") from None
-        if not key[0] and "" not in self._opsets:
+        if not domain and "" not in self._opsets:
             raise ModelError(f"{label}: the model names no ONNX opset, so it may be cut short")
-        return Call(key, self._opsets.get(key[0], 1), label, tuple(node.input), outputs, attributes)
+        return Call(key, self._opsets.get(domain, 1), label, inputs, outputs, attributes)
 
     def _attribute(self, attribute: AttributeProto, depth: int) -> Any:
         if attribute.ref_attr_name:
-            return Reference(attribute.ref_attr_name)
+            return Reference(_text(attribute.ref_attr_name))
         match attribute.type:
             case AttributeProto.INT:
                 return attribute.i
@@ -142,11 +141,16 @@ class Parser:
 
 
 def function_key(domain: str, name: str, overload: str = "") -> FunctionKey:
-    return "" if domain == "ai.onnx" else str(domain), str(name), overload
+    return "" if domain == "ai.onnx" else _text(domain), _text(name), _text(overload)
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {function_key(entry.domain, "")[0]: entry.version for entry in imports}
+
+
+def _text(name: str | bytes) -> str:
+    """Protobuf gives bytes for a name that is not UTF-8."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
 
 
 def _arrange(calls: list[Call], given: Set[str], outputs: Sequence[str]) -> tuple[list[Call], dict[str, str]]:
@@ -191,6 +195,7 @@ def _in_order(calls: list[Call], producers: Mapping[str, int]) -> list[Call]:
 
 
 def _cycle(awaited: Sequence[Set[int]]) -> list[int]:
+    """Follows what each stuck node waits for, until one comes up again."""
     position = next(position for position, sources in enumerate(awaited) if sources)
     path: dict[int, int] = {}
     while position not in path:

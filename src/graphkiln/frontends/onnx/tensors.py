@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-import mmap
 import os
-from pathlib import Path
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from graphkiln.errors import ModelError
+from graphkiln.files import external_file, map_file
 from graphkiln.ir import Array, DType
 
 MAX_RANK = 32
-MAX_SPARSE_BYTES = 1 << 31  # once it is made dense
+MAX_SPARSE_BYTES = 1 << 31  # of all a model's sparse tensors, once they are made dense
 
 _ELEMENT_TYPES = {
     code: DType.of(helper.tensor_dtype_to_np_dtype(code)) for code in helper.get_all_tensor_dtypes()
@@ -33,10 +32,13 @@ class TensorReader:
     `data` is the contents of external files by location, of which some may be known from the start.
     """
 
-    def __init__(self, path: Path | None = None, data: dict[str, memoryview] | None = None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str] | None = None, data: dict[str, memoryview] | None = None
+    ) -> None:
         self._path = path
         self.data = dict(data or {})
-        self.files: list[Path] = []  # of external data
+        self.files: dict[str, str] = {}  # the paths of those that were read from disk
+        self._sparse_bytes = 0
 
     def dense(self, tensor: TensorProto) -> Array:
         try:
@@ -47,8 +49,9 @@ class TensorReader:
     def sparse(self, tensor: SparseTensorProto) -> Array:
         values, indices, shape = self.dense(tensor.values), self.dense(tensor.indices), tuple(tensor.dims)
         try:
-            if _count(shape) * values.itemsize > MAX_SPARSE_BYTES:
-                raise ValueError(f"its shape {list(shape)} is over the limit of {MAX_SPARSE_BYTES} bytes")
+            self._sparse_bytes += _count(shape) * values.itemsize
+            if self._sparse_bytes > MAX_SPARSE_BYTES:
+                raise ValueError(f"its shape {list(shape)} takes the model over the limit of 2 GiB")
             if values.shape != indices.shape[:1] or (indices < 0).any():
                 raise ValueError("its indices do not suit its values")
             dense = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
@@ -68,9 +71,8 @@ class TensorReader:
         if len(raw) != needed:
             raise ValueError(f"{dtype}{list(shape)} takes {needed} bytes, but it has {len(raw)}")
         if dtype.bits < 8:
-            return numpy_helper.to_array(
-                TensorProto(dims=shape, data_type=tensor.data_type, raw_data=bytes(raw))
-            )
+            packed = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=bytes(raw))
+            return numpy_helper.to_array(packed)
         if dtype is DType.BOOL:
             return np.frombuffer(raw, np.uint8).reshape(shape).astype(bool)  # any byte but 0 is true
         return np.require(np.frombuffer(raw, dtype.numpy).reshape(shape), requirements="A")
@@ -90,45 +92,15 @@ class TensorReader:
     def _map(self, location: str) -> memoryview:
         if self._path is None:
             raise ValueError(f"its data is in the file {location!r}, so give the model by its path")
-        path = _confined(self._path, location)
-        if not os.path.isfile(path):
-            raise ValueError(f"its data file {str(path)!r} is missing")
-        try:
-            contents = map_file(path)
-        except OSError as error:
-            raise ValueError(error) from None
+        self.files[location] = path = external_file(self._path, location)
+        contents = map_file(path)
         if is_lfs_pointer(contents):
-            raise ValueError(
-                f"its data file {str(path)!r} is a Git LFS pointer; fetch it with `git lfs pull`"
-            )
-        self.files.append(path)
+            raise ValueError(f"its data file {path!r} is a Git LFS pointer; fetch it with `git lfs pull`")
         return contents
-
-
-def map_file(path: Path) -> memoryview:
-    with path.open("rb") as file:
-        if not os.fstat(file.fileno()).st_size:
-            return memoryview(file.read())  # neither an empty file nor a pipe can be mapped
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def is_lfs_pointer(contents: memoryview) -> bool:
     return b"version https://git-lfs" in bytes(contents[:32])
-
-
-def _confined(model: Path, location: str) -> Path:
-    """The file at `location`, which must lie in the model's folder.
-
-    A model that is a link has two folders. The Hugging Face cache links a model and its data into one store.
-    """
-    real_folder = Path(os.path.realpath(model)).parent
-    folders = Path(os.path.realpath(model.parent)), real_folder
-    path = model.parent / location
-    if not os.path.lexists(path) and os.path.lexists(real_folder / location):
-        path = real_folder / location
-    if os.path.isabs(location) or not any(map(Path(os.path.realpath(path)).is_relative_to, folders)):
-        raise ValueError(f"its data file {location!r} is outside the model's folder")
-    return path
 
 
 def _count(shape: tuple[int, ...]) -> int:

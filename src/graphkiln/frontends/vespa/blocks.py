@@ -11,7 +11,7 @@ from graphkiln.frontends.vespa.source import STRING, Span
 _MARK = re.compile(rf"{STRING}|[()\[\]{{}}:\n]")
 _BRACE = re.compile(rf"{STRING}|[{{}}]")
 _SPACE = re.compile(r"\s*")
-_KEYWORD = re.compile(r"[\w-]*")
+_WORD_END = re.compile(r"[^\w-]")
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Statement:
 
     @property
     def keyword(self) -> str:
-        return _KEYWORD.findall(self.head.text)[0]
+        return _WORD_END.split(self.head.text, 1)[0]
 
     def match(self, pattern: str, form: str) -> re.Match[str]:
         if found := re.fullmatch(pattern, self.head.text, re.DOTALL):

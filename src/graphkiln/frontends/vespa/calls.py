@@ -17,7 +17,7 @@ MAX_EXPANSION = 200_000
 
 def require_count(name: str, given: int, least: int, most: int | None) -> None:
     if given < least or (most is not None and given > most):
-        wanted = f"at least {least}" if most is None else least if least == most else f"{least} to {most}"
+        wanted = {None: f"at least {least}", least: str(least)}.get(most, f"{least} to {most}")
         raise ModelError(f"{name} takes {wanted} argument(s), not {given}")
 
 
@@ -36,7 +36,7 @@ class Expansion:
 
     def __init__(self, functions: Mapping[str, Function]) -> None:
         self._functions = functions
-        self._sizes: dict[str, int | None] = {}
+        self._sizes: dict[str, int | None] = {}  # None while it is being counted
         self._total = 0
 
     def admit(self, name: str) -> Steps[None]:
@@ -48,7 +48,7 @@ class Expansion:
     def _size(self, name: str) -> Steps[int]:
         if name not in self._sizes:
             self._sizes[name] = None
-            nodes = descendants(self._functions[name].body)
+            nodes = list(descendants(self._functions[name].body))
             size = len(nodes)
             for node in nodes:
                 if isinstance(node, Call) and node.arguments and self._takes_arguments(node.name):

@@ -69,7 +69,7 @@ class Features:
 
     def _value(self, text: Span, type: Type) -> Array:
         if (name := file_named(text)) is not None:
-            document = values.read_json(self.profile.path(name))
+            document = values.read_json(self.profile.path(name), type)
             try:
                 return values.from_json(document, type)
             except ModelError as error:

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from graphkiln.frontends.vespa.printer import feature_name
-from graphkiln.frontends.vespa.syntax import Call, Expression, Literal, Operation, Slice, ungrouped
+from graphkiln.frontends.vespa.syntax import (
+    Call,
+    Expression,
+    Literal,
+    Operation,
+    Slice,
+    descendants,
+    ungrouped,
+)
 from graphkiln.frontends.vespa.tensors import Tensor, common_sizes, spread
 from graphkiln.ir import DType, dims
 from graphkiln.ops import Builder
 from graphkiln.ops.trees import Forest, TreeEnsemble
 
 MIN_BRANCHES = 32  # fewer are quicker as selections, which vectorise
+
+_MAX_FEATURE_NODES = 64  # each is printed, so conditions nested in conditions would take quadratic time
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,12 @@ class _Test:
     members: tuple[float, ...] | None = None
     is_negated: bool = False
     nan_passes: bool = False
+
+
+class _Branch(NamedTuple):
+    node: Expression
+    test: _Test
+    sides: list[Expression]  # for a subject that passes, and for one that fails
 
 
 @dataclass
@@ -49,18 +67,12 @@ class Trees:
                 continue
             if isinstance(node, Call):
                 seen.add(node)
-            match node:
-                case Call(name="if", arguments=[condition, a, b, *hint], output="") if _is_hint(hint):
-                    if (test := _test(condition)) is None:
-                        return False
-                    sides = [ungrouped(side) for side in ((b, a) if test.is_negated else (a, b))]
-                    branches.append((node, test, sides))
-                    nodes += sides
-                case _:
-                    return False
-        links: dict[Expression, int] = {
-            node: len(self.tests) + at for at, (node, _, _) in enumerate(branches)
-        }
+            if (branch := _branch(node)) is None:
+                return False
+            branches.append(branch)
+            nodes += branch.sides
+        # As in a `Forest`, a link is a branch's number, or the complement of a leaf's.
+        links = {branch.node: number for number, branch in enumerate(branches, len(self.tests))}
         for node in nodes:
             if isinstance(node, Literal):
                 links[node] = ~len(self.leaves)
@@ -89,9 +101,8 @@ class Trees:
         )
         column = dims.product(sizes.values()), 1
         rows = g.concat([g.reshape(g.cast(spread(g, x, sizes), DType.FLOAT64), column) for x in subjects], 1)
-        return Tensor(
-            g.reshape(g.emit(TreeEnsemble(forest, "add"), rows), list(sizes.values())), tuple(sizes)
-        )
+        scores = g.emit(TreeEnsemble(forest, "add"), rows)
+        return Tensor(g.reshape(scores, list(sizes.values())), tuple(sizes))
 
 
 def summands(node: Expression, seen: set[Expression]) -> list[Expression]:
@@ -101,6 +112,20 @@ def summands(node: Expression, seen: set[Expression]) -> list[Expression]:
         node, right = node.operands
         found.append(right)
     return [node, *reversed(found)]
+
+
+def _branch(node: Expression) -> _Branch | None:
+    match node:
+        case Call(name="if", arguments=[condition, a, b, *hint], output="") if _is_hint(hint):
+            if test := _test(condition):
+                sides = [ungrouped(a), ungrouped(b)]
+                return _Branch(node, test, sides[::-1] if test.is_negated else sides)
+    return None
+
+
+def _is_feature(node: Expression) -> bool:
+    surplus = itertools.islice(descendants(node), _MAX_FEATURE_NODES, None)
+    return isinstance(node, Call | Slice) and next(surplus, None) is None
 
 
 def _is_hint(rest: Sequence[Expression]) -> bool:
@@ -114,14 +139,18 @@ def _test(condition: Expression) -> _Test | None:
         case Operation(operator="||", operands=pair):
             for missing, other in pair, pair[::-1]:
                 test = _comparison(other)
-                if test and feature_name(missing) == f"isNan({feature_name(test.subject)})":
+                if test and _is_nan_check(ungrouped(missing), test.subject):
                     return replace(test, nan_passes=not test.is_negated)
     return _comparison(condition)
 
 
+def _is_nan_check(node: Expression, subject: Expression) -> bool:
+    return _is_feature(node) and feature_name(node) == f"isNan({feature_name(subject)})"
+
+
 def _comparison(condition: Expression) -> _Test | None:
     node = ungrouped(condition)
-    if not isinstance(node, Operation) or not isinstance(subject := node.operands[0], Call | Slice):
+    if not isinstance(node, Operation) or not _is_feature(subject := node.operands[0]):
         return None
     numbers = tuple(x.value for x in node.operands[1:] if isinstance(x, Literal) and math.isfinite(x.value))
     if not numbers or len(numbers) < len(node.operands) - 1:

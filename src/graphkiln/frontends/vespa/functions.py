@@ -68,6 +68,8 @@ def _aggregate(aggregator: str) -> Callable[..., Tensor]:
 
 
 def _mark(aggregator: str) -> Callable[..., Tensor]:
+    """`argmax` or `argmin`: ones where the extreme is."""
+
     def function(g: Builder, x: Tensor, *dimensions: str) -> Tensor:
         return apply(g, "==", x, reduce(g, x, aggregator, *dimensions))
 
@@ -109,7 +111,7 @@ def concat(g: Builder, a: Tensor, b: Tensor, dimension: str) -> Tensor:
     lengths = [x.type.sizes.get(dimension, 1) for x in (a, b)]
     others = joined(*(x.type.without([dimension] if dimension in x.type.names else []) for x in (a, b)))
     cells = {x.type.cell for x in (a, b) if x.type.dimensions} or {"double"}
-    cell = cells.pop() if len(cells) == 1 else "double" if "double" in cells else "float"
+    cell = cells.pop() if len(cells) == 1 else ("double" if "double" in cells else "float")
     type = Type.of(cell, [*others.dimensions, (dimension, sum(lengths))])
     sizes = common_sizes([a, b]) | {dimension: sum(lengths)}
     parts = [
@@ -205,11 +207,10 @@ def pattern(g: Builder, name: str, type: Type, documents: Sizes) -> Tensor:
     first, *others = (index_along(g, axes[name], size) for name, size in type.dimensions)
     cells = first if name == "range" else scalar(g, 1)
     for index in others:
-        cells = (
-            apply(g, "+", cells, index)
-            if name == "range"
-            else apply(g, "&&", cells, apply(g, "==", first, index))
-        )
+        if name == "range":
+            cells = apply(g, "+", cells, index)
+        else:
+            cells = apply(g, "&&", cells, apply(g, "==", first, index))
     return reveal(g, cells, axes, type)
 
 
@@ -226,7 +227,7 @@ def from_cells(
     known = np.zeros(count)
     known[list(numbers)] = list(numbers.values())
     outer = hidden_sizes(*computed.values())
-    parts, start = [], 0
+    parts, start = [], 0  # runs of numbers, with a computed cell after each
     for position in [*sorted(computed), count]:
         if start < position:
             parts.append(g.broadcast(g.constant(known[start:position]), [*outer.values(), position - start]))

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa import cellwise, forests, functions, models, ranking, syntax  # noqa: F401
+from graphkiln.frontends.vespa import cellwise, forests, functions, syntax
+from graphkiln.frontends.vespa import ranking as ranking  # it adds to FUNCTIONS
 from graphkiln.frontends.vespa.calls import Expansion, argument_kinds, require_count
 from graphkiln.frontends.vespa.features import Features
 from graphkiln.frontends.vespa.functions import FUNCTIONS, require_scalar
-from graphkiln.frontends.vespa.parser import literal_index, parse
+from graphkiln.frontends.vespa.models import ModelReader, Models
+from graphkiln.frontends.vespa.parser import literal_index
 from graphkiln.frontends.vespa.printer import feature_name
-from graphkiln.frontends.vespa.profile import Function, OnnxModel
-from graphkiln.frontends.vespa.scopes import Argument, Scope
+from graphkiln.frontends.vespa.profile import Function
+from graphkiln.frontends.vespa.scopes import Scope
 from graphkiln.frontends.vespa.slicing import peek
 from graphkiln.frontends.vespa.steps import Steps, each
 from graphkiln.frontends.vespa.syntax import (
@@ -27,7 +29,6 @@ from graphkiln.frontends.vespa.syntax import (
 )
 from graphkiln.frontends.vespa.tensors import Tensor, hide, index_along, reveal, scalar
 from graphkiln.frontends.vespa.types import CELLS, SCALAR, joined
-from graphkiln.ir import Value
 
 _LAMBDA_ARITY = {"map": 1, "map_subspaces": 1, "join": 2, "merge": 2}
 _PHASE_FEATURES = {"firstPhase": "first-phase", "secondPhase": "second-phase"}
@@ -41,12 +42,12 @@ RESERVED = frozenset({
 
 
 class Lowering:
-    def __init__(self, features: Features, reader: models.ModelReader) -> None:
-        self.g, self.features, self.profile, self.reader = features.g, features, features.profile, reader
+    def __init__(self, features: Features, reader: ModelReader) -> None:
+        self.g, self.features, self.profile = features.g, features, features.profile
         self._expansion = Expansion(self.profile.functions)
         self._tried: set[Expression] = set()  # and found not to be a forest
-        self._results: dict[Function, Tensor | None] = {}
-        self._models: dict[OnnxModel, tuple[list[Tensor], dict[str, Value]] | None] = {}
+        self._results: dict[Function, Tensor | None] = {}  # None while it is being lowered
+        self._models = Models(self.g, self.profile, reader, lambda node: self.lower(node, Scope()))
 
     def phase(self, name: str) -> Steps[Tensor]:
         phase = self.profile.phases[name]
@@ -73,21 +74,27 @@ class Lowering:
                 case syntax.Slice():
                     return (yield self._slice(node, scope))
                 case syntax.Generate():
-                    axes = hide(node.type)
-                    indices = {name: index_along(g, axes[name], size) for name, size in node.type.dimensions}
-                    cells = yield self.lower(node.body, scope.extended(indices))
-                    return reveal(g, require_scalar(cells, "a generated cell"), axes, node.type)
+                    return (yield self._generated(node, scope))
                 case syntax.Pattern():
                     return functions.pattern(g, node.name, node.type, self.features.documents)
                 case syntax.Cells():
-                    known = {at: cell.value for at, cell in node.cells.items() if isinstance(cell, Literal)}
-                    others = {at: cell for at, cell in node.cells.items() if at not in known}
-                    computed = yield self._all(list(others.values()), scope)
-                    return functions.from_cells(g, node.type, known, dict(zip(others, computed, strict=True)))
+                    return (yield self._literal_tensor(node, scope))
             raise ModelError(f"{'a lambda' if isinstance(node, Lambda) else 'a list'} is not a value")
 
     def _all(self, nodes: Sequence[Expression], scope: Scope) -> Steps[list[Tensor]]:
         return each(self.lower(node, scope) for node in nodes)
+
+    def _generated(self, node: syntax.Generate, scope: Scope) -> Steps[Tensor]:
+        axes = hide(node.type)
+        indices = {name: index_along(self.g, axes[name], size) for name, size in node.type.dimensions}
+        cells = yield self.lower(node.body, scope.extended(indices))
+        return reveal(self.g, require_scalar(cells, "a generated cell"), axes, node.type)
+
+    def _literal_tensor(self, node: syntax.Cells, scope: Scope) -> Steps[Tensor]:
+        numbers = {at: cell.value for at, cell in node.cells.items() if isinstance(cell, Literal)}
+        others = {at: cell for at, cell in node.cells.items() if at not in numbers}
+        computed = yield self._all(list(others.values()), scope)
+        return functions.from_cells(self.g, node.type, numbers, dict(zip(others, computed, strict=True)))
 
     def _sum(self, node: Expression, scope: Scope) -> Steps[Tensor]:
         """The decision trees among its terms become one operator, if there are enough of them."""
@@ -130,9 +137,8 @@ class Lowering:
 
     def _builtin(self, node: Call, scope: Scope) -> Steps[Tensor]:
         arguments: list[object] = []
-        for kind, argument in zip(
-            argument_kinds(node.name, len(node.arguments)), node.arguments, strict=True
-        ):
+        kinds = argument_kinds(node.name, len(node.arguments))
+        for kind, argument in zip(kinds, node.arguments, strict=True):
             if kind.startswith("Tensor"):
                 arguments.append((yield self.lower(argument, scope)))
             else:
@@ -144,7 +150,8 @@ class Lowering:
         require_count(node.name, len(node.arguments), arity + 1, arity + 1)
         *operands, function = node.arguments
         if not isinstance(function, Lambda) or len(function.parameters) != arity:
-            raise function.at.error(f"{node.name} needs a lambda of the form f({'x,y'[: 2 * arity - 1]})(..)")
+            form = "f(x)(..)" if arity == 1 else "f(x,y)(..)"
+            raise function.at.error(f"{node.name} needs a lambda of the form {form}")
         tensors = dict(zip(function.parameters, (yield self._all(operands, scope)), strict=True))
         types = [tensor.type for tensor in tensors.values()]
         if node.name == "map_subspaces":
@@ -163,13 +170,11 @@ class Lowering:
     def _slice(self, node: syntax.Slice, scope: Scope) -> Steps[Tensor]:
         x = yield self.lower(node.tensor, scope)
         names = [name for name, _ in node.address]
-        if names == [""]:
-            if len(names := x.type.names) != 1:
+        if is_short := names == [""]:
+            names = list(x.type.names)
+            if len(names) != 1:
                 raise ModelError(f"an index with no dimension's name needs one dimension, not {x.type}")
-            is_short = True
-        else:
-            x.type.require(names)
-            is_short = False
+        x.type.require(names)
         address = {}
         for name, (_, index) in zip(names, node.address, strict=True):
             is_label = bare_name(index) or (isinstance(index, Literal) and index.text.isdecimal())
@@ -182,32 +187,31 @@ class Lowering:
     def _reference(self, node: Call, scope: Scope) -> Steps[Tensor]:
         """One of the profile's functions, phases or models, or else a feature."""
         profile, name, arguments = self.profile, node.name, node.arguments
-        if (
-            name == "rankingExpression"
-            and len(arguments) == 1
-            and bare_name(arguments[0]) in profile.functions
-        ):
+        wrapped = bare_name(arguments[0]) if name == "rankingExpression" and len(arguments) == 1 else None
+        if wrapped in profile.functions:
             name, arguments = scope.name(arguments[0]), ()
         function = None if node.output else profile.functions.get(name)
         if function and (function.parameters or not arguments):  # else a feature such as bm25(title) is meant
-            require_count(name, len(arguments), len(function.parameters), len(function.parameters))
-            if not arguments:
-                return (yield self._once(function, f"function {name}"))
-            if not scope.is_call:
-                yield self._expansion.admit(name)
-            bound = {
-                key: Argument(each, scope) for key, each in zip(function.parameters, arguments, strict=True)
-            }
-            return (yield self.lower(function.body, Scope(bound, is_call=True)))
+            return (yield self._own_function(name, arguments, scope))
         feature = feature_name(scope.feature(node))
         if feature not in self.features.given:
             if _PHASE_FEATURES.get(feature) in profile.phases:
                 return (yield self.phase(_PHASE_FEATURES[feature]))
             if name in _MODEL_FEATURES and arguments and profile.root:
-                return (yield self._model_output(scope.feature(node)))
+                return (yield self._models.output(scope.feature(node)))
             if f"constant({feature})" in profile.features:
                 feature = f"constant({feature})"
         return self.features.read(feature)
+
+    def _own_function(self, name: str, arguments: Sequence[Expression], scope: Scope) -> Steps[Tensor]:
+        function = self.profile.functions[name]
+        require_count(name, len(arguments), len(function.parameters), len(function.parameters))
+        if not arguments:
+            return (yield self._once(function, f"function {name}"))
+        if not scope.is_call:  # else it was counted with its caller
+            yield self._expansion.admit(name)
+        bound = dict(zip(function.parameters, map(scope.argument, arguments), strict=True))
+        return (yield self.lower(function.body, Scope(bound, is_call=True)))
 
     def _once(self, function: Function, what: str) -> Steps[Tensor]:
         if function not in self._results:
@@ -216,29 +220,6 @@ class Lowering:
         if (result := self._results[function]) is None:
             raise ModelError(f"{what} calls itself")
         return result
-
-    def _model_output(self, node: Call) -> Steps[Tensor]:
-        name, *rest = (feature_name(argument).strip("\"'") for argument in node.arguments)
-        if isinstance(node.arguments[0], Literal):
-            file = name if self.profile.path(name).exists() else f"models/{name}"
-            self.profile.models.setdefault(name, OnnxModel(file))
-        if (model := self.profile.models.get(name)) is None or not model.file:
-            raise ModelError(f"there is no onnx-model {name} with a file")
-        if model not in self._models:
-            self._models[model] = None
-            path, inputs = self.profile.path(model.file), {}
-            for key in self.reader.input_names(path):
-                source = model.inputs.get(key) or model.inputs.get(models.identifier(key))
-                reference = parse(source) if source else Call(node.at, models.identifier(key))
-                inputs[key] = yield self.lower(reference, Scope())
-            self._models[model] = list(inputs.values()), models.run_model(self.g, self.reader, path, inputs)
-        if (done := self._models[model]) is None:
-            raise ModelError(f"onnx-model {name} reads its own output")
-        outputs = {model.outputs.get(key, models.identifier(key)): value for key, value in done[1].items()}
-        wanted = node.output[1:] or (models.identifier(rest[-1]) if rest else next(iter(outputs)))
-        if wanted not in outputs:
-            raise ModelError(f"onnx-model {name} has no output {wanted}; it has {', '.join(outputs)}")
-        return models.as_tensor(self.g, outputs[wanted], done[0])
 
 
 def _single_operation(function: Lambda) -> tuple[str, Sequence[Expression]] | None:

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.batching import over_documents
-from graphkiln.frontends.vespa.tensors import DOCUMENTS, Tensor, from_sorted, hidden_sizes, to_sorted
+from graphkiln.frontends.vespa.parser import parse
+from graphkiln.frontends.vespa.printer import feature_name
+from graphkiln.frontends.vespa.profile import OnnxModel, Profile
+from graphkiln.frontends.vespa.steps import Steps
+from graphkiln.frontends.vespa.syntax import Call, Expression, Literal
+from graphkiln.frontends.vespa.tensors import DOCUMENTS, Sizes, Tensor, from_sorted, hidden_sizes, to_sorted
 from graphkiln.frontends.vespa.types import Type
 from graphkiln.ir import DType, Module, TensorType, Value
 from graphkiln.ops import Builder
+
+_NARROW_CELLS = {DType.INT8: "int8", DType.BFLOAT16: "bfloat16"}
 
 
 class ModelReader(Protocol):
@@ -23,12 +30,54 @@ class ModelReader(Protocol):
     def lower(self, path: Path, shapes: Mapping[str, Sequence[int]]) -> Module: ...
 
 
-def identifier(name: str) -> str:
+class _Results(NamedTuple):
+    outputs: dict[str, Value]  # by the profile's names for them
+    documents: Sizes  # their leading axis, if they have one
+
+
+class Models:
+    """Adds each model to the graph once. `lower` gives the value of an expression that an input reads."""
+
+    def __init__(
+        self, g: Builder, profile: Profile, reader: ModelReader, lower: Callable[[Expression], Steps[Tensor]]
+    ) -> None:
+        self._g, self._profile, self._reader, self._lower = g, profile, reader, lower
+        self._results: dict[OnnxModel, _Results | None] = {}  # None while its inputs are being lowered
+
+    def output(self, node: Call) -> Steps[Tensor]:
+        """For `onnx(name).output`, or the older `onnx("file", "output")`."""
+        name, *rest = (feature_name(argument).strip("\"'") for argument in node.arguments)
+        if isinstance(node.arguments[0], Literal):
+            file = name if self._profile.path(name).exists() else f"models/{name}"
+            self._profile.models.setdefault(name, OnnxModel(file))
+        if (model := self._profile.models.get(name)) is None or not model.file:
+            raise ModelError(f"there is no onnx-model {name} with a file")
+        if model not in self._results:
+            self._results[model] = None
+            self._results[model] = yield self._add(model, node)
+        if (results := self._results[model]) is None:
+            raise ModelError(f"onnx-model {name} reads its own output")
+        wanted = node.output[1:] or (_identifier(rest[-1]) if rest else next(iter(results.outputs)))
+        if wanted not in results.outputs:
+            raise ModelError(f"onnx-model {name} has no output {wanted}; it has {', '.join(results.outputs)}")
+        return _as_tensor(self._g, results.outputs[wanted], results.documents)
+
+    def _add(self, model: OnnxModel, node: Call) -> Steps[_Results]:
+        path, inputs = self._profile.path(model.file), {}
+        for name in self._reader.input_names(path):
+            text = model.inputs.get(name) or model.inputs.get(_identifier(name))
+            inputs[name] = yield self._lower(parse(text) if text else Call(node.at, _identifier(name)))
+        outputs = _run_model(self._g, self._reader, path, inputs)
+        renamed = {model.outputs.get(name, _identifier(name)): value for name, value in outputs.items()}
+        return _Results(renamed, hidden_sizes(*inputs.values()))
+
+
+def _identifier(name: str) -> str:
     """What Vespa calls an input or an output that the profile does not name."""
     return re.sub(r"[^\w@$]", "_", name, flags=re.ASCII)
 
 
-def run_model(g: Builder, reader: ModelReader, path: Path, inputs: Mapping[str, Tensor]) -> dict[str, Value]:
+def _run_model(g: Builder, reader: ModelReader, path: Path, inputs: Mapping[str, Tensor]) -> dict[str, Value]:
     """Each input's dimensions, in Vespa's order, are the model's axes."""
     module = reader.lower(path, {name: x.type.shape for name, x in inputs.items()})
     operands = []
@@ -45,14 +94,11 @@ def run_model(g: Builder, reader: ModelReader, path: Path, inputs: Mapping[str, 
     return dict(zip(module.output_names, results, strict=True))
 
 
-def as_tensor(g: Builder, output: Value, inputs: Sequence[Tensor]) -> Tensor:
+def _as_tensor(g: Builder, output: Value, outer: Sizes) -> Tensor:
     """A model's output, whose dimensions are d0, d1 and so on."""
-    outer = hidden_sizes(*inputs)
     own = {f"d{axis}": size for axis, size in enumerate(output.shape[len(outer) :]) if isinstance(size, int)}
     is_wide = output.dtype.bits > 16 and output.dtype is not DType.FLOAT32
-    cell = {DType.INT8: "int8", DType.BFLOAT16: "bfloat16"}.get(
-        output.dtype, "double" if is_wide else "float"
-    )
+    cell = _NARROW_CELLS.get(output.dtype, "double" if is_wide else "float")
     type = Type.of(cell, own.items())
     order = [*range(len(outer)), *(len(outer) + list(own).index(name) for name in type.names)]
     return from_sorted(g, g.cast(g.transpose(output, order), type.dtype), type, outer)

@@ -21,7 +21,6 @@ from graphkiln.frontends.vespa.types import Type, written_dimensions
 
 MAX_NESTING = 50_000
 
-_NESTING = {"(": 1, "[": 1, ")": -1, "]": -1}
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
 _parsing: ContextVar[Span] = ContextVar("parsing")  # lark shares one transformer between all parses
@@ -37,12 +36,17 @@ class _Written(NamedTuple):
     order: list[str]
 
 
+def parse_text(text: str, name: str = "") -> Expression:
+    """An expression that a caller gives. `name` says which, in errors."""
+    if not isinstance(text, str):
+        raise ModelError(f"an expression is text, not {type(text).__name__}")
+    return parse(Span.of(text.removeprefix("\ufeff"), name))
+
+
 def parse(span: Span) -> Expression:
     text = span.whole[span.start : span.end].rstrip()
-    if (
-        max(itertools.accumulate(map(_NESTING.__getitem__, re.findall("[][()]", text))), default=0)
-        > MAX_NESTING
-    ):
+    depths = itertools.accumulate(1 if mark in "([{" else -1 for mark in re.findall("[][(){}]", text))
+    if max(depths, default=0) > MAX_NESTING:
         raise span.error(f"brackets are nested more than {MAX_NESTING} deep")
     outer = _parsing.set(span)
     try:
@@ -85,6 +89,17 @@ def _written(token: Token, text: str) -> _Written:
         if not dimensions:
             raise ModelError("a tensor needs a dimension; write a scalar as a number")
         return _Written(_at(token), Type.of(cell, dimensions), [name for name, _ in dimensions])
+
+
+def _flattened(nested: tuple[Any, ...]) -> list[Expression]:
+    cells: list[Expression] = []
+    pending: list[Any] = [nested]
+    while pending:
+        if isinstance(item := pending.pop(), tuple):
+            pending.extend(reversed(item))
+        else:
+            cells.append(item)
+    return cells
 
 
 @v_args(inline=True)
@@ -153,13 +168,7 @@ class _Tree(Transformer[Token, Any]):
 
     def listed(self, written: _Written, nested: tuple[Any, ...]) -> Expression:
         at, type, order = written
-        cells: list[Expression] = []
-        pending: list[Any] = [nested]
-        while pending:
-            if isinstance(item := pending.pop(), tuple):
-                pending.extend(reversed(item))
-            else:
-                cells.append(item)
+        cells = _flattened(nested)
         if len(cells) != math.prod(type.shape):
             raise at.error(f"{type} has {math.prod(type.shape)} cells, but the list has {len(cells)}")
         positions = np.arange(len(cells)).reshape(type.shape).transpose(list(map(type.names.index, order)))

@@ -6,16 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa.parser import parse
+from graphkiln.frontends.vespa.parser import parse, parse_text
+from graphkiln.frontends.vespa.paths import application_root, path_inside, schema_folder
 from graphkiln.frontends.vespa.printer import feature_name
-from graphkiln.frontends.vespa.source import Span, path_inside
+from graphkiln.frontends.vespa.source import Span
 from graphkiln.frontends.vespa.syntax import Call, Expression
 
 PHASES = ("first-phase", "second-phase", "global-phase")
-SCHEMA_FOLDERS = ("schemas", "searchdefinitions")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +39,8 @@ class Function:
             return parse(self.text)
         here, name = Path(self.text.name), name.removesuffix(".expression") + ".expression"
         with self.text.blamed():
-            beside = path_inside(application_root(here), here.parent, name)
-            in_schemas = path_inside(application_root(here), schema_folder(here), name)
+            beside = path_inside(application_root(here), name, here.parent)
+            in_schemas = path_inside(application_root(here), name, schema_folder(here))
             return parse(Span.read(in_schemas if in_schemas.exists() else beside))
 
 
@@ -60,16 +59,16 @@ class Profile:
     phases: dict[str, Function] = field(default_factory=dict)
     models: dict[str, OnnxModel] = field(default_factory=dict)
 
-    @property
-    def tables(self) -> tuple[dict[str, Any], ...]:
-        return self.features, self.functions, self.phases, self.models
-
     def update(self, other: Profile) -> None:
-        for mine, theirs in zip(self.tables, other.tables, strict=True):
-            mine.update(theirs)
+        self.features |= other.features
+        self.functions |= other.functions
+        self.phases |= other.phases
+        self.models |= other.models
 
     def declare(self, types: Mapping[str, str]) -> None:
         """Add features by their types. They keep the caller's spelling as the names of inputs."""
+        if not isinstance(types, Mapping):
+            raise ModelError(f"`inputs` is a dict of types by feature, not a {types.__class__.__name__}")
         for name, type in types.items():
             if not isinstance(type, str):
                 raise ModelError(f"the type of {name} is text such as 'tensor<float>(x[3])', not {type!r}")
@@ -78,25 +77,18 @@ class Profile:
     def path(self, name: str) -> Path:
         if self.root is None:
             raise ModelError("only a rank profile can read files")
-        return path_inside(self.root, self.root, name)
+        return path_inside(self.root, name)
 
 
 def canonical_feature(text: str) -> str:
-    node = parse(Span.of(text, repr(text))) if isinstance(text, str) else None
+    """The text that a feature is looked up by, however it was spelled."""
+    node = parse_text(text, repr(text))
     if not isinstance(node, Call):
         raise ModelError(f"{text!r} is not the name of a feature, such as query(q) or attribute(price)")
     return feature_name(node)
 
 
 def file_named(value: Span) -> str | None:
+    """The name in `file: NAME`, or None for any other text."""
     keyword, colon, name = value.text.partition(":")
     return name.strip().strip("\"'") if colon and keyword.strip() == "file" else None
-
-
-def schema_folder(path: Path) -> Path:
-    return next((folder for folder in path.absolute().parents if folder.name in SCHEMA_FOLDERS), path.parent)
-
-
-def application_root(path: Path) -> Path:
-    folder = schema_folder(path)
-    return folder.parent if folder.name in SCHEMA_FOLDERS else folder

@@ -9,10 +9,9 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.features import Features, optional_spec
 from graphkiln.frontends.vespa.lowering import Lowering
 from graphkiln.frontends.vespa.models import ModelReader
-from graphkiln.frontends.vespa.parser import parse
+from graphkiln.frontends.vespa.parser import parse_text
 from graphkiln.frontends.vespa.profile import PHASES, Profile, canonical_feature
 from graphkiln.frontends.vespa.scopes import Scope
-from graphkiln.frontends.vespa.source import Span
 from graphkiln.frontends.vespa.steps import finish
 from graphkiln.frontends.vespa.syntax import bare_name
 from graphkiln.frontends.vespa.tensors import Tensor, to_sorted
@@ -24,6 +23,8 @@ from graphkiln.signature import Spec
 
 @dataclass(frozen=True)
 class Lowered:
+    """A module, with Vespa's types for what goes in and comes out."""
+
     module: Module
     specs: dict[str, Spec]  # of the module's inputs, and of those that a variant would take
     input_types: dict[str, Type]
@@ -40,32 +41,27 @@ class Ranker:
     def lower(self, given: Collection[str] = ()) -> Lowered:
         """The inputs in `given` are taken even if they have defaults, or no output needs them."""
         g = Builder()
-        batch, given = [list(map(canonical_feature, names)) for names in (self.batch, given)]
+        batch, given = list(map(canonical_feature, self.batch)), list(map(canonical_feature, given))
         features = Features(g, self.profile, batch, given)
         lowering = Lowering(features, self.reader)
         tensors = {name: self._output(lowering, text) for name, text in self.outputs.items()}
         for name in (*batch, *given):
             if name not in features.tensors and name not in self.profile.features:
-                raise ModelError(
-                    f"batch has {name}, which is not a declared input, and which no output reads"
-                )
+                raise ModelError(f"batch has {name}, which is not declared, and which no output reads")
             features.read(name)
         if constants := [name for name in batch if not features.tensors[name].axes]:
             raise ModelError(f"batch has {constants[0]}, which is a constant")
         results = [g.cast(to_sorted(g, x, features.documents), x.type.dtype) for x in tensors.values()]
         module, optional = Module(g.finish(results), tuple(tensors)), features.optional()
         specs = module.inputs | {name: optional_spec(type) for name, type in optional.items()}
-        return Lowered(
-            module, specs, features.inputs | optional, {name: x.type for name, x in tensors.items()}
-        )
+        output_types = {name: x.type for name, x in tensors.items()}
+        return Lowered(module, specs, features.inputs | optional, output_types)
 
     def _output(self, lowering: Lowering, text: str) -> Tensor:
         profile = self.profile
-        if not isinstance(text, str):
-            raise ModelError(f"an expression is text, not {type(text).__name__}")
-        if text in profile.phases:
+        if text in PHASES and text in profile.phases:
             return finish(lowering.phase(text))
-        node = parse(Span.of(text.removeprefix("\ufeff"), f"output {text!r}" if profile.root else ""))
+        node = parse_text(text, f"output {text!r}" if profile.root else "")
         if profile.root and (text in PHASES or bare_name(node) not in (None, *profile.functions)):
             choices = ", ".join([*profile.phases, *profile.functions][:20]) or "none"
             raise ModelError(f"the profile has no phase or function {text!r}; it has {choices}")

@@ -50,9 +50,8 @@ def custom_token_ids(
 ) -> Tensor:
     tokens = _Tokens(g, length, [first, *others])
     ids = scalar(g, 0)
-    for x, begin, end in reversed(
-        list(zip([first, *others], tokens.starts, tokens.starts[1:], strict=False))
-    ):
+    stretches = list(zip([first, *others], tokens.starts, tokens.starts[1:], strict=False))
+    for x, begin, end in reversed(stretches):
         own = peek(g, x, {x.type.names[0]: apply(g, "-", tokens.position, begin)})
         closed = choose(g, tokens.before(apply(g, "-", end, scalar(g, 1))), own, separator)
         ids = choose(g, tokens.before(end), closed, ids)
@@ -78,9 +77,7 @@ def attention_mask(g: Builder, length: Tensor, first: Tensor, *others: Tensor) -
 
 def _scores(g: Builder, x: Tensor) -> Value:
     if require_scalar(x, "a score").axes != (DOCUMENTS,):
-        raise ModelError(
-            "this function compares documents, so its argument must depend on a feature in `batch`"
-        )
+        raise ModelError("this function compares documents, so it must depend on a feature in `batch`")
     return g.cast(x.value, DType.FLOAT64)
 
 

@@ -47,9 +47,8 @@ def reduce(g: Builder, x: Tensor, aggregator: str, names: Sequence[str]) -> Tens
     else:
         dtype = x.type.dtype.wide if aggregator in ("max", "min") else type.dtype
         result = _combined(g, _converted(g, x, dtype), _COMBINERS[aggregator], axes)
-    return Tensor(
-        g.cast(result.value, type.dtype) / count if aggregator == "avg" else result.value, result.axes, type
-    )
+    value = g.cast(result.value, type.dtype) / count if aggregator == "avg" else result.value
+    return Tensor(value, result.axes, type)
 
 
 def ranks(g: Builder, x: Value) -> Value:

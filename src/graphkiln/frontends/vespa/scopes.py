@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.syntax import Call, Expression, Group, bare_name
 from graphkiln.frontends.vespa.tensors import Tensor
+
+MAX_NAMES = 128  # that a generated tensor's cell can see
 
 
 @dataclass(eq=False)
@@ -25,14 +28,18 @@ class Scope:
     is_call: bool = False  # of a function with parameters
 
     def extended(self, names: Mapping[str, Tensor]) -> Scope:
-        return replace(self, names={**self.names, **names})
+        if len(visible := {**self.names, **names}) > MAX_NAMES:
+            raise ModelError(f"it sees more than the limit of {MAX_NAMES} indices and parameters")
+        return replace(self, names=visible)
+
+    def argument(self, node: Expression) -> Argument:
+        """`node` as the argument of a call. A parameter that is only handed on stays the same argument."""
+        bound = self.names.get(bare_name(node) or "")
+        return bound if isinstance(bound, Argument) else Argument(node, self)
 
     def passed(self, node: Expression) -> Expression:
         """What the caller wrote for a parameter, and any other node as it is."""
-        scope = self
-        while isinstance(argument := scope.names.get(bare_name(node) or ""), Argument):
-            node, scope = argument.expression, argument.scope
-        return node
+        return self.argument(node).expression
 
     def feature(self, node: Call) -> Call:
         return replace(node, arguments=tuple(map(self.passed, node.arguments)))

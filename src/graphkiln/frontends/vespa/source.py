@@ -5,16 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln.errors import ModelError
+from graphkiln.files import unreadable
+from graphkiln.frontends.vespa.paths import noted
 
-STRING = r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
+# An escaped quote starts no string, or a line of them would be searched to its end from each.
+STRING = r"""(?<!\\)(?:"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')"""
 
 _STRING_OR_COMMENT = re.compile(rf"{STRING}|(#[^\r\n]*)")
-_FILES_READ: ContextVar[set[Path]] = ContextVar("files read")
 
 
 class LocatedError(ModelError):
@@ -40,7 +41,7 @@ class Span:
         try:
             return Span.of(noted(path).read_text(encoding="utf-8-sig"), str(path))
         except (OSError, ValueError) as error:
-            raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+            raise unreadable(path, error) from None
 
     @property
     def text(self) -> str:
@@ -64,29 +65,3 @@ class Span:
             raise
         except ModelError as error:
             raise self.error(error) from None
-
-
-@contextmanager
-def recording_files() -> Iterator[set[Path]]:
-    """Gathers the paths that are `noted`: those that a saved program must hold."""
-    token = _FILES_READ.set(set())
-    try:
-        yield _FILES_READ.get()
-    finally:
-        _FILES_READ.reset(token)
-
-
-def noted(path: Path) -> Path:
-    _FILES_READ.get(set()).add(path.resolve())
-    return path
-
-
-def path_inside(root: Path, folder: Path, name: str) -> Path:
-    """`folder / name`, which may not lead out of the application at `root`."""
-    try:
-        path = (folder / name).resolve()
-    except (OSError, ValueError, RuntimeError) as error:
-        raise ModelError(f"cannot read {name!r}: {error}") from None
-    if not path.is_relative_to(root.resolve()):
-        raise ModelError(f"{name!r} leads outside the application's folder, {root}")
-    return path

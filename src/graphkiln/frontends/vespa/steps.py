@@ -14,6 +14,7 @@ Steps: TypeAlias = Generator[Any, Any, T]  # in place of a recursive call, it yi
 
 
 def finish(steps: Steps[T]) -> T:
+    """Run them, and give their result. An error passes up through each caller, as it would on the stack."""
     stack: list[Steps[Any]] = [steps]
     result: Any = None
     failure: ModelError | None = None
@@ -30,7 +31,7 @@ def finish(steps: Steps[T]) -> T:
             stack.append(callee)
             result, failure = None, None
             if len(stack) > MAX_DEPTH:
-                failure = ModelError("expressions and functions are nested too deeply")
+                failure = ModelError("expressions and functions are nested past the limit of their depth")
     if failure:
         raise failure
     return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from graphkiln.frontends.vespa.source import Span
@@ -95,15 +96,16 @@ def children(node: Expression) -> tuple[Expression, ...]:
     return ()
 
 
-def descendants(node: Expression) -> list[Expression]:
+def descendants(node: Expression) -> Iterator[Expression]:
     """The node and all below it."""
-    found = [node]
-    for each in found:
-        found.extend(children(each))
-    return found
+    pending = [node]
+    while pending:
+        yield (node := pending.pop())
+        pending += children(node)
 
 
 def bare_name(node: Expression) -> str | None:
+    """The name, if the node is nothing more."""
     return node.name if isinstance(node, Call) and not (node.arguments or node.output) else None
 
 

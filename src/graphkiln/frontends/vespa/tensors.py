@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from graphkiln.frontends.vespa.types import SCALAR, Type
+from graphkiln.errors import ModelError
+from graphkiln.frontends.vespa.types import MAX_CELLS, SCALAR, Type
 from graphkiln.ir import Dim, DType, Value
 from graphkiln.ops import Bitcast, Builder
 
@@ -51,10 +52,12 @@ def scalar(g: Builder, number: float) -> Tensor:
 
 
 def own_sizes(type: Type) -> Sizes:
+    """Of the dimensions that have an axis."""
     return {name: size for name, size in type.dimensions if size > 1}
 
 
 def cell_count(sizes: Sizes) -> int:
+    """An estimate, to compare tensors by."""
     return math.prod(size if isinstance(size, int) else _USUAL_DOCUMENTS for size in sizes.values())
 
 
@@ -79,6 +82,7 @@ def common_sizes(tensors: Sequence[Tensor]) -> Sizes:
     sizes: Sizes = {}
     for tensor in sorted(tensors, key=lambda tensor: -cell_count(tensor.sizes)):
         sizes |= tensor.sizes
+    _require_within_limit(sizes)
     return {DOCUMENTS: sizes[DOCUMENTS]} | sizes if DOCUMENTS in sizes else sizes
 
 
@@ -93,7 +97,14 @@ def arranged(g: Builder, tensor: Tensor, axes: Sequence[Axis] | Sizes) -> Value:
 
 def spread(g: Builder, tensor: Tensor, sizes: Sizes) -> Value:
     """With its axes in this order, and repeated along those that it lacks."""
+    _require_within_limit(sizes)
     return g.broadcast(arranged(g, tensor, sizes), list(sizes.values()))
+
+
+def _require_within_limit(sizes: Sizes) -> None:
+    """Each type is within it, but hidden axes multiply a type's cells."""
+    if math.prod(size for size in sizes.values() if isinstance(size, int)) > MAX_CELLS:
+        raise ModelError("with the generators and lambdas around it, this is past the limit of 2^40 cells")
 
 
 def stored(g: Builder, value: Value, cell: str) -> Value:
@@ -107,7 +118,9 @@ def stored(g: Builder, value: Value, cell: str) -> Value:
     value = g.cast(value, DType.FLOAT32)
     if cell == "float":
         return value
-    return g.emit(Bitcast(DType.FLOAT32), g.emit(Bitcast(DType.UINT32), value) & 0xFFFF0000)
+    return g.emit(
+        Bitcast(DType.FLOAT32), g.emit(Bitcast(DType.UINT32), value) & 0xFFFF0000
+    )  # Vespa truncates
 
 
 def hide(type: Type) -> dict[str, Hidden]:

@@ -89,9 +89,8 @@ def joined(*types: Type) -> Type:
     for type in types:
         for name, size in type.dimensions:
             if sizes.setdefault(name, size) != size:
-                raise ModelError(
-                    f"dimension {name!r} has size {sizes[name]} in one operand, and {size} in {type}"
-                )
+                known = sizes[name]
+                raise ModelError(f"dimension {name!r} has size {known} in one operand, and {size} in {type}")
     is_double = any(type.cell == "double" and type.dimensions for type in types)
     return Type.of("double" if is_double else "float", sizes.items())
 

@@ -6,16 +6,18 @@ import json
 import math
 import re
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import lz4.frame
 import numpy as np
 
 from graphkiln.errors import ModelError
+from graphkiln.files import unreadable
 from graphkiln.frontends.vespa import syntax
 from graphkiln.frontends.vespa.functions import MAX_LITERAL_CELLS
-from graphkiln.frontends.vespa.parser import parse
-from graphkiln.frontends.vespa.source import Span, noted
+from graphkiln.frontends.vespa.parser import parse_text
+from graphkiln.frontends.vespa.paths import noted
 from graphkiln.frontends.vespa.tensors import stored
 from graphkiln.frontends.vespa.types import SCALAR, Type
 from graphkiln.ir import Array, DType
@@ -24,21 +26,24 @@ from graphkiln.ops import Builder
 MAX_UNPACKED_BYTES = 2**31
 
 _HEX_CELLS = {"double": ">u8", "float": ">u4", "bfloat16": ">u2", "int8": "u1"}
-_CHUNK_BYTES = 2**24
+_CHUNK_BYTES = 2**20
+_BYTES_FOR_A_LABEL = 128  # ample for a cell's value, or for its index along a dimension, however indented
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, type: Type | None = None) -> Any:
+    """A packed file may unpack to no more than a tensor of `type` could need."""
     try:
-        return json.loads(_unpacked(path) if noted(path).suffix == ".lz4" else path.read_bytes())
-    except (OSError, ValueError, RuntimeError, EOFError) as error:
-        raise ModelError(f"cannot read {path} as JSON: {getattr(error, 'strerror', error)}") from None
+        is_packed = noted(path).suffix.lower() == ".lz4"
+        return json.loads(_unpacked(path, _longest_json(type)) if is_packed else path.read_bytes())
+    except (OSError, ValueError, RuntimeError, EOFError, MemoryError) as error:
+        raise unreadable(f"{path} as JSON", error) from None
 
 
 def from_json(document: Any, type: Type) -> Array:
     """Values, nested, flat or in hexadecimal; cells with their addresses; or either inside an object."""
     try:
         if isinstance(document, dict):
-            if "type" in document and Type.parse(document["type"].replace("tensor()", "double")) != type:
+            if "type" in document and Type.parse(document["type"]) != type:
                 raise ValueError(f"its type is {document['type']}")
             if "values" not in document and "cells" not in document:
                 raise ValueError('it has neither "values" nor "cells"')
@@ -68,7 +73,7 @@ def from_literal(text: str, type: Type) -> Array:
             return np.array(syntax.string_value(text))
     if re.fullmatch(r"[0-9A-Fa-f]+", text):
         return from_json(text, type)
-    literal = parse(Span.of(text if is_typed_literal(text) else f"{type}:{text}", "its value"))
+    literal = parse_text(text if is_typed_literal(text) else f"{type}:{text}", "its value")
     if not isinstance(literal, syntax.Cells) or literal.type.dimensions != type.dimensions:
         raise ModelError(f"expected a literal {type}")
     cells = _zeros(type)
@@ -83,36 +88,43 @@ def is_typed_literal(text: str) -> bool:
     return bool(re.match(r"\s*tensor\s*[<(]", text))
 
 
-def _unpacked(path: Path) -> bytearray:
+def _longest_json(type: Type | None) -> int:
+    if type is None:
+        return MAX_UNPACKED_BYTES
+    cell = (2 + len(type.dimensions)) * _BYTES_FOR_A_LABEL + len(str(type))
+    return min(_CHUNK_BYTES + cell * math.prod(type.shape), MAX_UNPACKED_BYTES)
+
+
+def _unpacked(path: Path, limit: int) -> bytearray:
     text = bytearray()
     with lz4.frame.open(path) as stream:
         while chunk := stream.read(_CHUNK_BYTES):
             text += chunk
-            if len(text) > MAX_UNPACKED_BYTES:
-                raise ValueError("it unpacks to more than 2 GiB")
+            if len(text) > limit:
+                raise ValueError(f"it unpacks to more than the limit of {limit} bytes")
     return text
 
 
 def _from_values(values: Any, type: Type) -> Array:
-    try:
-        array = np.array(values)
-    except ValueError:
-        raise ValueError("its rows differ in length") from None
-    if array.dtype == object and any(cell is None for cell in array.flat):
-        raise ValueError("it holds null")
-    if array.shape not in (type.shape, (math.prod(type.shape),)):
-        raise ValueError(f"its values have shape {list(array.shape)}")
-    return _narrowed(array.astype(np.float64).reshape(type.shape), type)
+    cells = values if isinstance(values, np.ndarray) else np.array(values, object)
+    if cells.dtype == object:
+        kinds = {cell.__class__ for cell in cells.reshape(-1)}
+        if list in kinds or NoneType in kinds:
+            raise ValueError("its rows differ in length" if list in kinds else "it holds null")
+    if cells.shape not in (type.shape, (math.prod(type.shape),)):
+        raise ValueError(f"its values have shape {list(cells.shape)}")
+    return _narrowed(cells.astype(np.float64).reshape(type.shape), type)
 
 
 def _from_cells(cells: list[dict[str, Any]], type: Type) -> Array:
     array = _zeros(type)
     for cell in cells:
         address = cell["address"]
-        index = tuple(int(str(address[name])) for name in type.names)
-        if len(address) != len(index) or not all(0 <= i < n for i, n in zip(index, type.shape, strict=True)):
+        labels = [float(address[name]) for name in type.names]
+        is_inside = all(x.is_integer() and 0 <= x < size for x, size in zip(labels, type.shape, strict=True))
+        if len(address) != len(labels) or not is_inside:
             raise ValueError(f"it has a cell at {address}")
-        array[index] = float(cell["value"])
+        array[tuple(map(int, labels))] = float(cell["value"])
     return _narrowed(array, type)
 
 
@@ -131,6 +143,7 @@ def _zeros(type: Type) -> Array:
 
 
 def _narrowed(numbers: Array, type: Type) -> Array:
+    """Doubles as cells of this type, converted just as a program would convert them."""
     g = Builder()
     cells = g.cast(stored(g, g.constant(numbers, DType.FLOAT64), type.cell), type.dtype).data
     assert cells is not None, "a result no larger than its operand is always folded"
