@@ -52,7 +52,9 @@ def errors_of(node, peer, operands, numbers):
     for result, dtype, error in zip(results, peer.dtypes, inherited, strict=True):
         size = max(magnitude(result), 1)
         if is_float(dtype) and not (is_exact and _is_exact(node, result, dtype)):
-            error += _ROUNDING[result[0].dtype.name] * max(size, magnitude(arrays))
+            # Attention's scale is a float32, whatever the type of its operands.
+            precision = "float32" if node.op_type == "Attention" else result[0].dtype.name
+            error += _ROUNDING[precision] * max(size, magnitude(arrays))
             error += float(ml_dtypes.finfo(dtype).eps) * size
         need(error <= _MAX_ERROR * size)
         errors.append(error)

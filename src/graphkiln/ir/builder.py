@@ -44,8 +44,9 @@ class Scope:
         for value in filter(_is_copied, self._outer_values(outputs)):
             copies.append(_new_node(value.producer.op, (), None, value.producer.origin))
             inner[value] = copies[-1].output
-        for node in self.nodes if inner else ():
-            node.inputs = tuple(inner.get(value, value) for value in node.inputs)
+        if inner:
+            for node in self.nodes:
+                node.inputs = tuple(inner.get(value, value) for value in node.inputs)
         results = tuple(inner.get(value, value) for value in outputs)
         return Graph(inputs, copies + self.nodes, results, tuple(self.binds)).pruned()
 
@@ -91,9 +92,8 @@ class GraphBuilder:
     def emit_all(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
         """Add a node with any number of results."""
         key = op, inputs
-        for scope in self.scopes if op.pure else ():
-            if (known := scope.known.get(key)) is not None:
-                return known
+        if op.pure and (known := self.recall(key)) is not None:
+            return known
         node = _new_node(op, inputs, self, self.origin)
         if (arrays := fold(node)) is not None:
             results = tuple(self.constant(a, v.dtype) for a, v in zip(arrays, node.outputs, strict=True))
@@ -102,6 +102,13 @@ class GraphBuilder:
             results = node.outputs
         self.scopes[-1].known[key] = results
         return results
+
+    def recall(self, key: Hashable) -> tuple[Value, ...] | None:
+        """What this scope, or one around it, has already built under this key."""
+        for scope in self.scopes:
+            if (known := scope.known.get(key)) is not None:
+                return known
+        return None
 
     def constant(self, elements: Any, dtype: DType | None = None) -> Value:
         """A tensor of numbers or of dimensions. An array is not copied, so leave it unchanged."""
@@ -133,12 +140,11 @@ class GraphBuilder:
 
     def inline(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
         """Add a copy of a graph's nodes, with the symbols that it binds taken from `inputs`."""
-        sizes: dict[Symbol, Dim] = {}
-        for formal, actual in zip(graph.inputs, inputs, strict=True) if graph.binds else ():
-            if formal.type != actual.type:
-                pairs = zip(formal.shape, actual.shape, strict=True)
-                sizes |= {dim: size for dim, size in pairs if isinstance(dim, Symbol) and dim in graph.binds}
         values = dict(zip(graph.inputs, inputs, strict=True))
+        sizes: dict[Symbol, Dim] = {}
+        for formal, actual in values.items():
+            if graph.binds and formal.type != actual.type:
+                sizes |= dims.match(graph.binds, formal.shape, actual.shape)
         caller = self.origin
         for node in graph.nodes:
             sizes |= {old: Symbol(old.name, old.low, old.high, late=True) for old in node.op.defines}
@@ -199,8 +205,8 @@ def _is_copied(value: Value) -> bool:
 
 
 def _new_node(op: Op, inputs: tuple[Value, ...], builder: GraphBuilder | None, origin: Origin) -> Node:
-    types = op.infer(*(value.type for value in inputs))
-    outputs = tuple(Value(type, builder) for type in (types if isinstance(types, tuple) else (types,)))
+    types = op.result_types(*(value.type for value in inputs))
+    outputs = tuple(Value(type, builder) for type in types)
     node = Node(op, inputs, outputs, origin)
     for value in outputs:
         value.producer = node

@@ -20,9 +20,9 @@ def check(graph: Graph, outer_symbols: Set[Symbol] = frozenset()) -> None:
             raise InvalidGraph(f"{node.op} reads a value before it is computed")
         if unbound := node.op.uses - symbols:
             raise InvalidGraph(f"{node.op} uses {set(unbound)} before it is bound")
-        inferred = node.op.infer(*(value.type for value in node.inputs))
+        inferred = node.op.result_types(*(value.type for value in node.inputs))
         types = tuple(value.type for value in node.outputs)
-        if types != (inferred if isinstance(inferred, tuple) else (inferred,)):
+        if types != inferred:
             raise InvalidGraph(f"{node.op} gives {inferred}, not {types}")
         if any(value.producer is not node for value in node.outputs):
             raise InvalidGraph(f"a result of {node.op} names another producer")

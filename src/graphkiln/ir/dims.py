@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
@@ -21,6 +21,7 @@ Terms: TypeAlias = "dict[Monomial, int]"
 
 _serials = itertools.count()
 _PROOF_DEPTH = 4
+_CONSTANT, _SYMBOL, _CALL, _POLYNOMIAL = range(4)  # the order that the kinds sort in
 
 
 class Expr:
@@ -100,7 +101,7 @@ class Symbol(Atom):
     def __init__(
         self, name: str, low: int = 0, high: int = MAX_SIZE, *, late: bool = False, steady: bool = False
     ) -> None:
-        super().__init__((1, next(_serials)), low, high)
+        super().__init__((_SYMBOL, next(_serials)), low, high)
         self.name, self.late, self.steady = name, late, steady or not late
         self.symbols = frozenset([self])
 
@@ -112,7 +113,7 @@ class Call(Atom):
     """`floor_div`, `minimum` or `maximum` of two dimensions, where it does not simplify."""
 
     def __init__(self, function: Callable[[Dim, Dim], Dim], a: Dim, b: Dim, low: int, high: int) -> None:
-        super().__init__((2, function.__name__, sort_key(a), sort_key(b)), low, high)
+        super().__init__((_CALL, function.__name__, sort_key(a), sort_key(b)), low, high)
         self.function, self.a, self.b = function, a, b
         self.symbols = symbols_of(a) | symbols_of(b)
         self.length = 1 + length_of(a) + length_of(b)
@@ -127,7 +128,10 @@ class Call(Atom):
 class Polynomial(Expr):
     def __init__(self, terms: Terms) -> None:
         self.terms = dict(sorted(terms.items(), key=lambda term: _monomial_key(term[0]), reverse=True))
-        self.key = (3, tuple((_monomial_key(monomial), factor) for monomial, factor in self.terms.items()))
+        self.key = (
+            _POLYNOMIAL,
+            tuple((_monomial_key(monomial), factor) for monomial, factor in self.terms.items()),
+        )
         self.symbols = frozenset().union(*(atom.symbols for monomial in terms for atom in monomial))
         self.length = sum(sum(atom.length for atom in monomial) or 1 for monomial in terms)
         self.low = self.high = 0
@@ -173,7 +177,7 @@ def bounds(dim: Dim) -> tuple[int, int]:
 
 def sort_key(dim: Dim) -> tuple[Any, ...]:
     """Orders constants first, then symbols by age, then compound expressions."""
-    return dim.key if isinstance(dim, Expr) else (0, dim)
+    return dim.key if isinstance(dim, Expr) else (_CONSTANT, dim)
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -194,6 +198,12 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
         coefficient * product(substitute(atom, values) for atom in monomial)
         for monomial, coefficient in dim.terms.items()
     )
+
+
+def match(symbols: Collection[Symbol], named: Shape, actual: Shape) -> dict[Symbol, Dim]:
+    """The sizes in `actual` that `symbols` stand for in `named`."""
+    pairs = zip(named, actual, strict=True)
+    return {dim: size for dim, size in pairs if isinstance(dim, Symbol) and dim in symbols}
 
 
 def known_le(a: Dim, b: Dim) -> bool:
@@ -278,6 +288,7 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
 
 
 def _divide_remainder(a: Dim, b: int) -> Dim:
+    """`a // b`, where `b` divides no term of `a`."""
     low, high = bounds(a)
     if low // b == high // b:
         return low // b
@@ -305,10 +316,12 @@ def _nonnegative_by_cases(dim: Dim, depth: int) -> bool:
             continue
         rest = dim - coefficient * call
         if call.function is not floor_div:
+            # `min(a, b) >= 0` needs both cases, and `max(a, b) >= 0` either.
             needed = all if (call.function is minimum) == (coefficient > 0) else any
             if needed(_nonnegative(rest + coefficient * case, depth - 1) for case in (call.a, call.b)):
                 return True
         elif isinstance(call.b, int):
+            # `b * (a // b)` lies between `a - (b - 1)` and `a`.
             scaled = call.a - (call.b - 1 if coefficient > 0 else 0)
             if _nonnegative(rest * call.b + coefficient * scaled + call.b - 1, depth - 1):
                 return True

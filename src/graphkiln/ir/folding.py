@@ -22,12 +22,9 @@ _SIZE_TYPES = (DType.INT64, DType.INT32, DType.BOOL)
 def fold(node: Node) -> list[Array] | None:
     """The results as arrays. An array of objects for an integer result holds dimensions."""
     op = node.op
-    if (
-        isinstance(op, Constant | Sizes)
-        or not (op.pure and op.folds and node.outputs)
-        or op.uses
-        or op.defines
-    ):
+    if isinstance(op, Constant | Sizes) or not (op.pure and op.folds and node.outputs):
+        return None
+    if op.uses or op.defines:
         return None
     if not all(isinstance(value.type, TensorType) and value.type.is_static for value in node.outputs):
         return None

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from graphkiln.errors import ModelError
 from graphkiln.ir.dims import Dim, Shape, Symbol
@@ -15,11 +15,13 @@ from graphkiln.ir.dtypes import DType
 from graphkiln.ir.op import Array, Op, Scoped, substitute_in, symbols_in
 from graphkiln.ir.types import TensorType, Type
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
 Operand: TypeAlias = "Value | Dim | float | Array"
 Origin: TypeAlias = tuple[str, ...]  # the source nodes that a node came from, each as "Conv 'name'"
+
+
+def where(origin: Origin) -> str:
+    """The start of an error message about a node."""
+    return f"{origin[0]}: " if origin else ""
 
 
 def _binary(function: str, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
@@ -106,8 +108,7 @@ class Node:
 
     @property
     def where(self) -> str:
-        """The start of an error message about this node."""
-        return f"{self.origin[0]}: " if self.origin else ""
+        return where(self.origin)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from graphkiln.errors import InputError
 from graphkiln.ir.dims import MAX_SIZE, Symbol, known_le, maximum, product, substitute
 from graphkiln.ir.graph import Graph, Node, Value
-from graphkiln.ir.op import Bindings
+from graphkiln.ir.op import Bindings, as_tuple
 from graphkiln.ir.types import OptionalType, TensorType
 
 
@@ -45,7 +45,7 @@ def run_node(node: Node, inputs: Sequence[Any], sizes: Bindings) -> list[Any]:
         raise InputError(f"{node.where}its result would have more than {MAX_SIZE} elements") from None
     results = [
         np.asarray(result, value.dtype.numpy) if isinstance(value.type, TensorType) else result
-        for value, result in zip(node.outputs, results if type(results) is tuple else [results], strict=True)
+        for value, result in zip(node.outputs, as_tuple(results), strict=True)
     ]
     bind_sizes(node.op.defines, node.outputs, results, sizes)
     return results
@@ -60,7 +60,9 @@ def bind_sizes(
     symbols: Collection[Symbol], values: Sequence[Value], arrays: Sequence[Any], sizes: Bindings
 ) -> None:
     """Read `symbols` from the shapes of the arrays that `values` stand for."""
-    for value, array in zip(values, arrays, strict=True) if symbols else ():
+    if not symbols:
+        return
+    for value, array in zip(values, arrays, strict=True):
         tensor = value.type.element if isinstance(value.type, OptionalType) else value.type
         if isinstance(tensor, TensorType):
             for axis, dim in enumerate(tensor.shape):

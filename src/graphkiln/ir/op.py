@@ -50,10 +50,15 @@ class Op:
     def uses(self) -> frozenset[Symbol]:
         return frozenset(symbols_in(self)).difference(self.defines)
 
+    def result_types(self, *types: Type) -> tuple[Type, ...]:
+        return as_tuple(self.infer(*types))
+
     def run(self, sizes: Bindings, inputs: Sequence[Any]) -> Any:
         """Override this in place of `evaluate` to read or bind symbols."""
-        concrete = self.substituted({symbol: sizes[symbol] for symbol in self.uses})
-        return concrete.evaluate(*inputs)
+        return self.with_sizes(sizes).evaluate(*inputs)
+
+    def with_sizes(self, sizes: Bindings) -> Self:
+        return self.substituted({symbol: sizes[symbol] for symbol in self.uses})
 
     def evaluate_symbolic(self, *inputs: Array) -> Array | None:
         """The result for integer arrays that may hold dimensions, if dimensions can express it."""
@@ -65,6 +70,11 @@ class Op:
     def __str__(self) -> str:
         fields = (f"{field.name}={getattr(self, field.name)}" for field in dataclasses.fields(self))
         return f"{type(self).__name__}({', '.join(fields)})".removesuffix("()")
+
+
+def as_tuple(results: T | tuple[T, ...]) -> tuple[T, ...]:
+    """A function with one result gives it bare."""
+    return results if isinstance(results, tuple) else (results,)
 
 
 def symbols_in(thing: object) -> Iterator[Symbol]:

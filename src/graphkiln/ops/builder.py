@@ -15,6 +15,7 @@ from graphkiln.ir import Dim, DType, Operand, ReadSizes, Shape, Sizes, Symbol, V
 from graphkiln.ir.builder import GraphBuilder
 from graphkiln.ir.dims import MAX_SIZE, Expr
 from graphkiln.ir.folding import symbolic_elements
+from graphkiln.ir.op import as_tuple
 from graphkiln.ops.assembly import Concat, Pad
 from graphkiln.ops.elementwise import Cast, Elementwise, Iota
 from graphkiln.ops.indexing import OUT_OF_RANGE, Gather, Scatter, indexed_shape
@@ -42,9 +43,8 @@ class Builder(GraphBuilder):
         if isinstance(flat.producer.op, Concat):
             return [size for part in flat.producer.inputs for size in self.sizes_in(part)]
         key = ReadSizes, flat
-        for scope in self.scopes:
-            if key in scope.known:
-                return self.sizes_in(scope.known[key][0])
+        if known_sizes := self.recall(key):
+            return self.sizes_in(known_sizes[0])
         low, high = (0, 1) if x.dtype is DType.BOOL else (-MAX_SIZE, MAX_SIZE)
         symbols = tuple(Symbol(f"{x.name or 'size'}[{i}]", low, high, late=True) for i in range(count))
         self.emit_all(ReadSizes(symbols), flat)
@@ -71,7 +71,7 @@ class Builder(GraphBuilder):
             raise ModelError(f"{what} differ: {list(x.shape)} and {list(shape)}")
         for have, want in zip(x.shape, shape, strict=True):
             self.same_size(have, want, what)
-        return self.strided(x, (0,) * x.rank, (1,) * x.rank, shape)
+        return self._retyped(x, shape)
 
     def broadcast_shape(self, *shapes: Sequence[Dim]) -> Shape:
         rank = max(map(len, shapes))
@@ -84,9 +84,7 @@ class Builder(GraphBuilder):
         a, b = sorted((a, b), key=_simplicity)
         fits = dims.maximum(dims.equal(a, b), dims.maximum(dims.equal(a, 1), dims.equal(b, 1)))
         self.require(1, "<=", fits, _NO_BROADCAST, a, b)
-        if not self._differ_by_broadcast(a, b):
-            return a
-        if isinstance(a, int):
+        if not self._differ_by_broadcast(a, b) or isinstance(a, int):
             return a
         if dims.depends_on_data(a) or dims.depends_on_data(b):
             return dims.maximum(a, b) * dims.minimum(dims.minimum(a, b), 1)
@@ -97,13 +95,18 @@ class Builder(GraphBuilder):
         if dims.depends_on_data(a) or dims.depends_on_data(b) or dims.equal(a, b) == 0:
             return True
         gap = self.example_of(self.constant(a - b))
-        if _is_usually_one(a) != _is_usually_one(b) if gap is None else gap:
+        usually_differ = _is_usually_one(a) != _is_usually_one(b)
+        if gap or (gap is None and usually_differ):
             return True
         self.require(a, "==", b, "this code is for equal sizes, not {} and {}", a, b, guard=True)
         return False
 
     def _with_size(self, x: Value, axis: int, size: Dim) -> Value:
-        return self.strided(x, (0,) * x.rank, (1,) * x.rank, with_item(x.shape, axis, size))
+        return self._retyped(x, with_item(x.shape, axis, size))
+
+    def _retyped(self, x: Value, shape: Sequence[Dim]) -> Value:
+        """The same tensor, with its sizes under other names."""
+        return self.strided(x, (0,) * x.rank, (1,) * x.rank, shape)
 
     def _fit(self, x: Value, shape: Sequence[Dim]) -> Value:
         """`x` with the rank of `shape`, which it broadcasts to, and each size either the same or 1."""
@@ -144,7 +147,7 @@ class Builder(GraphBuilder):
 
     def apply(self, function: str, *operands: Operand) -> Value:
         """One of `FUNCTIONS`. Numbers and dimensions take the type of the tensor beside them."""
-        typed = operands[function == "select" :]
+        typed = operands[1:] if function == "select" else operands
         dtype = next(operand.dtype for operand in typed if isinstance(operand, Value))
         values = [self.operand(operand, dtype) for operand in operands]
         if function == "not" and dtype is DType.BOOL and isinstance(values[0].producer.op, Sizes):
@@ -243,7 +246,7 @@ class Builder(GraphBuilder):
 
     def subscript(self, x: Value, key: Any) -> Value:
         """NumPy's basic indexing: slices, integers or dimensions, `None` and `...`."""
-        items = list(key) if isinstance(key, tuple) else [key]
+        items = list(as_tuple(key))
         if ... in items:
             at = items.index(...)
             items[at : at + 1] = [slice(None)] * (x.rank - sum(item not in (None, ...) for item in items))

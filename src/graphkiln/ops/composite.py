@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from graphkiln.ir import Bindings, DType, Op, TensorType, Value, run_graph
+from graphkiln.ir.op import as_tuple
 from graphkiln.ops.builder import Builder
 
 
@@ -19,5 +20,5 @@ class Composite(Op):
     def run(self, sizes: Bindings, inputs: Sequence[Any]) -> tuple[Any, ...]:
         g = Builder()
         operands = [g.input(TensorType(DType.of(array.dtype), array.shape)) for array in inputs]
-        results = self.substituted({symbol: sizes[symbol] for symbol in self.uses}).decompose(g, *operands)
-        return tuple(run_graph(g.finish(results if isinstance(results, tuple) else [results]), inputs))
+        results = self.with_sizes(sizes).decompose(g, *operands)
+        return tuple(run_graph(g.finish(as_tuple(results)), inputs))

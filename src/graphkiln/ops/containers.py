@@ -62,6 +62,5 @@ def common_sequence(a: SequenceType, b: SequenceType) -> SequenceType:
         return b if a.is_empty else a
     if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
         return SequenceType(a.element)
-    return SequenceType(
-        a.element, tuple(x if x == y else None for x, y in zip(a.shape, b.shape, strict=True))
-    )
+    shared = tuple(x if x == y else None for x, y in zip(a.shape, b.shape, strict=True))
+    return SequenceType(a.element, shared)

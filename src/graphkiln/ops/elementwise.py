@@ -26,9 +26,10 @@ class Elementwise(Op):
     def infer(self, *operands: TensorType) -> TensorType:
         function = FUNCTIONS[self.function]
         assert len(operands) == function.arity
-        if self.function == "select" and operands[0].dtype is not DType.BOOL:
+        is_select = self.function == "select"
+        if is_select and operands[0].dtype is not DType.BOOL:
             raise ModelError(f"the condition must be bool, not {operands[0].dtype}")
-        dtype = common_dtype(*operands[self.function == "select" :])
+        dtype = common_dtype(*(operands[1:] if is_select else operands))
         if dtype.kind not in function.kinds:
             raise ModelError(f"{self.function} is not defined for {dtype}")
         shape = common_shape(*(operand.shape for operand in operands))

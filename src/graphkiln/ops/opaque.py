@@ -10,6 +10,7 @@ import numpy as np
 
 from graphkiln.errors import ModelError
 from graphkiln.ir import Dim, DType, Op, Symbol, TensorType, Type, Value
+from graphkiln.ir.op import as_tuple
 from graphkiln.ops.builder import Builder
 
 
@@ -29,8 +30,7 @@ class Opaque(Op):
         return self.results
 
     def evaluate(self, *inputs: Any) -> tuple[Any, ...]:
-        returned = self.function(*inputs)
-        results = returned if isinstance(returned, tuple) else (returned,)
+        results = as_tuple(self.function(*inputs))
         if len(results) != len(self.results):
             raise ModelError(f"{self} gave {len(results)} results, not {len(self.results)}")
         for result, type in zip(results, self.results, strict=True):

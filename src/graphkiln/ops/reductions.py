@@ -11,7 +11,7 @@ from graphkiln.errors import ModelError
 from graphkiln.ir import Array, Dim, DType, Op, TensorType
 from graphkiln.ops.elementwise import widened
 from graphkiln.ops.functions import FUNCTIONS
-from graphkiln.ops.rules import with_item
+from graphkiln.ops.rules import concrete, with_item
 
 Combiner: TypeAlias = Literal["add", "mul", "max", "min"]
 
@@ -88,5 +88,5 @@ class Sort(Op):
             order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
         else:
             order = np.argsort(x, kind="stable")
-        count: Any = self.count
+        (count,) = concrete([self.count])
         return np.moveaxis(order[..., :count], -1, self.axis)

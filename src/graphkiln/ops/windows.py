@@ -34,7 +34,10 @@ class Window:
     def overhang(self, space: Shape) -> Shape:
         """How far past the end of each axis the last window reaches. It may be negative."""
         fields = zip(self.kernel, self.strides, self.dilations, self.before, self.output, space, strict=True)
-        return tuple((o - 1) * s + (k - 1) * d + 1 - b - size for k, s, d, b, o, size in fields)
+        return tuple(
+            (output - 1) * stride + (kernel - 1) * dilation + 1 - before - size
+            for kernel, stride, dilation, before, output, size in fields
+        )
 
     def taps(self, g: Builder, x: Value, fill: Operand) -> Iterator[tuple[tuple[int, ...], Value]]:
         """Each position in the kernel, with the elements that it meets."""
@@ -120,11 +123,12 @@ class ConvTranspose(Composite):
         window, rank = self.window, self.window.rank
         channels, outputs = weights.shape[:2]
         taps = []
-        for axis, (size, stride, dilation) in enumerate(
-            zip(window.kernel, window.strides, window.dilations, strict=True), 2
-        ):
-            taps.append(-(-((size - 1) * dilation + 1) // stride))
+        fields = zip(window.kernel, window.strides, window.dilations, strict=True)
+        for axis, (size, stride, dilation) in enumerate(fields, 2):
+            span = (size - 1) * dilation + 1
+            taps.append(-(-span // stride))
             offsets = [tap * stride + phase for tap in reversed(range(taps[-1])) for phase in range(stride)]
+            # A place between the taps, or past them, takes a zero that is added at position `size`.
             sources = [min(size, at // dilation) if at % dilation == 0 else size for at in offsets]
             none = (0,) * weights.rank
             with_zero = g.pad(weights, none, with_item(none, axis, 1)) if size in sources else weights

@@ -9,7 +9,7 @@ from typing import Any
 from graphkiln.ir import DType, Node, Value
 from graphkiln.ops import Builder, Conv, MatMul
 from graphkiln.passes.engine import rewrite
-from graphkiln.passes.matching import either_order, never_negative, operands_of, uniform
+from graphkiln.passes.matching import never_negative, operand_orders, operands_of, uniform
 
 _WHOLE_POWERS: dict[float, Callable[[Value], Value]] = {
     2: lambda x: x * x,
@@ -20,7 +20,8 @@ _WHOLE_POWERS: dict[float, Callable[[Value], Value]] = {
 
 def _neutral(function: str, dtype: DType) -> Any:
     if function in ("max", "min"):
-        return dtype.extremes[function == "min"]
+        lowest, highest = dtype.extremes
+        return lowest if function == "max" else highest
     if function == "and":
         return True if dtype is DType.BOOL else -1
     return 1 if function in ("mul", "div", "pow") else 0
@@ -29,7 +30,7 @@ def _neutral(function: str, dtype: DType) -> Any:
 @rewrite("add", "sub", "mul", "div", "pow", "max", "min", "and", "or", "xor")
 def drop_neutral_operand(g: Builder, node: Node) -> Value | None:
     function = node.op.function
-    for x, other in [node.inputs] if function in ("sub", "div", "pow") else either_order(node.inputs):
+    for x, other in operand_orders(node):
         if (number := uniform(other)) is not None and number == _neutral(function, x.dtype):
             return g.broadcast(x, node.output.shape)
     return None

@@ -126,7 +126,7 @@ def _unscaled(g: Rewriter, value: Value, views: int) -> tuple[Value, float]:
         return value, 1.0
     if views and (viewed := input_of(value, View)):
         x, factor = _unscaled(g, viewed, views - 1)
-        return value if x is viewed else g.emit(value.producer.op, x), factor
+        return (value if x is viewed else g.emit(value.producer.op, x)), factor
     return scaling(value) or (value, 1.0)
 
 
@@ -136,11 +136,8 @@ def share_repeated_operands(g: Rewriter, node: Node) -> Value | None:
     q, k, v, *operands = node.inputs
     before = after = node.output.shape[:-2]
     split = [x.producer.inputs[0] for x in (k, v) if x.shape[:-2] == before and _only_rebatches(x.producer)]
-    if (
-        len(split) == 2
-        and split[0].shape[:-2] == split[1].shape[:-2]
-        and _unrepeated(split[0]) is not split[0]
-    ):
+    are_split_alike = len(split) == 2 and split[0].shape[:-2] == split[1].shape[:-2]
+    if are_split_alike and _unrepeated(split[0]) is not split[0]:
         after = split[0].shape[:-2]
         k, v = split
     k, v, *operands = _unrepeated(k), _unrepeated(v), *map(unbroadcast, operands)

@@ -36,14 +36,12 @@ def slice_one_part(g: Rewriter, node: Node) -> Value | None:
     first = op.starts[axis]
     ends = first, first + (op.shape[axis] - 1) * op.steps[axis]
     low, high = ends if dims.known_le(0, op.steps[axis]) else (dims.minimum(*ends), dims.maximum(*ends))
-    index = (
-        bisect.bisect(edges, False, hi=len(concat.inputs), key=lambda edge: not dims.known_le(edge, low)) - 1
-    )
+    later = bisect.bisect(edges, False, hi=len(edges) - 1, key=lambda edge: not dims.known_le(edge, low))
+    index = later - 1  # the last part that starts at or before `low`
     if index < 0 or not dims.known_le(high + 1, edges[index + 1]):
         return None
-    return g.strided(
-        concat.inputs[index], with_item(op.starts, axis, first - edges[index]), op.steps, op.shape
-    )
+    starts = with_item(op.starts, axis, first - edges[index])
+    return g.strided(concat.inputs[index], starts, op.steps, op.shape)
 
 
 @rewrite(Reshape, Transpose)

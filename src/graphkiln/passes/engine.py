@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from graphkiln.ir import Constant, Graph, Node, Op, Origin, Value
 from graphkiln.ir.checker import InvalidGraph
+from graphkiln.ir.op import as_tuple
 from graphkiln.ops import Attention, Builder, Elementwise
 
 Replacement: TypeAlias = Value | tuple[Value, ...] | None
@@ -123,7 +124,7 @@ class Rewriter(Builder):
             self._nesting -= 1
             if answer is None or self.log.is_full:
                 continue
-            results, name = answer if isinstance(answer, tuple) else (answer,), rule.function.__name__
+            results, name = as_tuple(answer), rule.function.__name__
             if [value.type for value in results] != [value.type for value in node.outputs]:
                 raise InvalidGraph(f"{node.where}{name} replaces {node.outputs} by {results}")
             self.log.fired.append((name, node.origin))
@@ -145,14 +146,15 @@ class Rewriter(Builder):
 
     def _count(self, values: Iterable[Value], change: int) -> list[Node]:
         """Change how often values are read. Returns the nodes that this brings to life, or kills."""
-        reads, step, turned = self._reads, 1 if change > 0 else -1, []
+        reads, turned = self._reads, []
+        step = 1 if change > 0 else -1
         pending = [(value, change) for value in values] if change else []
         while pending:
             value, change = pending.pop()
             before = reads.get(value, 0)
             reads[value] = before + change
-            if before and before + change:
-                continue
+            if before and reads[value]:
+                continue  # it was live, and still is
             node = value.producer
             if len(node.outputs) == 1 or not any(reads.get(v) for v in node.outputs if v is not value):
                 turned.append(node)

@@ -28,9 +28,8 @@ class Ramp(NamedTuple):
         return Ramp(self.start * factor, tuple(step * factor for step in self.steps))
 
     def plus(self, other: Ramp) -> Ramp:
-        return Ramp(
-            self.start + other.start, tuple(a + b for a, b in zip(self.steps, other.steps, strict=True))
-        )
+        steps = tuple(a + b for a, b in zip(self.steps, other.steps, strict=True))
+        return Ramp(self.start + other.start, steps)
 
     def lowest(self, shape: Shape) -> Dim:
         """For a tensor that is not empty."""
@@ -79,19 +78,19 @@ def _viewed(ramp: Ramp, view: Node) -> Ramp | None:
         return Ramp(ramp.start, tuple(ramp.steps[axis] for axis in op.order))
     if isinstance(op, Slice):
         start = ramp.start + sum(step * skipped for step, skipped in zip(ramp.steps, op.starts, strict=True))
-        return Ramp(
-            start, tuple(0 if n == 1 else a * b for a, b, n in zip(ramp.steps, op.steps, shape, strict=True))
-        )
+        fields = zip(ramp.steps, op.steps, shape, strict=True)
+        return Ramp(start, tuple(0 if size == 1 else step * stride for step, stride, size in fields))
     if not isinstance(op, Reshape):
         return ramp
-    groups = axis_groups(view.inputs[0].shape, shape)
+    if (groups := axis_groups(view.inputs[0].shape, shape)) is None:
+        return None
     steps: list[Dim] = [0] * len(shape)
-    for old, new in groups or ():
+    for old, new in groups:
         if (step := _common_step(ramp, view.inputs[0].shape, old)) is None:
             return None
         for axis in reversed(new):
             steps[axis], step = step, step * shape[axis]
-    return None if groups is None else Ramp(ramp.start, tuple(steps))
+    return Ramp(ramp.start, tuple(steps))
 
 
 def _common_step(ramp: Ramp, shape: Shape, axes: list[int]) -> Dim | None:
@@ -102,38 +101,51 @@ def _common_step(ramp: Ramp, shape: Shape, axes: list[int]) -> Dim | None:
     return ramp.steps[axes[-1]] if axes else 1
 
 
+class _Run(NamedTuple):
+    """Evenly spaced indices into one axis."""
+
+    start: Dim
+    step: int
+    size: Dim
+    varying: list[int]  # the axes of the index tensor that they count along
+    reach: Dim  # the shortest axis that holds them all
+    furthest: Dim  # the index that needs that length
+
+
+def _as_run(index: Value, length: Dim) -> _Run | None:
+    if (ramp := as_ramp(index)) is None:
+        return None
+    varying = [axis for axis, step in enumerate(ramp.steps) if step != 0]
+    step = _common_step(ramp, index.shape, varying)
+    if not isinstance(step, int):
+        return None
+    size = dims.product(index.shape[axis] for axis in varying)
+    first, last = ramp.start, ramp.start + (size - 1) * step
+    low, high = (first, last) if step > 0 else (last, first)
+    if dims.known_le(0, low):
+        start, reach, furthest = first, high + 1, high
+    elif dims.known_le(high, -1):
+        start, reach, furthest = first + length, -low, low
+    else:
+        return None
+    if not dims.known_le(reach, length) and reach != index.tensor.size:
+        reach *= dims.minimum(index.tensor.size, 1)  # no index is out of range if there is none
+    if dims.known_le(length + 1, reach):
+        return None  # an error, but only if a run gets here
+    return _Run(start, step, size, varying, reach, furthest)
+
+
 @rewrite(Gather)
 def gather_as_slice(g: Builder, node: Node) -> Value | None:
     x, *indices = node.inputs
-    runs: list[tuple[Dim, Dim, Dim]] = []
-    varying: list[int] = []
-    checks = []
-    for index, length in zip(indices, x.shape[node.op.axis :], strict=False):
-        if (ramp := as_ramp(index)) is None:
-            return None
-        axes = [axis for axis, step in enumerate(ramp.steps) if step != 0]
-        step = _common_step(ramp, index.shape, axes)
-        if not isinstance(step, int):
-            return None
-        count = dims.product(index.shape[axis] for axis in axes)
-        low, high = (ramp.start, ramp.start + (count - 1) * step)[:: 1 if step > 0 else -1]
-        from_end = not dims.known_le(0, low)
-        if from_end and not dims.known_le(high, -1):
-            return None
-        reach = -low if from_end else high + 1
-        if not dims.known_le(reach, length) and reach != index.tensor.size:
-            reach *= dims.minimum(index.tensor.size, 1)  # no index is out of range if there is none
-        if dims.known_le(length + 1, reach):
-            return None  # an error, but only if a run gets here
-        checks.append((reach, length, low if from_end else high))
-        runs.append((ramp.start + length if from_end else ramp.start, step, count))
-        varying += axes
-    if varying != sorted(set(varying)):
+    runs = [run for run in map(_as_run, indices, x.shape[node.op.axis :]) if run]
+    varying = [axis for run in runs for axis in run.varying]
+    if len(runs) < len(indices) or varying != sorted(set(varying)):
         return None
-    for reach, length, furthest in checks:
-        g.require(reach, "<=", length, OUT_OF_RANGE, furthest, length)
-    for axis, (start, step, count) in enumerate(runs, node.op.axis):
-        x = g.narrow(x, axis, start, count, step)
+    for axis, run in enumerate(runs, node.op.axis):
+        g.require(run.reach, "<=", x.shape[axis], OUT_OF_RANGE, run.furthest, x.shape[axis])
+    for axis, run in enumerate(runs, node.op.axis):
+        x = g.narrow(x, axis, run.start, run.size, run.step)
     shape = list(node.output.shape)
     for axis in set(range(indices[0].rank)).difference(varying):
         shape[node.op.axis + axis] = 1

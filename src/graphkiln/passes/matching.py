@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from graphkiln.ir import Sizes, Value, dims
+from graphkiln.ir import Node, Sizes, Value, dims
 from graphkiln.ops import Broadcast, Cast, Elementwise, Reduce, View
 
 
@@ -22,6 +22,11 @@ def operands_of(value: Value, function: str) -> tuple[Value, ...]:
 
 def either_order(operands: tuple[Value, ...]) -> list[tuple[Value, ...]]:
     return [operands, operands[::-1]] if operands else []
+
+
+def operand_orders(node: Node) -> list[tuple[Value, ...]]:
+    """The operands of an arithmetic or logical function, and swapped too if that gives the same."""
+    return [node.inputs] if node.op.function in ("sub", "div", "pow") else either_order(node.inputs)
 
 
 def input_of(value: Value, kind: type) -> Value | None:
@@ -52,10 +57,10 @@ def unbroadcast(value: Value) -> Value:
 
 def scaling(value: Value) -> tuple[Value, float] | None:
     """`(x, factor)`, for a float `x` that is multiplied or divided by one finite number other than 0."""
-    function, operands = function_of(value), value.producer.inputs
+    function = function_of(value)
     if function not in ("mul", "div") or not value.dtype.is_float:
         return None
-    for x, constant in either_order(operands) if function == "mul" else [operands]:
+    for x, constant in operand_orders(value.producer):
         if (number := uniform(constant)) and math.isfinite(number) and x.type == value.type:
             return x, number if function == "mul" else 1 / number
     return None

@@ -9,7 +9,7 @@ from graphkiln.ir import Dim, Node, Sizes, Value, dims
 from graphkiln.ops import Builder, Cast, Normalize, Reduce, Reshape
 from graphkiln.passes.engine import rewrite
 from graphkiln.passes.matching import either_order, function_of, input_of, operands_of, scaling, uniform
-from graphkiln.passes.polynomials import ARITHMETIC, Monomial, expand, ingredients, monomial
+from graphkiln.passes.polynomials import ARITHMETIC, Monomial, Polynomial, expand, ingredients, monomial
 
 
 class _Mean(NamedTuple):
@@ -25,6 +25,14 @@ class _Spread(NamedTuple):
     centre: Value | None
 
 
+class _Affine(NamedTuple):
+    """`normalised * scale * gain + shift`. The scale and the shift each have at most one tensor."""
+
+    scale: Monomial
+    gain: float
+    shift: Polynomial
+
+
 @rewrite(*ARITHMETIC)
 def recover_normalisation(g: Builder, node: Node) -> Value | None:
     """`(x - mean) / deviation`, even where a scale or a bias is woven into it."""
@@ -34,26 +42,31 @@ def recover_normalisation(g: Builder, node: Node) -> Value | None:
         variance, epsilon = _without_epsilon(deviation.producer.inputs[0])
         if (spread := _as_spread(variance)) is None:
             continue
-        x, axes, centre = spread
-        variables = {x, deviation, centre or x}
-        terms = expand(node.output, variables)
-        core = monomial(x, over=deviation)
-        if (main := next((term for term in terms if core <= term), None)) is None:
+        if (affine := _as_affine(node.output, spread, deviation)) is None:
             continue
-        gain, scale = terms.pop(main), main - core
-        if centre and terms.pop(scale | monomial(centre, over=deviation), None) != -gain:
-            continue
-        extras = [scale, *terms]
-        if len(terms) > 1 or any(len(term) > 1 or _mentions(term, variables) for term in extras):
-            continue
-        result = g.emit(Normalize(axes, epsilon, centred=centre is not None), x)
-        for factor, _ in scale:
+        result = g.emit(Normalize(spread.axes, epsilon, centred=spread.centre is not None), spread.x)
+        for factor, _ in affine.scale:
             result *= factor
-        result *= gain
-        for term, coefficient in terms.items():
+        result *= affine.gain
+        for term, coefficient in affine.shift.items():
             result += next((bias * coefficient for bias, _ in term), coefficient)
         return result
     return None
+
+
+def _as_affine(value: Value, spread: _Spread, deviation: Value) -> _Affine | None:
+    x, _, centre = spread
+    variables = {x, deviation, centre or x}
+    terms = expand(value, variables)
+    core = monomial(x, over=deviation)
+    if (main := next((term for term in terms if core <= term), None)) is None:
+        return None
+    gain, scale = terms.pop(main), main - core
+    if centre and terms.pop(scale | monomial(centre, over=deviation), None) != -gain:
+        return None
+    if len(terms) > 1 or any(len(term) > 1 or _mentions(term, variables) for term in (scale, *terms)):
+        return None
+    return _Affine(scale, gain, terms)
 
 
 def _mentions(term: Monomial, variables: set[Value]) -> bool:

@@ -17,15 +17,8 @@ _MAX_STEPS = 4  # of elementwise work between the operator and the reshape after
 
 @rewrite(Reshape)
 def compute_on_original_axes(g: Rewriter, node: Node) -> Value | None:
-    (value,) = node.inputs
-    steps: list[Node] = []
-    merged = value.shape
-    while isinstance(value.producer.op, Elementwise) and not g.is_shared(value) and len(steps) < _MAX_STEPS:
-        varying = {operand for operand in value.producer.inputs if operand.data is None}
-        if len(varying) != 1:
-            return None
-        steps.append(value.producer)
-        (value,) = varying
+    merged = node.inputs[0].shape
+    value, steps = _before_elementwise(g, node.inputs[0])
     core = value.producer
     if not isinstance(core.op, MatMul | Normalize | Softmax) or g.is_shared(value) or value.shape != merged:
         return None
@@ -38,6 +31,18 @@ def compute_on_original_axes(g: Rewriter, node: Node) -> Value | None:
         operands = (result if x.data is None else reshape_operand(g, x, merged, shape) for x in step.inputs)
         result = g.emit(step.op, *operands)
     return reshaped(g, result, node.op.shape)
+
+
+def _before_elementwise(g: Rewriter, value: Value) -> tuple[Value, list[Node]]:
+    """What a few unshared steps with constants make `value` from, and those steps, last first."""
+    steps: list[Node] = []
+    while isinstance(value.producer.op, Elementwise) and not g.is_shared(value) and len(steps) < _MAX_STEPS:
+        varying = {operand for operand in value.producer.inputs if operand.data is None}
+        if len(varying) != 1:
+            break
+        steps.append(value.producer)
+        (value,) = varying
+    return value, steps
 
 
 def _on_axes(g: Rewriter, node: Node, shape: Shape) -> Value | None:

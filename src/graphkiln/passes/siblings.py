@@ -10,7 +10,7 @@ import numpy as np
 from graphkiln.ir import Array, Node, Value, dims
 from graphkiln.ops import Cast, Elementwise, MatMul
 from graphkiln.passes.engine import Rewriter, rewrite
-from graphkiln.passes.matching import either_order, input_of, operands_of
+from graphkiln.passes.matching import input_of
 from graphkiln.passes.weights import per_channel
 
 
@@ -21,6 +21,10 @@ class _Layer(NamedTuple):
     weights: Array
     bias: Array | None
     result: Value
+
+    def bias_by_column(self) -> Array:
+        elements = 0 if self.bias is None else self.bias.ravel()
+        return np.full(self.weights.shape[-1], elements, self.result.dtype.numpy)
 
 
 @rewrite(MatMul, "add")
@@ -53,10 +57,7 @@ def _merge_readers(g: Rewriter, source_x: Value, x: Value) -> dict[Value, Value]
         widths = [layer.weights.shape[-1] for layer in layers]
         merged = g.matmul(x, g.constant(np.concatenate([layer.weights for layer in layers], -1)), op.dtype)
         if any(layer.bias is not None for layer in layers):
-            biases = (0 if layer.bias is None else layer.bias.ravel() for layer in layers)
-            merged += np.concatenate(
-                [np.full(*pair, op.dtype.numpy) for pair in zip(widths, biases, strict=True)]
-            )
+            merged += np.concatenate([layer.bias_by_column() for layer in layers])
         start = 0
         for layer, width in zip(layers, widths, strict=True):
             slices[layer.result] = g.narrow(merged, -1, start, width)
@@ -71,11 +72,11 @@ def _as_layer(g: Rewriter, node: Node) -> _Layer | None:
     weights, result, bias = node.inputs[1], node.output, None
     if weights.data is None or g.source_reads[weights] > 1 or dims.product(weights.shape[:-2]) != 1:
         return None
-    if g.source_reads[result] == len(g.source_users[result]) == 1:
-        total = g.source_users[result][0].outputs
-        for _, shift in either_order(operands_of(total[0], "add")) if total else ():
+    users = g.source_users[result]
+    if g.source_reads[result] == len(users) == 1 and users[0].op == Elementwise("add"):
+        for shift in users[0].inputs:
             if (elements := per_channel(shift, node)) is not None:
-                result, bias = total[0], elements
+                result, bias = users[0].output, elements
     users = g.source_users[result]
     if g.source_reads[result] > len(users) or any(isinstance(user.op, Elementwise | Cast) for user in users):
         return None

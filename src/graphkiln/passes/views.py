@@ -6,6 +6,7 @@ Where they commute, they settle in one order: splits of axes, then transposes, t
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 
 from graphkiln.ir import Dim, Node, Shape, Value, dims
@@ -24,8 +25,9 @@ def axis_groups(before: Shape, after: Shape) -> list[tuple[list[int], list[int]]
     if 0 in before:
         return None
     old, new = ([axis for axis, dim in enumerate(shape) if dim != 1] for shape in (before, after))
-    old_sizes = itertools.accumulate((before[axis] for axis in old), lambda a, b: a * b)
-    new_sizes = itertools.accumulate((after[axis] for axis in new), lambda a, b: a * b)
+    # A run ends wherever the leading axes of both shapes hold the same number of elements.
+    old_sizes = itertools.accumulate((before[axis] for axis in old), operator.mul)
+    new_sizes = itertools.accumulate((after[axis] for axis in new), operator.mul)
     new_counts = {size: count for count, size in enumerate(new_sizes, 1)}
     cuts = [(0, 0), *((n, new_counts[size]) for n, size in enumerate(old_sizes, 1) if size in new_counts)]
     if cuts[-1] != (len(old), len(new)):
@@ -91,10 +93,9 @@ def broadcast_last(g: Builder, node: Node) -> Value | None:
     if isinstance(op, Transpose):
         small = g.transpose(small, op.order)
     elif isinstance(op, Slice):
-        fields = zip(small.shape, op.starts, op.steps, shape, strict=True)
-        small = g.strided(
-            small, *zip(*((0, 1, 1) if dim == 1 else rest for dim, *rest in fields), strict=True)
-        )
+        for axis in range(small.rank):
+            if small.shape[axis] != 1:
+                small = g.narrow(small, axis, op.starts[axis], shape[axis], op.steps[axis])
     elif isinstance(op, Reshape):
         if (small_shape := _reshape_under_broadcast(small.shape, x.shape, shape)) is None:
             return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from graphkiln.ir import Array, DType, Node, Value
 from graphkiln.ops import Conv, ConvTranspose, MatMul
 from graphkiln.passes.engine import Rewriter, rewrite
-from graphkiln.passes.matching import either_order, operands_of
+from graphkiln.passes.matching import either_order, operand_orders, operands_of
 
 _LARGEST_SHIFT = 2.0**16  # adding and subtracting a huge number is a way to round, which must survive
 
@@ -42,18 +43,19 @@ def _as_layer(g: Rewriter, value: Value) -> _Layer | None:
     return None
 
 
+def _layers_and_constants(g: Rewriter, node: Node) -> Iterator[tuple[Value, _Layer, Array]]:
+    """Each operand that is a layer's result, where the other is a constant for each of its channels."""
+    for x, constant in operand_orders(node):
+        layer = _as_layer(g, x) if constant.data is not None else None
+        if layer and (elements := per_channel(constant, layer.node)) is not None:
+            yield x, layer, elements
+
+
 @rewrite("mul", "div")
 def fold_scale(g: Rewriter, node: Node) -> Value | None:
     divides = node.op.function == "div"
-    for x, constant in [node.inputs] if divides else either_order(node.inputs):
-        layer = _as_layer(g, x) if constant.data is not None else None
-        scale = layer and per_channel(constant, layer.node)
-        if (
-            layer is None
-            or scale is None
-            or g.is_shared(layer.node.inputs[1])
-            or not np.isfinite(scale).all()
-        ):
+    for _, layer, scale in _layers_and_constants(g, node):
+        if g.is_shared(layer.node.inputs[1]) or not np.isfinite(scale).all():
             continue
         try:
             with np.errstate(all="raise", under="ignore"):
@@ -79,11 +81,7 @@ def _scaled(layer: _Layer, scale: Array) -> Array:
 @rewrite("add", "sub")
 def fold_shift(g: Rewriter, node: Node) -> Value | None:
     subtracts = node.op.function == "sub"
-    for x, constant in [node.inputs] if subtracts else either_order(node.inputs):
-        layer = _as_layer(g, x) if constant.data is not None else None
-        shift = layer and per_channel(constant, layer.node)
-        if layer is None or shift is None:
-            continue
+    for x, layer, shift in _layers_and_constants(g, node):
         shift = -shift if subtracts else shift
         if layer.bias is None:
             return x + shift if subtracts else None

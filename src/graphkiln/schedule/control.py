@@ -71,9 +71,7 @@ def lower_loop(s: Scheduler, node: Node) -> list[Formula]:
         for value, first, appending in zip(taken, initial, appendings, strict=True)
     ]
     if any(appendings):
-        made = (x.added if x else value for x, value in zip(appendings, given, strict=True))
-        wanted = body.outputs[0], *made, *body.outputs[1 + count :]
-        body = Graph(body.inputs, body.nodes, wanted, body.binds).pruned()
+        body = _without_appending(body, appendings)
     trip, going = Symbol("trip", late=True), Symbol("going", 0, 1, late=True)
     trips = _as_dim(s, s[limit])
     s.steps.append(Assign(dict.fromkeys(fresh, 0)))
@@ -89,13 +87,7 @@ def lower_loop(s: Scheduler, node: Node) -> list[Formula]:
             for appending, old, output in zip(appendings, carried, outputs[1:], strict=False)
         ]
         for stack, part in zip(stacks, outputs[1 + count :], strict=True):
-            sizes = _matched(fresh, [stack.item(0)], [part])
-            for symbol, size in sizes.items():
-                steps.append(
-                    Check(Require((symbol - size) * dims.minimum(trip, 1), "==", 0, UNEVEN_STACK), s.origin)
-                )
-            steps.append(Assign(sizes))
-            s.write(_retyped(part, stack.shape[1:]), stack.item(trip))
+            _push(s, stack, part, trip, fresh)
         steps.append(Assign({going: _as_dim(s, outputs[0])} | _matched(body.binds, carried, following)))
         # A buffer that grows in place is swapped with itself, which keeps its memory between trips.
         steps += [Swap(old.buffer, new.buffer) for old, new in zip(carried, following, strict=True)]
@@ -104,6 +96,25 @@ def lower_loop(s: Scheduler, node: Node) -> list[Formula]:
     finals = [*carried, *(stack.narrowed(0, 0, trip) for stack in stacks)]
     s.steps.append(Assign(_matched(fresh, node.outputs, finals)))
     return [_retyped(final, value.shape) for final, value in zip(finals, node.outputs, strict=True)]
+
+
+def _without_appending(body: Graph, appendings: Sequence[_Appending | None]) -> Graph:
+    """The body that gives only what is added to each value that grows in place."""
+    outputs = list(body.outputs)
+    for position, appending in enumerate(appendings, 1):
+        if appending:
+            outputs[position] = appending.added
+    return Graph(body.inputs, body.nodes, tuple(outputs), body.binds).pruned()
+
+
+def _push(s: Scheduler, stack: Formula, part: Formula, trip: Symbol, fresh: Collection[Symbol]) -> None:
+    """Add one trip's slice to a stacked result. The first trip sets the sizes that all must keep."""
+    sizes = dims.match(fresh, stack.shape[1:], part.shape)
+    for symbol, size in sizes.items():
+        change = (symbol - size) * dims.minimum(trip, 1)
+        s.steps.append(Check(Require(change, "==", 0, UNEVEN_STACK), s.origin))
+    s.steps.append(Assign(sizes))
+    s.write(_retyped(part, stack.shape[1:]), stack.item(trip))
 
 
 def lower_recurrence(s: Scheduler, node: Node, block_rows: int | None) -> list[Formula]:
@@ -170,5 +181,7 @@ def _matched(
     symbols: Collection[Symbol], named: Sequence[Formula | Value], actual: Sequence[Formula]
 ) -> dict[Symbol, Dim]:
     """The sizes in `actual` that `symbols` stand for in the shapes of `named`."""
-    pairs = (pair for x, y in zip(named, actual, strict=True) for pair in zip(x.shape, y.shape, strict=True))
-    return {dim: size for dim, size in pairs if isinstance(dim, Symbol) and dim in symbols}
+    sizes: dict[Symbol, Dim] = {}
+    for x, y in zip(named, actual, strict=True):
+        sizes |= dims.match(symbols, x.shape, y.shape)
+    return sizes

@@ -19,18 +19,16 @@ def fuse(schedule: Schedule) -> None:
     steps = list(flattened(schedule.steps))
     readers = Counter(buffer for step in steps for buffer in set(step.reads))
     writers = Counter(buffer for step in steps for buffer in step.writes)
-    passing = {buffer for buffer in writers if readers[buffer] == writers[buffer] == 1} - set(
-        schedule.outputs
-    )
-    for block in [schedule.steps, *(block for step in steps for block in step.blocks)]:
+    passing = {buffer for buffer in writers if readers[buffer] == writers[buffer] == 1}
+    passing.difference_update(schedule.outputs)
+    for block in schedule.blocks():
         block[:] = _join_spreads(_attach_epilogues(block, passing))
 
 
 def _drop_unread(schedule: Schedule) -> None:
     """A node with several results may store some that nothing needs."""
-    steps = list(flattened(schedule.steps))
-    needed = {*schedule.outputs, *(buffer for step in steps for buffer in step.reads)}
-    for block in [schedule.steps, *(block for step in steps for block in step.blocks)]:
+    needed = {*schedule.outputs, *_reads(*schedule.steps)}
+    for block in schedule.blocks():
         block[:] = [step for step in block if not (_is_map(step) and needed.isdisjoint(step.writes))]
 
 
@@ -64,9 +62,9 @@ def _with_epilogue(producer: Kernel, consumer: Kernel) -> Kernel | None:
     read_order, made_order = order_of(reads[0].strides), order_of(made.strides)
     if reads[0].strides != dense_strides(formula.shape, read_order):
         return None
-    if made.strides != dense_strides(made.shape, made_order) or dims.product(made.shape) != dims.product(
-        formula.shape
-    ):
+    if made.strides != dense_strides(made.shape, made_order):
+        return None
+    if dims.product(made.shape) != dims.product(formula.shape):
         return None
 
     def in_producer_axes(x: Formula) -> Formula | None:
@@ -81,31 +79,37 @@ def _with_epilogue(producer: Kernel, consumer: Kernel) -> Kernel | None:
     if any(load.buffer and load.strides[axis] not in (0, 1) for load in loads(epilogue.expression)):
         return None
     origin = tuple(dict.fromkeys(producer.origin + consumer.origin))
-    return Kernel(
-        producer.routine, producer.operands, (result, *producer.results[1:]), origin, epilogue.expression
-    )
+    results = result, *producer.results[1:]
+    return Kernel(producer.routine, producer.operands, results, origin, epilogue.expression)
 
 
 def _join_spreads(block: list[Step]) -> list[Step]:
     """Independent spreads, such as the two directions of a recurrence, run side by side."""
     steps: list[Step] = []
     for step in block:
-        if isinstance(step, Spread):
-            needed = _reads(step)
-            for back, earlier in enumerate(steps[: -_MAX_SINKING - 1 : -1], 1):
-                if isinstance(earlier, Spread):
-                    if needed.isdisjoint(buffer for inner in flattened([earlier]) for buffer in inner.writes):
-                        del steps[-back]
-                        step = Spread(
-                            earlier.lanes + step.lanes, tuple(dict.fromkeys(earlier.origin + step.origin))
-                        )
-                    break
-                if not isinstance(earlier, Kernel):
-                    break
-                needed.update(earlier.reads)
+        if isinstance(step, Spread) and (earlier := _take_independent_spread(steps, step)):
+            step = Spread(earlier.lanes + step.lanes, tuple(dict.fromkeys(earlier.origin + step.origin)))
         steps.append(step)
     return steps
 
 
-def _reads(step: Step) -> set[Buffer]:
-    return {buffer for inner in flattened([step]) for buffer in inner.reads}
+def _take_independent_spread(steps: list[Step], spread: Spread) -> Spread | None:
+    """Remove the last spread from `steps`, if nothing from there up to `spread` needs its results."""
+    needed = _reads(spread)
+    for back, earlier in enumerate(reversed(steps[-_MAX_SINKING:]), 1):
+        if isinstance(earlier, Kernel):
+            needed.update(earlier.reads)
+        elif isinstance(earlier, Spread) and needed.isdisjoint(_writes(earlier)):
+            del steps[-back]
+            return earlier
+        else:
+            break
+    return None
+
+
+def _reads(*steps: Step) -> set[Buffer]:
+    return {buffer for inner in flattened(steps) for buffer in inner.reads}
+
+
+def _writes(step: Step) -> set[Buffer]:
+    return {buffer for inner in flattened([step]) for buffer in inner.writes}

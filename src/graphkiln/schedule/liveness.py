@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from graphkiln.ir import dims
 from graphkiln.schedule.expressions import Buffer
@@ -22,15 +23,25 @@ class Storage:
     private: dict[Spread, list[Buffer]]  # each of the spread's tasks has its own
 
 
+class _Region(NamedTuple):
+    """A step whose blocks run many times, so that what comes in from outside must last through all of it."""
+
+    step: Step
+    first: int
+    last: int
+    buffers: set[Buffer]
+
+
 @dataclass
 class _Lifetimes:
-    spans: dict[Buffer, list[int]] = field(default_factory=dict)
-    conditional: set[Buffer] = field(default_factory=set)
+    spans: dict[Buffer, list[int]] = field(default_factory=dict)  # the first and the last time of use
+    conditional: set[Buffer] = field(default_factory=set)  # first used in a block that may not run
     swapped: set[Buffer] = field(default_factory=set)
-    regions: list[tuple[Step, int, int, set[Buffer]]] = field(default_factory=list)
+    regions: list[_Region] = field(default_factory=list)
     time: int = 0
 
     def trace(self, steps: list[Step], *, conditional: bool = False) -> set[Buffer]:
+        """Gives the buffers that the steps use."""
         touched: set[Buffer] = set()
         for step in steps:
             self.time += 1
@@ -45,7 +56,7 @@ class _Lifetimes:
             may_not_run = conditional or isinstance(step, Branch | Repeat)
             inside = set().union(*(self.trace(block, conditional=may_not_run) for block in step.blocks))
             if isinstance(step, Repeat | Spread):
-                self.regions.append((step, start, self.time, inside))
+                self.regions.append(_Region(step, start, self.time, inside))
             touched |= inside
         return touched
 
@@ -77,7 +88,8 @@ def plan_storage(schedule: Schedule) -> Storage:
         if buffer in lifetimes.swapped:
             growing[buffer] = [0, end]
         elif buffer not in given:
-            (growing if buffer in lifetimes.conditional or _is_late(buffer) else planned)[buffer] = span
+            kind = growing if buffer in lifetimes.conditional or _is_late(buffer) else planned
+            kind[buffer] = span
     return Storage(_share(planned), _share(growing), private)
 
 
@@ -98,7 +110,7 @@ def _share(spans: dict[Buffer, list[int]]) -> list[list[Buffer]]:
         now = first
         size = nominal(dims.product(buffer.shape)) * buffer.dtype.itemsize
         if free:
-            recent = free[: -_MAX_SLOTS_COMPARED - 1 : -1]
+            recent = reversed(free[-_MAX_SLOTS_COMPARED:])
             slot = min(recent, key=lambda slot: (sizes[slot] < size, abs(sizes[slot] - size)))
             free.remove(slot)
         else:

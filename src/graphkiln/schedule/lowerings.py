@@ -40,9 +40,8 @@ def _sizes(s: Scheduler, node: Node) -> Formula:
     position = Formula(shape, Load(None, 0, dense_strides(shape)))
     result, *others = (Formula(shape, Load(None, value, (0,) * len(shape))) for value in values)
     for index, other in enumerate(others, 1):
-        result = apply(
-            "select", apply("eq", position, Formula.filled(shape, index, DType.INT64)), other, result
-        )
+        is_here = apply("eq", position, Formula.filled(shape, index, DType.INT64))
+        result = apply("select", is_here, other, result)
     return result.cast(node.output.dtype)
 
 

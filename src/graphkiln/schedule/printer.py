@@ -14,9 +14,8 @@ def format_schedule(schedule: Schedule) -> str:
     printer = _Printer()
     inputs = ", ".join(printer.typed(Formula.of(buffer)) for buffer in schedule.inputs)
     body = list(printer.block(schedule.steps))
-    return "\n".join(
-        [f"schedule({inputs})", *body, f"  return {', '.join(map(printer.name, schedule.outputs))}"]
-    )
+    outputs = ", ".join(map(printer.name, schedule.outputs))
+    return "\n".join([f"schedule({inputs})", *body, f"  return {outputs}"])
 
 
 class _Printer:
@@ -24,9 +23,8 @@ class _Printer:
         self._numbers: dict[Buffer, int] = {}
 
     def name(self, buffer: Buffer) -> str:
-        return (
-            f"{'%' if buffer.contents is None else 'w'}{self._numbers.setdefault(buffer, len(self._numbers))}"
-        )
+        number = self._numbers.setdefault(buffer, len(self._numbers))
+        return f"%{number}" if buffer.contents is None else f"w{number}"
 
     def typed(self, formula: Formula) -> str:
         return f"{self.name(formula.buffer)}: {formula.dtype}[{', '.join(map(str, formula.shape))}]"
@@ -38,9 +36,8 @@ class _Printer:
         match step:
             case Kernel():
                 operands = ", ".join(self._expression(operand.expression) for operand in step.operands)
-                call = (
-                    f"{', '.join(map(self.typed, step.results))} = {type(step.routine).__name__}({operands})"
-                )
+                results = ", ".join(map(self.typed, step.results))
+                call = f"{results} = {type(step.routine).__name__}({operands})"
                 epilogue = f" then {self._expression(step.epilogue)}" if step.epilogue else ""
                 yield call + epilogue + (f"  # {', '.join(step.origin)}" if step.origin else "")
             case Check():
@@ -52,12 +49,8 @@ class _Printer:
             case Swap():
                 yield f"swap {self.name(step.a)}, {self.name(step.b)}"
             case Branch():
-                yield from (
-                    f"if {step.condition}:",
-                    *self.block(step.then),
-                    "else:",
-                    *self.block(step.otherwise),
-                )
+                yield from (f"if {step.condition}:", *self.block(step.then))
+                yield from ("else:", *self.block(step.otherwise))
             case Repeat():
                 condition = "" if step.condition == 1 else f" while {step.condition}"
                 yield from (f"for {step.index} < {step.count}{condition}:", *self.block(step.body))
@@ -79,9 +72,8 @@ class _Printer:
                     named.append(f"t{len(named)} = {texts[part]}; ")
                     texts[part] = f"t{len(named) - 1}"
             elif isinstance(part, Load):
-                texts[part] = (self.name(part.buffer) if part.buffer else "index") + (
-                    operands and f"[{operands}]"
-                )
+                source = self.name(part.buffer) if part.buffer else "index"
+                texts[part] = f"{source}[{operands}]" if operands else source
             else:
                 texts[part] = str(part.value) if isinstance(part, Literal) else "result"
         return "".join(named) + texts[root]

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphkiln.ir import Dim, DType, Graph, Node, Op, Origin, Shape, Value, dims
+from graphkiln.ir.op import as_tuple
 from graphkiln.ops import Bitcast, Builder, Cast, Concat, Elementwise, Gather, View
 from graphkiln.ops.quantisation import Rescale
 from graphkiln.schedule.expressions import CHEAP_FUNCTIONS, Apply, Buffer, Load
@@ -24,6 +25,7 @@ Lowering: TypeAlias = Callable[["Scheduler", Node], Formula | Sequence[Formula]]
 Order: TypeAlias = Sequence[int] | None
 
 _MAX_FORMULA_PARTS = 40
+_MAX_SCALAR_PARTS = 8  # of a single number that is computed again wherever it is used
 _MAX_TRIVIAL_FUNCTIONS = 4
 _MAX_CONCAT_NESTING = 64
 _INLINED = (View, Elementwise, Cast, Bitcast, Gather, Rescale)
@@ -78,8 +80,7 @@ class Scheduler:
         operands = [
             x if v.data is None else g.constant(v.data) for x, v in zip(inputs, node.inputs, strict=True)
         ]
-        results = node.op.decompose(g, *operands)
-        graph = g.finish(results if isinstance(results, tuple) else [results])
+        graph = g.finish(as_tuple(node.op.decompose(g, *operands)))
         return self.add_graph(graph, [self.store(value) for value in node.inputs], lazy=lazy)
 
     @contextmanager
@@ -110,16 +111,16 @@ class Scheduler:
 
     def result_for(self, value: Value, order: Sequence[int]) -> Formula:
         """Where a kernel with no epilogue puts `value`: in the wide type, contiguous along `order[-1]`."""
-        if value.dtype is value.dtype.wide and (home := self.home(value, order)).is_contiguous_along(
-            order[-1]
-        ):
-            return home
+        if value.dtype is value.dtype.wide:
+            home = self.home(value, order)
+            if home.is_contiguous_along(order[-1]):
+                return home
         return self.allocate(value.dtype.wide, value.shape, order)
 
     def repeatable(self, value: Value) -> Formula:
         """A value whose elements are each read many times."""
         formula = self[value]
-        is_short_scalar = value.tensor.size == 1 and len(formula.parts) <= 8
+        is_short_scalar = value.tensor.size == 1 and len(formula.parts) <= _MAX_SCALAR_PARTS
         return formula if is_trivial(formula) or is_short_scalar else self.store(value)
 
     def write(self, formula: Formula, destination: Formula) -> None:
@@ -146,7 +147,7 @@ class Scheduler:
         """A dense copy, in row-major order by default."""
         if formula.is_stored and (array := formula.array()) is not None:
             order = range(formula.rank) if order is None else order
-            stored = np.ascontiguousarray(array.transpose(order)).reshape(array.transpose(order).shape)
+            stored = np.asarray(array.transpose(order), order="C")
             return Formula.of(Buffer(formula.dtype, formula.shape, stored), order)
         result = self.allocate(formula.dtype, formula.shape, order)
         self.write(formula, result)
@@ -156,8 +157,8 @@ class Scheduler:
         """The value in memory as `dtype`, with `axis` innermost."""
         axis %= value.rank
         order = [*(other for other in self[value].order() if other != axis), axis]
-        if dtype not in (None, value.dtype):
-            return self.copy(self[value].cast(dtype or value.dtype), order)
+        if dtype and dtype is not value.dtype:
+            return self.copy(self[value].cast(dtype), order)
         formula = self.store(value, order)
         if not formula.is_contiguous_along(axis):
             self.formulas[value] = self.copy(formula, order)

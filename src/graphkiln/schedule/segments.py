@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -25,10 +25,13 @@ from graphkiln.ir import (
     TensorType,
     Value,
 )
+from graphkiln.ir.dims import sort_key
 from graphkiln.ir.op import symbols_in
 from graphkiln.ops import Builder, Composite, If, Loop
 from graphkiln.runtime.program import Executable
 from graphkiln.schedule.lowerings import PORTABLE_LOWERINGS
+
+Compiler: TypeAlias = Callable[[Module], Executable]
 
 _FREE = (Constant, Sizes, ReadSizes, Require)  # not worth a native call by themselves
 
@@ -63,68 +66,59 @@ class Splitter:
         return isinstance(value.type, TensorType) and value.type.dtype in self.types
 
     def has_kernel(self, node: Node) -> bool:
-        known = (
-            isinstance(node.op, Composite)
-            or type(node.op) in self.lowerings
-            or type(node.op) in PORTABLE_LOWERINGS
-        )
-        return known and all(map(self._is_native_type, (*node.inputs, *node.outputs)))
+        kind = type(node.op)
+        is_known = issubclass(kind, Composite) or kind in self.lowerings or kind in PORTABLE_LOWERINGS
+        return is_known and all(map(self._is_native_type, (*node.inputs, *node.outputs)))
 
     def is_native(self, graph: Graph) -> bool:
         return all(map(self._is_native_type, graph.inputs)) and all(map(self.has_kernel, graph.walk()))
 
     def interpreted_operators(self, graph: Graph) -> tuple[str, ...]:
-        nodes = (
-            node for node in graph.walk() if not self.has_kernel(node) and not isinstance(node.op, Constant)
-        )
-        return tuple(
-            sorted({node.origin[0].split()[0] if node.origin else type(node.op).__name__ for node in nodes})
-        )
+        names = {
+            node.origin[0].split()[0] if node.origin else type(node.op).__name__
+            for node in graph.walk()
+            if not self.has_kernel(node) and not isinstance(node.op, Constant)
+        }
+        return tuple(sorted(names))
 
-    def split(self, graph: Graph, compile_module: Callable[[Module], Executable]) -> Graph:
+    def split(self, graph: Graph, compile_module: Compiler) -> Graph:
         """The graph for the interpreter, with a `Segment` in place of each stretch of native nodes."""
         constants = [node for node in graph.nodes if isinstance(node.op, Constant)]
         others = [node for node in graph.nodes if not isinstance(node.op, Constant)]
         last_use = {value: index for index, node in enumerate(others) for value in node.inputs}
         last_use.update(dict.fromkeys(graph.outputs, len(others)))
         nodes, done = constants, 0
-        for native, group in itertools.groupby(
-            others, lambda n: self.has_kernel(n) and all(map(self.is_native, n.subgraphs.values()))
-        ):
+        for native, group in itertools.groupby(others, self._is_wholly_native):
             stretch = list(group)
             done += len(stretch)
             if native and not all(isinstance(node.op, _FREE) for node in stretch):
-                outputs = [
-                    value for node in stretch for value in node.outputs if last_use.get(value, 0) >= done
-                ]
+                made = (value for node in stretch for value in node.outputs)
+                outputs = [value for value in made if last_use.get(value, 0) >= done]
                 nodes.append(_segment(stretch, outputs, compile_module))
-                continue
-            for node in stretch:
-                if isinstance(node.op, If | Loop):
-                    bodies: dict[str, Any] = {
-                        name: self.split(body, compile_module) for name, body in node.subgraphs.items()
-                    }
-                    node = dataclasses.replace(node, op=dataclasses.replace(node.op, **bodies))
-                nodes.append(node)
+            else:
+                nodes += [self._with_split_subgraphs(node, compile_module) for node in stretch]
         return dataclasses.replace(graph, nodes=nodes)
 
+    def _is_wholly_native(self, node: Node) -> bool:
+        return self.has_kernel(node) and all(map(self.is_native, node.subgraphs.values()))
 
-def _segment(nodes: list[Node], outputs: list[Value], compile_module: Callable[[Module], Executable]) -> Node:
+    def _with_split_subgraphs(self, node: Node, compile_module: Compiler) -> Node:
+        if not isinstance(node.op, If | Loop):
+            return node
+        bodies: Any = {name: self.split(body, compile_module) for name, body in node.subgraphs.items()}
+        return dataclasses.replace(node, op=dataclasses.replace(node.op, **bodies))
+
+
+def _segment(nodes: list[Node], outputs: list[Value], compile_module: Compiler) -> Node:
     made = {value for node in nodes for value in node.outputs}
-    read = [
-        value
-        for value in dict.fromkeys(value for node in nodes for value in node.inputs)
-        if value not in made
-    ]
+    read = dict.fromkeys(value for node in nodes for value in node.inputs if value not in made)
+    constants = [value.producer for value in read if value.data is not None]
     inputs = tuple(value for value in read if value.data is None)
     bound = tuple(symbol for node in nodes for symbol in node.op.defines)
     used = {*symbols_in(tuple(value.type for value in inputs)), *(x for node in nodes for x in node.op.uses)}
-    needed = tuple(sorted(used.difference(bound), key=lambda symbol: symbol.key))
+    needed = tuple(sorted(used.difference(bound), key=sort_key))
     renamed = {symbol: Symbol(symbol.name, symbol.low, symbol.high, late=True) for symbol in needed}
-    inner = Graph(
-        inputs, [value.producer for value in read if value.data is not None] + nodes, tuple(outputs)
-    )
-    inner = inner.substituted(renamed)
+    inner = Graph(inputs, constants + nodes, tuple(outputs)).substituted(renamed)
 
     g = Builder()
     g.emit_all(ReadSizes(tuple(renamed.values())), g.input(TensorType(DType.INT64, (len(needed),)), "sizes"))

@@ -45,9 +45,14 @@ class Kernel(Step):
     epilogue: Expression | None = None  # of `Result`, at the positions of the first result
 
     @property
+    def sources(self) -> list[Formula]:
+        """All that it reads: its operands, and its epilogue."""
+        epilogue = [Formula(self.results[0].shape, self.epilogue)] if self.epilogue else []
+        return [*self.operands, *epilogue]
+
+    @property
     def reads(self) -> list[Buffer]:
-        roots = [operand.expression for operand in self.operands] + ([self.epilogue] if self.epilogue else [])
-        return [load.buffer for load in loads(*roots) if load.buffer]
+        return [load.buffer for load in loads(*(x.expression for x in self.sources)) if load.buffer]
 
     @property
     def writes(self) -> list[Buffer]:
@@ -143,6 +148,10 @@ class Schedule:
     inputs: list[Buffer]
     outputs: list[Buffer]
     steps: list[Step]
+
+    def blocks(self) -> list[list[Step]]:
+        """Its own list of steps, and every list that is nested in it."""
+        return [self.steps, *(block for step in flattened(self.steps) for block in step.blocks)]
 
 
 def with_epilogue(kernel: Kernel) -> list[Formula]:

@@ -34,9 +34,14 @@ def inverse_function(g, x):
 
 @step(10)
 def binary(g, x):
-    rare = ["Max", "Min", "PRelu", "Sum", "Mean"] if is_float(x.dtype) else ["Max", "Min", *_LOGIC]
+    rare = ["Max", "Min", "Sum", "Mean"] if is_float(x.dtype) else ["Max", "Min", *_LOGIC]
     operator = g.choice(rare if x.dtype == bool or g.chance(0.3) else ["Add", "Sub", "Mul"])
     return g.either_order(operator, x, g.partner(x))
+
+
+@step()
+def leak(g, x):
+    return g.add("PRelu", x, g.partner(x))
 
 
 @step()

@@ -64,19 +64,18 @@ class _Chainer:
             run.clear()
 
         for step in steps:
-            matrix = (
-                _as_matrix(step)
-                if isinstance(step, Kernel) and _weight_bytes([step]) <= self.budget
-                else None
-            )
-            if matrix is None or not self._can_run_by_rows([*(earlier for _, earlier in run), matrix]):
-                close()
-            if matrix and isinstance(step, Kernel):
+            if isinstance(step, Kernel) and self._weights_fit([step]) and (matrix := _as_matrix(step)):
+                if not self._can_run_by_rows([*(earlier for _, earlier in run), matrix]):
+                    close()
                 run.append((step, matrix))
             else:
+                close()
                 joined.append(step)
         close()
         return joined
+
+    def _weights_fit(self, kernels: Sequence[Kernel]) -> bool:
+        return _weight_bytes(kernels) <= self.budget
 
     def _passes_image(self, producer: Kernel, consumer: Kernel) -> bool:
         """Whether one hands the other, and no one else, a dense image that is too large for the cache."""
@@ -106,13 +105,14 @@ class _Chainer:
         row_bytes = sum(
             nominal(y.strides[1]) * y.dtype.itemsize * (stride if y.buffer is x.buffer else 1) for y in passed
         )
-        most = self.budget // row_bytes
+        most = self.budget // row_bytes  # output rows in a band
         if most < 2 * (span - stride) or most < 1:
             return None  # the rows that neighbouring bands both need would be most of the work
         count = dims.ceil_div(dims.ceil_div(height, most) * batch, THREADS) * THREADS
         rows = dims.clamp(dims.ceil_div(height * batch, count), 1, most)
         bands, index = dims.ceil_div(height, rows), Symbol("band", late=True)
 
+        # One band: `rows` rows of the output from `top`, which read `needed` rows of the input from `first`.
         image, top = index // bands, index % bands * rows
         rows = dims.clamp(height - top, 0, rows)
         reach, room = top * stride - window.before[0], (most - 1) * stride + span
@@ -131,7 +131,7 @@ class _Chainer:
             output=with_item(window.output, 0, rows),
         )
         middle = dataclasses.replace(
-            _viewed(sliding, outputs, ()),
+            _viewed(sliding, outputs),
             routine=dataclasses.replace(sliding.routine, window=window),
             operands=(inputs(x), *others),
         )
@@ -149,22 +149,18 @@ class _Chainer:
 
     def _can_run_by_rows(self, kernels: Sequence[Kernel]) -> bool:
         """Whether each row of each kernel needs only that same row from the others."""
-        if len(kernels) > _MAX_CHAIN or _weight_bytes(kernels) > self.budget:
+        if len(kernels) > _MAX_CHAIN or not self._weights_fit(kernels):
             return False
         if len({kernel.results[0].shape[0] for kernel in kernels}) > 1:
             return False
         pitches = {kernel.results[0].buffer: kernel.results[0].strides[0] for kernel in kernels}
-        for formula in (formula for kernel in kernels for formula in _formulas(kernel)):
-            for load in loads(formula.expression):
-                if load.buffer in pitches:
-                    pitch, last = pitches[load.buffer], load.offset + (formula.shape[1] - 1) * load.strides[1]
-                    in_row = all(
-                        isinstance(at, int) and dims.known_le(0, at) and dims.known_le(at + 1, pitch)
-                        for at in (load.offset, last)
-                    )
-                    if load.lookups or load.strides[0] != pitch or not isinstance(pitch, int) or not in_row:
-                        return False
-        return True
+        return all(
+            _stays_in_row(load, formula.shape[1], pitches[load.buffer])
+            for kernel in kernels
+            for formula in (*kernel.sources, *kernel.results)
+            for load in loads(formula.expression)
+            if load.buffer in pitches
+        )
 
     def _by_rows(self, kernels: Sequence[Kernel]) -> Spread | None:
         inside = Counter(buffer for kernel in kernels for buffer in (*kernel.reads, *kernel.writes))
@@ -173,7 +169,7 @@ class _Chainer:
             return None
         total = kernels[0].results[0].shape[0]
         row_bytes = sum(nominal(y.strides[0]) * y.dtype.itemsize for y in passed.values())
-        most = self.budget // 4 // row_bytes // TILE_ROWS
+        most = self.budget // 4 // row_bytes // TILE_ROWS  # tiles in a band
         if most < 2 or dims.known_le(total * row_bytes, self.budget):
             return None
         rows = dims.clamp(dims.ceil_div(total, THREADS * _BANDS_PER_THREAD * TILE_ROWS), 2, most) * TILE_ROWS
@@ -194,9 +190,12 @@ def _spread(lane: Lane) -> Spread:
     return Spread([lane], tuple(dict.fromkeys(origins)))
 
 
-def _formulas(kernel: Kernel) -> list[Formula]:
-    epilogue = [Formula(kernel.results[0].shape, kernel.epilogue)] if kernel.epilogue else []
-    return [*kernel.operands, *kernel.results, *epilogue]
+def _stays_in_row(load: Load, columns: Dim, pitch: Dim) -> bool:
+    """Whether row `i` of a matrix reads only row `i` of a buffer whose rows are `pitch` apart."""
+    if load.lookups or load.strides[0] != pitch or not isinstance(pitch, int):
+        return False
+    ends = load.offset, load.offset + (columns - 1) * load.strides[1]
+    return all(isinstance(end, int) and 0 <= end < pitch for end in ends)
 
 
 def _weight_bytes(kernels: Iterable[Kernel]) -> int:
@@ -204,16 +203,12 @@ def _weight_bytes(kernels: Iterable[Kernel]) -> int:
     return sum(nominal(y.shape[-1]) * y.dtype.itemsize for y in panels)
 
 
-def _viewed(
-    kernel: Kernel, view: Callable[[Formula], Formula], operands: Sequence[Formula] | None = None
-) -> Kernel:
+def _viewed(kernel: Kernel, view: Callable[[Formula], Formula]) -> Kernel:
     """The kernel with a view of its leading axes. An operand of lower rank does not have them."""
     result = kernel.results[0]
-    operands = [
-        view(x) if x.rank == result.rank else x for x in (kernel.operands if operands is None else operands)
-    ]
+    operands = tuple(view(x) if x.rank == result.rank else x for x in kernel.operands)
     epilogue = kernel.epilogue and view(Formula(result.shape, kernel.epilogue)).expression
-    return Kernel(kernel.routine, tuple(operands), (view(result),), kernel.origin, epilogue)
+    return Kernel(kernel.routine, operands, (view(result),), kernel.origin, epilogue)
 
 
 def _as_matrix(kernel: Kernel) -> Kernel | None:
@@ -221,9 +216,7 @@ def _as_matrix(kernel: Kernel) -> Kernel | None:
     routine, rank = kernel.routine, kernel.results[0].rank
     match routine:
         case Product():
-            is_rowwise = not routine.window and not any(
-                stride != 0 for stride in kernel.operands[1].strides[:-1]
-            )
+            is_rowwise = not routine.window and set(kernel.operands[1].strides[:-1]) <= {0}
         case Reduction():
             is_rowwise = (rank, routine.axis, routine.vector_axis, routine.block) == (2, 1, 1, None)
         case _:
@@ -231,7 +224,7 @@ def _as_matrix(kernel: Kernel) -> Kernel | None:
     if not is_rowwise or rank < 2:
         return None
     rows = dims.product(kernel.results[0].shape[:-1])
-    if any(y.reshaped((rows, y.shape[-1])) is None for y in _formulas(kernel)):
+    if any(y.reshaped((rows, y.shape[-1])) is None for y in (*kernel.sources, *kernel.results)):
         return None
     return _viewed(kernel, lambda y: y.viewed((rows, y.shape[-1])))
 
@@ -249,6 +242,5 @@ def _rehoused(kernel: Kernel, homes: Mapping[Buffer, tuple[Buffer, Dim]]) -> Ker
         tuple(Formula(y.shape, map_loads(y.expression, move)) for y in side)
         for side in (kernel.operands, kernel.results)
     )
-    return Kernel(
-        kernel.routine, operands, results, kernel.origin, kernel.epilogue and map_loads(kernel.epilogue, move)
-    )
+    epilogue = kernel.epilogue and map_loads(kernel.epilogue, move)
+    return Kernel(kernel.routine, operands, results, kernel.origin, epilogue)

@@ -32,9 +32,7 @@ class Line:
         self._offsets: dict[Load, Int] = {}
         self._starts: dict[Load, Pointer] = {}
         for part in walk(*roots):
-            is_fixed = not isinstance(part, Result) and all(
-                operand in self._fixed for operand in part.operands
-            )
+            is_fixed = not isinstance(part, Result) and all(x in self._fixed for x in part.operands)
             if isinstance(part, Load):
                 is_fixed &= part.strides[axis] == 0
                 self._locate(part, origin)
@@ -127,9 +125,8 @@ class Output:
 
     def put(self, index: Int, lanes: Lanes, value: Val) -> None:
         results = (part for part in self._epilogue.parts if isinstance(part, Result))
-        self.write(
-            index, lanes, self.compute(index, lanes, {x: value.to(register_type(x.dtype)) for x in results})
-        )
+        given: Given = {result: value.to(register_type(result.dtype)) for result in results}
+        self.write(index, lanes, self.compute(index, lanes, given))
 
     def compute(self, index: Int, lanes: Lanes, given: Given | None = None) -> Val:
         return self._line.stored_form(self._epilogue.expression, index, lanes, given)
@@ -161,12 +158,8 @@ def prefetch_row(
 ) -> None:
     """Some elements along the last axis of a result, and of the tensors that its epilogue reads."""
     for load in dict.fromkeys([result.load, *loads(epilogue.expression)]):
-        if (
-            load.buffer
-            and not load.lookups
-            and load.strides[-1] == 1
-            and any(x != 0 for x in load.strides[:-1])
-        ):
+        has_own_row = load.strides[-1] == 1 and any(stride != 0 for stride in load.strides[:-1])
+        if load.buffer and has_own_row and not load.lookups:
             row = k.start_of(load) + k.offset(load.strides, position[:-1]) + start
             for element in range(0, count, CACHE_LINE // load.dtype.itemsize):
                 (row + element).prefetch()

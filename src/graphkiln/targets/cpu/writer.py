@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphkiln.ir import Dim, DType, Origin, dims
+from graphkiln.ir.graph import where
 from graphkiln.runtime.artifact import Message
 from graphkiln.schedule.expressions import Buffer, Load
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.steps import Kernel, Routine
 from graphkiln.targets.cpu.code import Function, Int, Pointer, Unit, Val
 from graphkiln.targets.cpu.code.conversions import memory_type
-from graphkiln.targets.cpu.machine import Machine
+from graphkiln.targets.cpu.machine import CACHE_LINE, Machine
 from graphkiln.targets.cpu.native.memory import fail
 
 ARGUMENT_WORDS = 3  # in a table, an argument is two words of the frame and a constant, to be summed
@@ -98,7 +99,7 @@ class Writer(Function):
     def scratch(self, count: int, dtype: DType) -> Pointer:
         """Memory that belongs to the thread, and stays in its cache."""
         start = self.scratch_bytes
-        self.scratch_bytes += -(-count * dtype.itemsize // 64) * 64
+        self.scratch_bytes += -(-count * dtype.itemsize // CACHE_LINE) * CACHE_LINE
         return (self.scratch_base + start).of(dtype)
 
     def fail_if(self, condition: Val, origin: Origin, template: str, *details: Int) -> None:
@@ -106,7 +107,7 @@ class Writer(Function):
             self.fail(origin, template, *details)
 
     def fail(self, origin: Origin, template: str, *details: Int) -> None:
-        status = self._number_message(Message(f"{origin[0]}: " if origin else "", template, False))
+        status = self._number_message(Message(where(origin), template, False))
         fail(self, self.context, self.opaque(status), *details)
 
     def unravel(self, index: Int, shape: Sequence[Dim]) -> list[Int]:
