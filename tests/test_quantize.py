@@ -71,6 +71,14 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.parametrize("mode", ["int8", "int8-dynamic"])
+def test_no_two_neighbouring_weights_can_saturate_a_16_bit_sum(mode):
+    stored = {x.name: x for x in graphkiln.quantize(network(), mode, samples()).graph.initializer}
+    for name in ("w2_narrow", "w3_narrow"):
+        weights = onnx.numpy_helper.to_array(stored[name]).astype(int)
+        assert 126 <= np.abs(weights[:, ::2] + weights[:, 1::2]).max() <= 128
+
+
 @pytest.mark.parametrize("mode", BOUNDS)
 def test_each_mode_gives_a_smaller_standard_model_that_is_close(mode):
     original, reports, (feeds,) = network(), [], samples(1)

@@ -52,8 +52,16 @@ def rounded(weight: Weight, mode: str) -> Rounded:
     if mode == "int4-weights" and array.ndim == 2 and not weight.is_outermost:
         return _int4_blocks(array, 1 - weight.axis)
     others = tuple(axis for axis in range(array.ndim) if axis != weight.axis)
-    scale = _nonzero(np.abs(array).max(others, keepdims=True) / 127)
+    largest = np.abs(array).max(others, keepdims=True)
+    if mode in ("int8", "int8-dynamic") and weight.layers:
+        largest = np.maximum(largest, _pair_sums(array, 1 - weight.axis).max(others, keepdims=True))
+    scale = _nonzero(largest / 127)
     return Rounded(np.rint(array / scale).clip(-127, 127).astype(np.int8), scale.ravel(), weight.axis)
+
+
+def _pair_sums(array: Array, depth_axis: int) -> Array:
+    """AVX2 adds the products of neighbours in 16 bits, which is exact if these sums fit a byte."""
+    return np.abs(np.add.reduceat(array, np.arange(0, array.shape[depth_axis], 2), depth_axis))
 
 
 def _int4_blocks(matrix: Array, axis: int) -> Rounded:

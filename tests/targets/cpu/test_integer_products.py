@@ -74,11 +74,23 @@ def test_extreme_values_with_the_byte_dot_emulated(machine, dtype, monkeypatch):
 
 @pytest.mark.parametrize("name", MACHINES)
 def test_each_machine_uses_its_dot_instruction(name):
-    instructions = {"x86-64-v4-vnni": "vpdpbusd", "armv8.2-a-dotprod": "sdot", "armv8-a": "smull"}
+    instructions = {"x86-64-v4-vnni": "vpdpbusd", "armv8.2-a-dotprod": "sdot", "armv8-a": "smlal"}
     graph = cpu_target.prepare(extreme_product(np.uint8)[0].graph)
     assembly = compile_assembly(cpu_target.write_program(graph, Options(cpu=name)).unit, "linux")
     assert instructions.get(name, "pmaddwd") in assembly
     assert "pmaddubsw" not in assembly
+
+
+@pytest.mark.parametrize("name", ["x86-64-v3", "x86-64-v4"])
+@pytest.mark.parametrize("pair", [(64, 64), (-128, 0), (127, -128), (64, 65), (-128, -1)])
+def test_the_saturating_instruction_is_used_only_if_the_weights_cannot_saturate_it(name, pair):
+    x, weights = np.full((7, 64), 255, np.uint8), np.ones((64, 40), np.int8)
+    weights[10:12, 33] = pair
+    module = module_of(lambda g, x: g.matmul(x, g.constant(weights), DType.INT32), x)
+    unit = cpu_target.write_program(cpu_target.prepare(module.graph), Options(cpu=name)).unit
+    assert ("pmaddubsw" in compile_assembly(unit, "linux")) == (abs(sum(pair)) <= 128)
+    if name in runnable_cpus():
+        np.testing.assert_array_equal(run(compiled(module, cpu=name), x)[0], x.astype(np.int32) @ weights)
 
 
 @pytest.mark.parametrize(("left", "right"), [(np.uint8, np.int8), (np.int8, np.uint8), (np.int16, np.int16)])
@@ -111,8 +123,9 @@ def test_matmul_of_open_sizes(cpu):
         (np.uint8, 1, 10, np.int16),
     ],
 )
-def test_convolution_pads_with_its_zero_point(cpu, dtype, depth, groups, weights_type):
-    weights = integers(np.int8, 10, depth, 3, 3).astype(weights_type) * weights_type().itemsize
+@pytest.mark.parametrize("divisor", [1, 2])  # halved weights suit another instruction
+def test_convolution_pads_with_its_zero_point(cpu, dtype, depth, groups, weights_type, divisor):
+    weights = integers(np.int8, 10, depth, 3, 3).astype(weights_type) * weights_type().itemsize // divisor
 
     def build(g, x, given_zero):
         op = IntegerConv(window(x, (3, 3), stride=2, pad=1), groups)

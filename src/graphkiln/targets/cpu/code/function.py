@@ -126,6 +126,12 @@ class Function:
         items = ", ".join(f"{element} {literal_text(number, dtype)}" for number in numbers)
         return Val(self, f"<{items}>", dtype, len(numbers))
 
+    def reloaded(self, constant: Val) -> Val:
+        """A constant that is read from memory here, so that it holds no register between its uses."""
+        name = f'@"constant {constant.typed}"'
+        self.unit.declarations[name] = f"{name} = internal constant {constant.typed}"
+        return self.value(f"load volatile {constant.type}, ptr {name}", constant.dtype, constant.lanes)
+
     def lane_numbers(self, width: int, dtype: DType = DType.INT64) -> Val:
         return self.vector(range(width), dtype) if width > 1 else self.number(0, dtype)
 

@@ -47,11 +47,12 @@ def _lower_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
 @lowers(IntegerConv)
 def _lower_integer_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
     (x, weights, zero), window, groups = node.inputs, node.op.window, node.op.groups
-    depth, operand = weights.shape[1], integer_operand(s, x, s[weights], zero)
-    step = operand.dot.elements
+    depth = weights.shape[1]
     if not isinstance(depth, int) or depth == 0:
         return s.expand(node)
     by_tap = s[weights].transposed([*range(2, weights.rank), 1, 0])
+    operand = integer_operand(s, x, by_tap, zero)
+    step = operand.dot.elements
     if _slides(s, weights, groups, DType.INT32):
         sums = slide(s, channels_last(operand.stored(s, 1)), window, "add", s.copy(by_tap), operand.zero)
     elif groups > 1 and depth % step:

@@ -1,6 +1,6 @@
 """The inner step of a register tile: how it reads a panel, and how it multiplies and adds.
 
-None of the integer instructions here can saturate, so sums are exact, and wrap as int32 does.
+No integer instruction here is given operands that saturate it, so sums are exact, and wrap as int32 does.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from graphkiln.targets.cpu.code import Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.code.conversions import decode
 
 _PMADDWD = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
+_PMADDUBSW = {32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
 
 
 class PanelRows(NamedTuple):
@@ -99,6 +100,20 @@ class ByteDot(_IntegerDot):
 
 
 @dataclass(frozen=True)
+class SmallByteDot(_IntegerDot):
+    """As `ByteDot`, through `pmaddubsw`. Only for weights that cannot saturate its sums of two products."""
+
+    elements = 4
+
+    def add(self, total: Val, left: Val, right: Val) -> Val:
+        f, size = total.f, total.f.machine.vector_bytes
+        operands = left.bits_as(DType.INT8), right.bits_as(DType.INT8)
+        pairs = f.call(f"llvm.x86.{_PMADDUBSW[size]}", *operands, returns=DType.INT16, lanes=size // 2)
+        ones = f.reloaded(f.number(1, DType.INT16).spread(size // 2))
+        return total + _call(f"x86.{_PMADDWD[size]}", total, pairs, ones)
+
+
+@dataclass(frozen=True)
 class PairDot(_IntegerDot):
     """A word is two int16. A panel of 16-bit elements holds pairs of int8."""
 
@@ -119,9 +134,10 @@ class PairDot(_IntegerDot):
         machine, left = total.f.machine, left.bits_as(DType.INT16)
         if machine.architecture == "x86_64":
             return total + _call(f"x86.{_PMADDWD[machine.vector_bytes]}", total, left, right)
-        products = left.to(DType.INT32) * right.to(DType.INT32)
-        even, odd = (products.shuffle(range(first, products.lanes, 2)) for first in (0, 1))
-        return total + (even + odd)
+        for half in (0, 1):
+            column = right.shuffle(range(half, right.lanes, 2))
+            total += left.shuffle([half] * total.lanes).to(DType.INT32) * column.to(DType.INT32)
+        return total
 
 
 @dataclass(frozen=True)

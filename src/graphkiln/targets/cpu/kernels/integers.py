@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphkiln.ir import DType, Value
+from graphkiln.ir import Array, DType, Value
 from graphkiln.ops.quantisation import BYTES
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Scheduler
-from graphkiln.targets.cpu.kernels.dot import ByteDot, Dot, PairDot
+from graphkiln.targets.cpu.kernels.dot import ByteDot, Dot, PairDot, SmallByteDot
+from graphkiln.targets.cpu.machine import Machine
 
 SMALL_INTEGERS = frozenset([*BYTES, DType.INT16])
 
@@ -48,15 +49,35 @@ class IntegerOperand(NamedTuple):
 def integer_operand(
     s: Scheduler, value: Value, weights: Formula, zero_point: Value | None = None
 ) -> IntegerOperand:
-    """Bytes meet constant int8 weights four at a time, where the CPU can. Anything else goes in pairs."""
-    x, wanted = s[value], s.target.machine.dot_bytes
+    """Bytes meet constant int8 weights four at a time, where the CPU can. Anything else goes in pairs.
+
+    `weights` is `[..., depth, columns]`.
+    """
+    x, machine = s[value], s.target.machine
     zero = Formula.filled((), 0, x.dtype) if zero_point is None else s.store(zero_point).viewed(())
-    if wanted and x.dtype in BYTES and weights.dtype is DType.INT8 and weights.array() is not None:
-        return IntegerOperand(value, _as_bytes(x, wanted), _as_bytes(zero, wanted), ByteDot())
+    if x.dtype in BYTES and (dot := _byte_dot(machine, weights)):
+        wanted = machine.dot_bytes or DType.UINT8
+        return IntegerOperand(value, _as_bytes(x, wanted), _as_bytes(zero, wanted), dot)
     x = x.cast(DType.INT16)
     if (known := zero.array()) is None or known:
         x = apply("sub", x, zero.viewed((1,) * x.rank).cast(DType.INT16))
     return IntegerOperand(value, x, Formula.filled((), 0, DType.INT16), PairDot())
+
+
+def _byte_dot(machine: Machine, weights: Formula) -> Dot | None:
+    array = weights.array() if weights.dtype is DType.INT8 else None
+    if array is None:
+        return None
+    if machine.dot_bytes:
+        return ByteDot()
+    has_pmaddubsw = machine.architecture == "x86_64" and machine.vector_bytes >= 32
+    return SmallByteDot() if has_pmaddubsw and not _could_saturate(array) else None
+
+
+def _could_saturate(weights: Array) -> bool:
+    """Whether two unsigned bytes times some two neighbours in depth add up to more than an int16 holds."""
+    sums = weights[..., :-1:2, :].astype(np.int16) + weights[..., 1::2, :]
+    return int(np.abs(sums).max(initial=0)) * 255 > np.iinfo(np.int16).max
 
 
 def _as_bytes(x: Formula, dtype: DType) -> Formula:

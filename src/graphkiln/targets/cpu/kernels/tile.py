@@ -119,7 +119,8 @@ class Accumulators:
     def add_product(self, rows: Sequence[Pointer], panel: Pointer, depth: Int) -> None:
         f, chains, dot = self._f, len(self._chains), self._tile.dot
         # In AVX2's small, quick tile, the loop's own instructions would crowd out the arithmetic.
-        unrolled = 4 if f.machine.vector_bytes == 32 and self._tile.rows == TILE_ROWS else chains
+        is_quick = f.machine.vector_bytes == 32 and self._tile.rows == TILE_ROWS and dot == PLAIN_DOT
+        unrolled = 4 if is_quick else chains
         unrolled, pitch = (unrolled if dot.rows == 1 else 1), self.width * dot.rows
         bulk = depth - depth % unrolled
         for index in f.range(0, bulk, unrolled):
