@@ -24,6 +24,7 @@ class NodeInfo:
     operator: str
     opset: int
     outputs: tuple[bool, ...]  # for each of the node's outputs, whether anything reads it
+    named_outputs: int  # how many of them are not left blank
 
 
 def importer(*operators: str, since: int = 1, domain: str = "") -> Callable[[F], F]:

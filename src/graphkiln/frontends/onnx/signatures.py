@@ -37,7 +37,7 @@ class Signature:
     ) -> Any:
         keywords = self._checked_attributes(call, attributes)
         if self._takes_node:
-            keywords["node"] = NodeInfo(call.operator, call.opset, call.wanted)
+            keywords["node"] = NodeInfo(call.operator, call.opset, call.wanted, sum(map(bool, call.outputs)))
         return self._importer(g, *self._checked_inputs(list(inputs)), **keywords)
 
     def _checked_inputs(self, inputs: list[Value | None]) -> list[Value | None]:

@@ -78,3 +78,10 @@ def test_rotary_embedding_of_part_of_each_head(target, interleaved):
 def test_rotary_embedding_of_packed_heads(target):
     inputs = [random(2, 3, 16), random(2, 3, 4), random(2, 3, 4, seed=1)]
     check_node(target, "RotaryEmbedding", inputs, opset=23, num_heads=2, dynamic=True)
+
+
+def test_a_mask_for_one_key_broadcasts_in_opset_23_and_is_padded_from_24(target):
+    q, k, v = (random(1, 2, 3, 4, seed=seed) for seed in range(3))
+    inputs = [q, k, v, np.ones((3, 1), bool)]
+    check_node(target, "Attention", inputs, run_node("ref", "Attention", inputs[:3], opset=23), opset=23)
+    check_node(target, "Attention", inputs, v[:, :, :1].repeat(3, 2), opset=24)

@@ -30,3 +30,8 @@ def test_determinants_of_any_size_share_one_program(target):
     x[1, :, 0] = x[2, 0, 0] = 0  # one is singular, and one needs a swap of rows
     program = check_node(target, "Det", [x], np.linalg.det(x), dynamic=True)
     assert program.run({"x0": [[[0.0, 2], [3, 0]]]})["y0"].tolist() == [-6]
+
+
+def test_scaled_integers_are_rounded_once(target):
+    one = np.ones((1, 1), np.int32)
+    check_node(target, "Gemm", [one, one, one], one, alpha=0.5, beta=0.5)

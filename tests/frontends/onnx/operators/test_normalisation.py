@@ -97,3 +97,19 @@ def test_a_spelled_out_log_softmax_is_as_accurate(target, shift, first):
     )
     x = np.float32([[0, -30], [5, 5], [np.nan, 0], [-np.inf, -np.inf]])
     check(target, proto, {"x": x}, np.float32([[first], [np.log(2)], [np.nan], [np.nan]]), atol=0)
+
+
+def test_blank_outputs_do_not_ask_for_training_mode(target):
+    x, ones, zeros = random(2, 3, 4), np.ones(3, np.float32), np.zeros(3, np.float32)
+    inputs, outputs = [x, ones, zeros, ones, 4 * ones], ["y", "", "", "", ""]
+    check_node(target, "BatchNormalization", inputs, (x - 1) / 2, opset=9, outputs=outputs)
+
+
+def test_a_scale_for_each_group_may_have_an_open_size(target):
+    inputs = [random(2, 4, 3), random(2), random(2, seed=1)]
+    check_node(target, "GroupNormalization", inputs, opset=18, num_groups=2, dynamic=True)
+
+
+def test_local_response_with_a_negative_base(target):
+    x = random(1, 3, 2, 2)
+    check_node(target, "LRN", [x], x / (x * x / 100 - 2), size=1, alpha=0.01, bias=-2.0, beta=1.0)

@@ -2,7 +2,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.onnx_models import check_node, const, random
+from graphkiln import ModelError
+from tests.onnx_models import check_node, const, random, run_node
 
 
 def codes(*shape, dtype=np.uint8):
@@ -58,3 +59,8 @@ def test_quantised_convolution(target):
     weights = [const(codes(3, 2, 3, 3)), const(abs(random(3)) / 100), const(120, np.uint8)]
     bias = const(random(3, dtype=np.int32) * 500)
     check_node(target, "QLinearConv", [*x, *weights, const(0.1), const(101, np.uint8), bias], pads=[1] * 4)
+
+
+def test_quantising_to_a_wide_type_is_refused():
+    with pytest.raises(ModelError, match="cannot quantise to int32"):
+        run_node("ref", "QuantizeLinear", [[3e9], const(1.0), const(0, np.int32)])

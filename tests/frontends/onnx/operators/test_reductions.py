@@ -48,3 +48,7 @@ def test_early_prefixes_do_not_underflow_beside_a_large_term(target):
     with np.errstate(invalid="ignore"):
         expected = np.logaddexp.accumulate(x, 1)
     check_node(target, "LogCumSumExp", [x], expected, axis=1, opset=29, dynamic=True)
+
+
+def test_a_mean_of_integers_does_not_overflow(target):
+    check_node(target, "ReduceMean", [np.int32([2**31 - 1, 2**31 - 3])], np.int32([2**31 - 2]))

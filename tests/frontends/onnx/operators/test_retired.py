@@ -11,6 +11,8 @@ X = random(2, 3, 6, 7)
     [
         ("ParametricSoftplus", {"alpha": 2.0, "beta": 0.5}),
         ("ScaledTanh", {"alpha": 2.0, "beta": 0.5}),
+        ("MeanVarianceNormalization", {"across_channels": 1}),
+        ("MeanVarianceNormalization", {"normalize_variance": 0}),
         ("Scale", {"scale": 3.0}),
         ("ImageScaler", {"scale": 3.0, "bias": [1.0, 2.0, 3.0]}),
         ("Crop", {"border": [1, 2, 3, 0]}),

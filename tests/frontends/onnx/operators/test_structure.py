@@ -225,3 +225,30 @@ def test_a_result_too_large_to_count_is_an_error(target):
 def test_sizes_that_cannot_fit_are_refused_before_any_run():
     with pytest.raises(ModelError, match="60 elements"):
         graphkiln.compile(node_model("Reshape", [X, const([7, -1])])[0], target="ref")
+
+
+@pytest.mark.parametrize(
+    ("start", "limit", "delta"),
+    [
+        (2**60, 2**60 + 5, 1),
+        (0, 2**60, 2**58),
+        (-(2**60), -(2**60) - 7, -2),
+        (3, 2, 2),
+        (2, 3, -2),
+        (4, 4, 3),
+    ],
+)
+def test_a_range_may_have_bounds_larger_than_any_size(target, start, limit, delta):
+    expected = np.array(range(start, limit, delta), np.int64)
+    check_node(target, "Range", [np.int64(start), np.int64(limit), np.int64(delta)], expected)
+
+
+def test_an_index_with_no_coordinates_picks_the_whole_tensor(target):
+    x, updates, indices = random(2), random(3, 2), np.zeros((3, 0), np.int64)
+    check_node(target, "GatherND", [x, indices], np.tile(x, (3, 1)))
+    check_node(target, "ScatterND", [x, indices, updates], x + updates.sum(0), reduction="add")
+
+
+def test_a_reshape_cannot_copy_an_axis_that_is_not_there():
+    with pytest.raises(ModelError, match="only 2 axes"):
+        run_node("ref", "Reshape", [random(0, 2), const([0, 2, 0])])

@@ -26,7 +26,10 @@ TOKENS, POOL = [[1, 2, 1, 2, 3], [3, 3, 1, 9, 2]], [1, 3, 1, 2, 2, 2]
         ("StringConcat", ["a", "b"], {}),
         ("StringSplit", [TEXTS], {"outputs": 2}),
         ("StringSplit", [TEXTS], {"outputs": 2, "delimiter": "-", "maxsplit": 2}),
-        ("RegexFullMatch", [TEXTS], {"pattern": r"\w*|a.*"}),
+        *(
+            ("RegexFullMatch", [TEXTS], {"pattern": p})
+            for p in (r"\w*|a.*", r"\pL", "[[:alpha:] ]+", "(?i)É")
+        ),
         *(
             ("TfIdfVectorizer", [TOKENS], {"mode": m, "pool_int64s": POOL, **GRAMS})
             for m in ("TF", "IDF", "TFIDF")
@@ -50,10 +53,15 @@ def test_normalising(target, words, options, expected):
     check_node(target, "StringNormalizer", [words], np.array(expected), stopwords=["the"], **options)
 
 
-@pytest.mark.parametrize("pattern", ["(", "[[:alpha:]]+", r"\p{Greek}"])
-def test_a_pattern_that_python_would_misread_is_refused(pattern):
-    with pytest.raises(ModelError, match="pattern"):
+@pytest.mark.parametrize("pattern", ["(", r"(a)\1", "(?=a)a", "(a{1000}){1000}"])
+def test_a_pattern_outside_the_syntax_of_re2_is_refused(pattern):
+    with pytest.raises(ModelError, match="cannot use the pattern"):
         run_node("ref", "RegexFullMatch", [TEXTS], pattern=pattern)
+
+
+def test_a_pattern_that_would_backtrack_without_end():
+    texts = ["a" * 10_000 + "!", "aaa", "\ud800"]
+    check_node("ref", "RegexFullMatch", [texts], np.array([False, True, False]), pattern="(a+)+")
 
 
 def test_decoding_an_image(target):

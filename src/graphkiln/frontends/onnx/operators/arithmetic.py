@@ -11,7 +11,7 @@ import numpy as np
 from graphkiln.frontends.onnx.operators.operands import along_channels, as_float, is_given
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import scalar
-from graphkiln.ir import Value
+from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
 from graphkiln.ops.rules import common_dtype, normal_axis
 
@@ -42,18 +42,17 @@ def unary(g: Builder, x: Value, *, node: NodeInfo) -> Value:
 def binary(
     g: Builder, a: Value, b: Value, *, node: NodeInfo, broadcast: int = 0, axis: int | None = None
 ) -> Value:
-    operands = a, _at_axis(g, b, a, axis if broadcast else None)
-    return g.apply(_BINARY[node.operator], *operands[:: -1 if node.operator.startswith("Greater") else 1])
+    b = _at_axis(g, b, a, axis if broadcast else None)
+    if node.operator.startswith("Greater"):
+        a, b = b, a
+    return g.apply(_BINARY[node.operator], a, b)
 
 
 @importer("Pow")
 def power(g: Builder, x: Value, exponent: Value, *, broadcast: int = 0, axis: int | None = None) -> Value:
     exponent = _at_axis(g, exponent, x, axis if broadcast else None)
-    base = (
-        x
-        if exponent.dtype is x.dtype or (x.dtype.is_integer and exponent.dtype.is_integer)
-        else as_float(g, x)
-    )
+    is_alike = exponent.dtype is x.dtype or (x.dtype.is_integer and exponent.dtype.is_integer)
+    base = x if is_alike else as_float(g, x)
     return g.cast(g.apply("pow", base, g.cast(exponent, base.dtype)), x.dtype)
 
 
@@ -82,7 +81,9 @@ def is_infinite(g: Builder, x: Value, *, detect_negative: int = 1, detect_positi
     x = g.widen(x)
     if detect_negative and detect_positive:
         return g.apply("eq", g.apply("abs", x), math.inf)
-    return g.apply("eq", x, math.inf if detect_positive else -math.inf if detect_negative else math.nan)
+    if detect_negative or detect_positive:
+        return g.apply("eq", x, math.inf if detect_positive else -math.inf)
+    return g.full(x.shape, False, DType.BOOL)
 
 
 @importer("Max", "Min")

@@ -1,4 +1,4 @@
-"""Attention and rotary embeddings. Heads are `[batch, heads, positions, features]`."""
+"""Attention. Heads are `[batch, heads, positions, features]`."""
 
 from __future__ import annotations
 
@@ -11,14 +11,12 @@ from typing import Literal
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.lowering import Subgraph
-from graphkiln.frontends.onnx.operators.linear import transposed
-from graphkiln.frontends.onnx.operators.operands import broadcast_into, require_rank
+from graphkiln.frontends.onnx.operators.operands import broadcast_into, pad_axis, require_rank, transposed
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import usually
 from graphkiln.frontends.onnx.tensors import element_type
-from graphkiln.ir import Dim, DType, Operand, Value, dims
+from graphkiln.ir import Dim, DType, Operand, Value
 from graphkiln.ops import Builder, Softmax, attend
-from graphkiln.ops.rules import with_item
 
 
 def split_heads(g: Builder, x: Value, heads: int) -> Value:
@@ -43,16 +41,21 @@ def after_past(g: Builder, x: Value, past: Value | None) -> Value:
 
 def fit_to_keys(g: Builder, mask: Value, keys: Dim, fill: Operand) -> Value:
     """A mask, padded or cropped along its last axis."""
-    width, none = mask.shape[-1], (0,) * mask.rank
+    width = mask.shape[-1]
     if usually(g, keys, width):
         return g.narrow(mask, -1, 0, keys)
-    return g.pad(mask, none, (*none[1:], keys - width), fill)
+    return pad_axis(g, mask, -1, 0, keys - width, fill)
 
 
 def within_reach(g: Builder, queries: Dim, keys: Dim, offset: Operand, left: int, right: int) -> list[Value]:
     """Query `i` is at position `i + offset`, and sees so far to each side. A negative reach has no end."""
     at, key = g.iota(queries)[:, None] + offset, g.iota(keys)
-    return [*([at - left <= key] if left >= 0 else []), *([key <= at + right] if right >= 0 else [])]
+    conditions = []
+    if left >= 0:
+        conditions.append(at - left <= key)
+    if right >= 0:
+        conditions.append(key <= at + right)
+    return conditions
 
 
 def per_batch(g: Builder, x: Value, batch: Dim, what: str) -> Value:
@@ -77,9 +80,8 @@ def _agreeing(g: Builder, q: Value, k: Value, v: Value) -> tuple[Value, Value, V
 
 def _repeat_heads(g: Builder, x: Value, heads: Dim) -> Value:
     batch, groups, *rest = x.shape
-    return g.reshape(
-        g.broadcast(x[:, :, None], (batch, groups, heads // groups, *rest)), (batch, heads, *rest)
-    )
+    repeated = g.broadcast(x[:, :, None], (batch, groups, heads // groups, *rest))
+    return g.reshape(repeated, (batch, heads, *rest))
 
 
 @dataclass(frozen=True)
@@ -170,13 +172,11 @@ def attention(
     allowed += within_reach(g, queries, keys, offset, left_window_size, 0 if is_causal else right_window_size)
     if mask is not None:
         is_truth = mask.dtype is DType.BOOL
-        if mask.rank:
+        mask = mask if is_truth else g.cast(mask, q.dtype)
+        # From opset 24 a short mask hides the keys past its end. Before, it could only broadcast.
+        if mask.rank and node.opset >= 24:
             g.require(mask.shape[-1], "<=", keys, "the mask covers {} keys of {}", mask.shape[-1], keys)
-            mask = (
-                fit_to_keys(g, mask, keys, False)
-                if is_truth
-                else fit_to_keys(g, g.cast(mask, q.dtype), keys, -math.inf)
-            )
+            mask = fit_to_keys(g, mask, keys, False if is_truth else -math.inf)
         (allowed if is_truth else biases).append(mask)
 
     may_mask_all = mask is not None or key_counts is not None or left_window_size >= 0
@@ -215,42 +215,3 @@ def flexible_attention(
         return attend(g, q, k, v, adjust)
     weights = g.emit(Softmax(3), adjust(g.matmul(q, transposed(g, k), q.dtype.wide)))
     return g.matmul(modified(prob_mod, weights), v, q.dtype)
-
-
-def rotate(g: Builder, x: Value, cosines: Value, sines: Value, interleaved: int, span: Dim) -> Value:
-    """Turns pairs among the first `span` features of each head. Angles are `[batch, positions, pairs]`."""
-    batch, _, positions, features = x.shape
-    pairs = span // 2
-    fits = dims.less(0, span) * dims.less(span, features + 1) * (1 - span % 2)
-    g.require(1, "<=", fits, "cannot rotate {} of {} features in pairs", span, features)
-    shape = batch, positions, pairs
-    cos, sin = (g.widen(broadcast_into(g, table, shape))[:, None] for table in (cosines, sines))
-    starts, step = ((0, 1), 2) if interleaved else ((0, pairs), 1)
-    real, imaginary = (g.narrow(g.widen(x), 3, start, pairs, step) for start in starts)
-    turned = [cos * real - sin * imaginary, sin * real + cos * imaginary]
-    joined = (
-        g.reshape(g.stack(turned, 4), with_item(x.shape, 3, 2 * pairs))
-        if interleaved
-        else g.concat(turned, 3)
-    )
-    rest = g.narrow(x, 3, 2 * pairs, features - 2 * pairs)
-    return g.with_shape(g.concat([g.cast(joined, x.dtype), rest], 3), x.shape)
-
-
-@importer("RotaryEmbedding")
-def rotary_embedding(
-    g: Builder,
-    x: Value,
-    cosines: Value,
-    sines: Value,
-    position_ids: Value | None = None,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-) -> Value:
-    heads = split_heads(g, x, num_heads)
-    if position_ids is not None:
-        cosines, sines = (g.gather(table, 0, position_ids) for table in (cosines, sines))
-    y = rotate(g, heads, cosines, sines, interleaved, rotary_embedding_dim or heads.shape[3])
-    return y if x.rank == 4 else g.with_shape(join_heads(g, y), x.shape)

@@ -65,11 +65,8 @@ def convert(g: Builder, x: Value, dtype: DType, saturate: int = 1, rounding: Rou
     if x.dtype.is_float and dtype.is_integer and dtype.bits < 8:
         low, high = dtype.extremes  # ONNX leaves the result open outside these, and `ml_dtypes` gives 0
         x = g.where((g.widen(x) > low - 1) & (g.widen(x) < high + 1), g.widen(x), 0)
-    if (
-        x.dtype.is_float
-        and dtype in (DType.INT64, DType.INT32)
-        and (sizes := truncated_sizes(g, x)) is not None
-    ):
+    may_be_sizes = x.dtype.is_float and dtype in (DType.INT64, DType.INT32)
+    if may_be_sizes and (sizes := truncated_sizes(g, x)) is not None:
         return g.constant(sizes, dtype)
     return g.cast(x, dtype)
 

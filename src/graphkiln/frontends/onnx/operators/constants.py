@@ -6,11 +6,12 @@ import numpy as np
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.casts import convert
-from graphkiln.frontends.onnx.operators.operands import require_rank
+from graphkiln.frontends.onnx.operators.operands import is_constant, require_rank, zero
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import axis_values, one_size, scalar, settled, usually
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import Array, Dim, DType, Value, dims
+from graphkiln.ir.folding import symbolic_elements
 from graphkiln.ops import Builder
 from graphkiln.ops.rules import common_dtype, normal_axis
 
@@ -62,22 +63,32 @@ def range_(g: Builder, start: Value, limit: Value, delta: Value, *, stash_type: 
     working = element_type(stash_type) if dtype.is_float and dtype.bits < 32 else dtype
     start, limit, delta = (g.cast(scalar(g, x), working) for x in (start, limit, delta))
     steps = g.cast(g.iota(_range_length(g, start, limit, delta)), working)
-    if delta.data is None or delta.data != 1:
+    if not is_constant(delta, 1):
         steps = steps * delta
-    return g.cast(steps if start.data is not None and start.data == 0 else start + steps, dtype)
+    return g.cast(steps if is_constant(start, 0) else start + steps, dtype)
 
 
 def _range_length(g: Builder, start: Value, limit: Value, delta: Value) -> Dim:
     is_still = one_size(g, g.apply("eq", delta, 0))
     g.require(is_still, "==", 0, "the step of a range cannot be 0")
-    if start.dtype.is_integer:
+    if start.dtype.is_float:
+        span = g.cast(limit - start, DType.FLOAT64)
+        length = one_size(g, convert(g, g.apply("ceil", span / g.cast(delta, DType.FLOAT64)), DType.INT64))
+    elif _is_over_sizes(start, limit, delta):
         first, end, step = (one_size(g, x) for x in (start, limit, delta))
         sign = 1 - 2 * dims.less(step, 0)
         length = dims.ceil_div((end - first) * sign, step * sign)
     else:
-        span = g.cast(limit - start, DType.FLOAT64)
-        length = one_size(g, convert(g, g.apply("ceil", span / g.cast(delta, DType.FLOAT64)), DType.INT64))
+        start, limit, delta = (g.cast(x, DType.INT64) for x in (start, limit, delta))
+        length = one_size(g, (limit - start + delta - g.apply("sign", delta)) / delta)
     return length if usually(g, 0, length) else settled(g, dims.maximum(length, 0))
+
+
+def _is_over_sizes(start: Value, limit: Value, delta: Value) -> bool:
+    """Whether the bounds can be read as sizes. Others, such as times in nanoseconds, may be too large."""
+    if is_constant(start, 0) and is_constant(delta, 1):
+        return True
+    return all(symbolic_elements(x) is not None for x in (start, limit, delta))
 
 
 @importer("EyeLike")
@@ -95,10 +106,6 @@ def triangle(g: Builder, x: Value, k: Value | None = None, *, upper: int = 1) ->
 def _diagonals(g: Builder, x: Value) -> Value:
     """For each place in the last two axes, how far it lies above the main diagonal."""
     return g.positions(x.shape, -1) - g.positions(x.shape, -2)
-
-
-def zero(g: Builder, dtype: DType) -> Value:
-    return g.constant("" if dtype is DType.STRING else 0, dtype)
 
 
 @importer("OneHot")

@@ -5,9 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry
-from graphkiln.frontends.onnx.operators.operands import is_given, per_channel, require_rank, spatial_shape
+from graphkiln.frontends.onnx.operators.operands import (
+    group_size,
+    is_given,
+    per_channel,
+    require_positive,
+    require_rank,
+    spatial_shape,
+)
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Dim, DType, Value
 from graphkiln.ops import Builder, Conv, ConvTranspose
@@ -20,12 +26,11 @@ def fit_weights(
     """The weights, typed with a constant kernel, and the geometry that they and the attributes give."""
     rank = len(spatial_shape(x))
     leading, depth, *kernel = require_rank(weights, x.rank, "the weights")
-    if group < 1:
-        raise ModelError(f"group is {group}, but must be positive")
-    g.require(leading % group, "==", 0, "{} channels do not divide into {} groups", leading, group)
+    require_positive(group=group)
+    leading = group_size(g, leading, group) * group
     kernel_shape = geometry.kernel_shape or [g.assume(size) for size in kernel]
     geometry = replace(geometry, kernel_shape=kernel_shape).completed(rank)
-    shape = (leading // group * group, depth, *geometry.kernel_shape)
+    shape = (leading, depth, *geometry.kernel_shape)
     return g.with_shape(weights, shape, "the sizes of the weights and kernel_shape"), geometry
 
 

@@ -7,7 +7,12 @@ from collections.abc import Sequence
 from typing import Literal
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.operands import is_given, require_rank, require_within
+from graphkiln.frontends.onnx.operators.operands import (
+    is_given,
+    require_positive,
+    require_rank,
+    require_within,
+)
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import one_size, scalar, settled
 from graphkiln.ir import DType, Symbol, Value
@@ -30,11 +35,9 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
-    half_pixel = (
-        coordinate_transformation_mode == "half_pixel" if coordinate_transformation_mode else node.opset >= 16
-    )
-    if min(output_height, output_width) < 1:
-        raise ModelError("output_height and output_width must be positive")
+    default = "half_pixel" if node.opset >= 16 else "output_half_pixel"
+    half_pixel = (coordinate_transformation_mode or default) == "half_pixel"
+    require_positive(output_height=output_height, output_width=output_width)
     if sampling_ratio > MAX_SAMPLES:
         raise ModelError(f"sampling_ratio is {sampling_ratio}, but the limit is {MAX_SAMPLES}")
     require_rank(x, 4)

@@ -11,9 +11,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.linear import transposed
 from graphkiln.frontends.onnx.operators.loops import repeat
-from graphkiln.frontends.onnx.operators.operands import is_given, require_rank
+from graphkiln.frontends.onnx.operators.operands import is_given, pad_axis, require_rank, transposed
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import one_size, settled
 from graphkiln.ir import Dim, DType, Value, dims
@@ -60,9 +59,8 @@ def _transform(g: Builder, z: Complex) -> Complex:
     q = n // p
 
     def columns_transformed(z: Complex, height: int, width: int) -> Complex:
-        z = z.map(
-            lambda x: g.reshape(transposed(g, g.reshape(x, (rows, height, width))), (rows * width, height))
-        )
+        z = z.map(lambda x: transposed(g, g.reshape(x, (rows, height, width))))
+        z = z.map(lambda x: g.reshape(x, (rows * width, height)))
         return _transform(g, z).map(lambda x: g.reshape(x, (rows, width, height)))
 
     z = columns_transformed(z, p, q).times(_roots(g, g.iota(q)[:, None] * g.iota(p), n, dtype))
@@ -80,7 +78,7 @@ def _by_halving(g: Builder, z: Complex, stages: Value) -> Complex:
         odd = odd.times(_roots(g, at, span * 2, z.real.dtype))
         return [g.constant(True), even.real + odd.real, even.imaginary + odd.imaginary]
 
-    return Complex(*repeat(g, stages, stage, z, set()))
+    return Complex(*repeat(g, stages, stage, z))
 
 
 def _by_convolution(g: Builder, z: Complex) -> Complex:
@@ -97,7 +95,7 @@ def _by_convolution(g: Builder, z: Complex) -> Complex:
         return _roots(g, (at * at)[None], 2 * n, DType.FLOAT64)
 
     z = z.map(lambda x: g.cast(x, DType.FLOAT64)).times(chirp(g.iota(n)))
-    z = z.map(lambda x: g.with_shape(g.pad(x, (0, 0), (0, m - n)), (x.shape[0], m)))
+    z = z.map(lambda x: g.with_shape(_resized(g, x, m), (x.shape[0], m)))
     kernel = chirp(g.apply("min", g.iota(m), m - g.iota(m))).conjugate()
     convolved = transform(transform(z).times(transform(kernel)).conjugate()).conjugate()
     z = convolved.map(lambda x: g.narrow(x, 1, 0, n) / m).times(chirp(g.iota(n)))
@@ -105,7 +103,7 @@ def _by_convolution(g: Builder, z: Complex) -> Complex:
 
 
 def _resized(g: Builder, x: Value, length: Dim) -> Value:
-    return g.pad(x, (0, 0), (0, length - x.shape[1]))
+    return pad_axis(g, x, 1, 0, length - x.shape[1])
 
 
 def _fourier(g: Builder, x: Value, length: Dim, inverse: int, onesided: int) -> Value:
@@ -179,9 +177,8 @@ def short_time_dft(
         length = settled(g, one_size(g, frame_length))
     if is_given(window):
         (width,) = require_rank(window, 1, "the window")
-        length = (
-            g.same_size(length, width, "frame_length and the window's") if is_given(frame_length) else width
-        )
+        stated = length if is_given(frame_length) else width
+        length = g.same_size(stated, width, "frame_length and the window's")
     step = one_size(g, frame_step)
     g.require(1, "<=", step, "frame_step is {}, but must be positive", step)
     g.require(length, "<=", samples, "a frame of {} is longer than the signal, of {}", length, samples)

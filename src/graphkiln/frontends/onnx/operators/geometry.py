@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Literal
 
 from graphkiln.errors import ModelError
@@ -114,3 +115,14 @@ def tap_positions(g: Builder, window: Window) -> list[Value]:
         g.positions(shape, window.rank + axis) * stride + g.positions(shape, axis) * dilation - before
         for axis, (stride, dilation, before) in enumerate(fields)
     ]
+
+
+def flat_position(positions: Sequence[Value], space: Shape) -> Value:
+    flat = positions[0]
+    for position, size in zip(positions[1:], space[1:], strict=True):
+        flat = flat * size + position
+    return flat
+
+
+def all_inside(positions: Sequence[Value], space: Shape) -> Value:
+    return reduce(Value.__and__, ((at >= 0) & (at < size) for at, size in zip(positions, space, strict=True)))

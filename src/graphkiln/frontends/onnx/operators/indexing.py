@@ -8,10 +8,9 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.operands import require_within
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.tensors import MAX_RANK
-from graphkiln.ir import DType, Symbol, Value, dims
-from graphkiln.ir.dims import MAX_SIZE
+from graphkiln.ir import DType, Value
 from graphkiln.ir.folding import symbolic_elements
-from graphkiln.ops import Builder, NonZero
+from graphkiln.ops import Builder
 from graphkiln.ops.functions import NUMBERS
 from graphkiln.ops.rules import normal_axis, with_item
 
@@ -39,7 +38,9 @@ def gather_nd(g: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> V
         raise ModelError(f"batch_dims is {batch_dims}, which is not below the ranks of both inputs")
     indices = g.with_shape(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]), "the batch sizes")
     batch = [g.positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
-    return g.gather(x, 0, *batch, *_coordinates(g, indices))
+    if not (places := batch + _coordinates(g, indices)):  # each empty index picks all of `x`
+        return g.broadcast(x, (*indices.shape[:-1], *x.shape))
+    return g.gather(x, 0, *places)
 
 
 @importer("Scatter", "ScatterElements")
@@ -53,7 +54,10 @@ def scatter_elements(
 def scatter_nd(
     g: Builder, x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none"
 ) -> Value:
-    return _scatter(g, x, _coordinates(g, indices), updates, reduction)
+    if places := _coordinates(g, indices):
+        return _scatter(g, x, places, updates, reduction)
+    whole = g.full(indices.shape[:-1], 0, DType.INT64)  # each empty index picks all of `x`
+    return _scatter(g, x[None], [whole], updates, reduction)[0]
 
 
 def _scatter(g: Builder, x: Value, indices: list[Value], updates: Value, reduction: Reduction) -> Value:
@@ -125,37 +129,3 @@ def reverse_sequence(
     lengths, time = g.unsqueeze(lengths, [time_axis]), g.positions(x.shape[:2], time_axis)
     source, rows = g.where(time < lengths, lengths - 1 - time, time), g.positions(x.shape[:2], batch_axis)
     return g.gather(x, 0, *((rows, source) if time_axis else (source, rows)))
-
-
-@importer("Where")
-def where(g: Builder, condition: Value, a: Value, b: Value) -> Value:
-    return g.where(condition, a, b)
-
-
-@importer("NonZero")
-def non_zero(g: Builder, x: Value) -> Value:
-    is_set = ~g.apply("eq", x, g.constant("", x.dtype)) if x.dtype is DType.STRING else g.cast(x, DType.BOOL)
-    flat = true_positions(g, g.flatten(is_set))
-    if not x.rank:
-        return g.full((0, *flat.shape), 0, DType.INT64)
-    coordinates = []
-    for size in reversed(x.shape[1:]):
-        coordinates.append(flat % size)
-        flat = flat / size
-    return g.stack([flat, *reversed(coordinates)], 0)
-
-
-@importer("Compress")
-def compress(g: Builder, x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    x = g.flatten(x) if axis is None else x
-    return g.gather(x, axis or 0, true_positions(g, condition))
-
-
-def true_positions(g: Builder, mask: Value) -> Value:
-    if mask.data is not None and mask.rank == 1 and mask.dtype is DType.BOOL:
-        return g.constant(mask.data.nonzero()[0], DType.INT64)
-    known, key = g.scopes[-1].known, (NonZero, mask)
-    if key not in known:  # selections by one mask then have provably the same size
-        count = Symbol("count", 0, min(dims.bounds(mask.tensor.size)[1], MAX_SIZE), late=True)
-        known[key] = g.emit_all(NonZero(count), mask)
-    return known[key][0]

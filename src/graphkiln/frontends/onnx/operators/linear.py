@@ -1,28 +1,21 @@
-"""Matrix products and determinants."""
+"""Matrix products."""
 
 from __future__ import annotations
 
-from graphkiln.frontends.onnx.operators.loops import repeat
+from functools import partial
+
 from graphkiln.frontends.onnx.operators.operands import (
     as_float,
     broadcast_into,
     is_given,
     require_rank,
+    scaled,
+    transposed,
 )
-from graphkiln.frontends.onnx.operators.ordering import position_of
 from graphkiln.frontends.onnx.registry import importer
-from graphkiln.ir import Value, dims
+from graphkiln.ir import Value
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import common_dtype, normal_axis
-
-
-def scaled(g: Builder, x: Value, factor: float) -> Value:
-    return x if factor == 1 else g.cast(as_float(g, x) * factor, x.dtype)
-
-
-def transposed(g: Builder, x: Value, wanted: int = 1) -> Value:
-    """With the last two axes swapped, if that is wanted and there are two."""
-    return g.move_axis(x, -1, -2) if wanted and x.rank > 1 else x
+from graphkiln.ops.rules import common_dtype
 
 
 @importer("MatMul")
@@ -44,28 +37,10 @@ def gemm(
 ) -> Value:
     require_rank(b, 2, "B")
     dtype = common_dtype(a.tensor, b.tensor)
-    y = scaled(g, g.matmul(transposed(g, a, transA), transposed(g, b, transB), dtype.wide), alpha)
+    product = g.matmul(transposed(g, a, transA), transposed(g, b, transB), dtype.wide)
+    # Scaled integers have fractions, which must be added up before they are dropped.
+    widen = g.widen if (alpha, beta) == (1, 1) else partial(as_float, g)
+    y = scaled(g, widen(product), alpha)
     if is_given(c) and beta:
-        y = y + broadcast_into(g, scaled(g, g.widen(c), beta), y.shape)
+        y = y + broadcast_into(g, scaled(g, widen(c), beta), y.shape)
     return g.cast(y, dtype)
-
-
-@importer("Det")
-def determinant(g: Builder, x: Value) -> Value:
-    """By Gaussian elimination with partial pivoting, a column to a trip."""
-    size = g.same_size(x.shape[normal_axis(-2, x.rank)], x.shape[-1], "the sides of the matrix")
-    count = dims.product(x.shape[:-2])
-
-    def eliminate(k: Value, matrices: Value, product: Value) -> list[Value]:
-        rows, column = g.iota(size), g.gather(matrices, 2, k)
-        best = position_of(g, "max", g.where(rows < k, -1, g.apply("abs", column)), 1)
-        order = g.where(g.apply("eq", rows, k), best, g.where(g.apply("eq", rows, best), k, rows))
-        matrices = g.gather(matrices, 0, g.iota(count)[:, None], order)
-        pivot = g.take_along(column, 1, best)
-        factors = g.where((rows <= k) | g.apply("eq", pivot, 0), 0, g.gather(matrices, 2, k) / pivot)
-        matrices = matrices - factors[..., None] * g.gather(matrices, 1, k)[:, None]
-        return [g.constant(True), matrices, product * g.where(g.apply("eq", best, k), pivot, -pivot)]
-
-    start = g.reshape(g.widen(x), (count, size, size)), g.full((count, 1), 1, x.dtype.wide)
-    _, product = repeat(g, g.constant(size), eliminate, start, set())
-    return g.cast(g.reshape(product, x.shape[:-2]), x.dtype)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, TypeAlias
 
-from graphkiln.frontends.onnx.operators.normalisation import log_softmax
 from graphkiln.frontends.onnx.operators.operands import require_within
+from graphkiln.frontends.onnx.operators.softmax import log_softmax
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
@@ -27,11 +27,7 @@ def negative_log_likelihood(
     classes = x.shape[normal_axis(1, x.rank)]
     labels = g.with_shape(labels, (x.shape[0], *x.shape[2:]), "the sizes of the labels and the input")
     labels = g.cast(labels, DType.INT64)
-    ignored = (
-        g.full(labels.shape, False, DType.BOOL)
-        if ignore_index is None
-        else g.apply("eq", labels, ignore_index)
-    )
+    ignored = g.constant(False) if ignore_index is None else g.apply("eq", labels, ignore_index)
     labels = g.where(ignored, 0, labels)
     require_within(g, labels, 0, classes - 1, "a label")
     if weights is None:

@@ -1,25 +1,25 @@
-"""Normalisations, and the Softmax family."""
+"""Normalisations. Each is computed in float32 at least, and rounded once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.geometry import Geometry
 from graphkiln.frontends.onnx.operators.operands import (
     along_channels,
     broadcast_into,
+    group_size,
     is_given,
     per_channel,
+    require_positive,
 )
-from graphkiln.frontends.onnx.operators.ordering import position_of
 from graphkiln.frontends.onnx.operators.pooling import pool
 from graphkiln.frontends.onnx.operators.reductions import l1_norm, l2_norm
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import Dim, Value, dims
-from graphkiln.ops import Builder, Elementwise, Normalize, Reduce, Softmax
+from graphkiln.ops import Builder, Normalize
 from graphkiln.ops.rules import normal_axes, normal_axis
 
 
@@ -62,7 +62,8 @@ def batch_normalization(
         return along_channels(g, g.cast(parameter, wide.dtype), wide.rank)
 
     used, statistics = (spread(mean), spread(variance)), []
-    if training_mode or (node.opset < 14 and len(node.outputs) > 1 and not is_test):
+    # Before opset 14, naming an output for the statistics was what asked for training mode.
+    if training_mode or (node.opset < 14 and node.named_outputs > 1 and not is_test):
         current = _moments(g, wide, [0, *range(1 + len(shape), wide.rank)])
         running = [old * momentum + new * (1 - momentum) for old, new in zip(used, current, strict=True)]
         statistics = [g.cast(g.reshape(value, shape), mean.dtype) for value in (*running, *current)]
@@ -84,15 +85,11 @@ def instance_normalization(
 def group_normalization(
     g: Builder, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5
 ) -> Value:
-    if num_groups < 1:
-        raise ModelError(f"num_groups is {num_groups}, but must be positive")
-    channels = _channels(x)
-    g.require(
-        channels % num_groups, "==", 0, "{} channels do not divide into {} groups", channels, num_groups
-    )
-    grouped = g.reshape(x, (x.shape[0], num_groups, channels // num_groups, *x.shape[2:]))
+    require_positive(num_groups=num_groups)
+    grouped = g.reshape(x, (x.shape[0], num_groups, group_size(g, _channels(x), num_groups), *x.shape[2:]))
     y = _normalized(g, grouped, range(2, grouped.rank), epsilon)
-    if scale.shape != (num_groups,):  # before opset 21 there was a scale for each group, not each channel
+    # Before opset 21 there was a scale for each group, not for each channel.
+    if not g.assume(dims.equal(scale.tensor.size, num_groups), 0):
         y = g.reshape(y, x.shape)
     y = y * per_channel(g, scale, y, "the scale") + per_channel(g, bias, y, "the bias")
     return g.cast(g.reshape(y, x.shape), x.dtype)
@@ -134,7 +131,7 @@ def rms_normalization(
     return [g.cast(y, scale.dtype), g.cast(inverse, element_type(stash_type))]
 
 
-@importer("MeanVarianceNormalization")
+@importer("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(
     g: Builder, x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:
@@ -159,55 +156,7 @@ def local_response_normalization(
     squares = g.move_axis(wide * wide, 1, -1)
     rows = g.reshape(squares, (dims.product(squares.shape[:-1]), 1, _channels(x)))
     sums = g.move_axis(g.reshape(pool(g, "add", rows, window), squares.shape), -1, 1)
-    return g.cast(wide * g.apply("exp", g.apply("log", sums * (alpha / size) + bias) * -beta), x.dtype)
-
-
-def _log_of_total(g: Builder, shifted: Value, axes: Sequence[int]) -> Value:
-    """`log(sum(exp(shifted)))`, where the peak is 0. Its term of 1 is kept from swamping the rest."""
-    is_peak = g.apply("eq", shifted, 0)
-    ties = g.reduce("add", g.cast(is_peak, shifted.dtype), axes) - 1
-    return g.apply("log1p", g.reduce("add", g.where(is_peak, 0, g.apply("exp", shifted)), axes) + ties)
-
-
-def log_softmax(g: Builder, x: Value, axis: int) -> Value:
-    wide = g.widen(x)
-    shifted = wide - g.reduce("max", wide, [axis])
-    return g.cast(shifted - _log_of_total(g, shifted, [axis]), x.dtype)
-
-
-@importer("Log")
-def logarithm(g: Builder, x: Value) -> Value:
-    """ONNX defines LogSoftmax by a function, which is to be as accurate when a model spells it out."""
-    total = x.producer.op
-    if isinstance(total, Reduce) and total.combine == "add":
-        powers = x.producer.inputs[0].producer
-        if powers.op == Elementwise("exp") and (shifted := powers.inputs[0]).producer.op == Elementwise(
-            "sub"
-        ):
-            logits, peak = shifted.producer.inputs
-            if peak.producer.op == Reduce("max", total.axes) and peak.producer.inputs == (logits,):
-                return g.cast(_log_of_total(g, g.widen(shifted), total.axes), x.dtype)
-    return g.apply("log", x)
-
-
-def _hardmax(g: Builder, x: Value, axis: int) -> Value:
-    return g.cast(g.apply("eq", g.positions(x.shape, axis), position_of(g, "max", x, axis)), x.dtype)
-
-
-_ALONG_AXIS: dict[str, Callable[[Builder, Value, int], Value]] = {
-    "Softmax": lambda g, x, axis: g.emit(Softmax(axis), x),
-    "LogSoftmax": log_softmax,
-    "Hardmax": _hardmax,
-}
-
-
-@importer(*_ALONG_AXIS, since=13)
-def along_axis(g: Builder, x: Value, *, node: NodeInfo, axis: int = -1) -> Value:
-    return _ALONG_AXIS[node.operator](g, x, normal_axis(axis, x.rank))
-
-
-@importer(*_ALONG_AXIS)
-def along_trailing_axes(g: Builder, x: Value, *, node: NodeInfo, axis: int = 1) -> Value:
-    axis = normal_axis(axis, x.rank)
-    rows = g.reshape(x, (*x.shape[:axis], dims.product(x.shape[axis:])))
-    return g.reshape(along_axis(g, rows, node=node), x.shape)
+    base = sums * (alpha / size) + bias
+    if alpha >= 0 and bias > 0:  # the base is positive, and this is quicker than a power
+        return g.cast(wide * g.apply("exp", g.apply("log", base) * -beta), x.dtype)
+    return g.cast(wide * g.apply("pow", base, -beta), x.dtype)

@@ -1,12 +1,14 @@
-"""Checks and conversions that many importers apply to their inputs and attributes."""
+"""Checks, conversions and small views that many importers apply to their inputs and attributes."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TypeGuard
 
 from graphkiln.errors import ModelError
-from graphkiln.ir import Dim, DType, Shape, Value
+from graphkiln.ir import Dim, DType, Operand, Shape, Value
 from graphkiln.ops import Builder
+from graphkiln.ops.rules import normal_axis, with_item
 
 
 def require_rank(x: Value, rank: int, what: str = "the input") -> Shape:
@@ -57,3 +59,49 @@ def require_within(g: Builder, x: Value, low: int, high: Dim, what: str) -> None
     message = what + " is {}, but must be from {} to {}"
     g.require(low, "<=", least, message, least, low, high)
     g.require(most, "<=", high, message, most, low, high)
+
+
+def zero(g: Builder, dtype: DType) -> Value:
+    return g.constant("" if dtype is DType.STRING else 0, dtype)
+
+
+def require_positive(**attributes: float) -> None:
+    for name, value in attributes.items():
+        if value <= 0:
+            raise ModelError(f"{name} is {value}, but must be positive")
+
+
+def distinct_axes(axes: Iterable[int], rank: int) -> list[int]:
+    """Counted from the front, and in the order given."""
+    normal = [normal_axis(axis, rank) for axis in axes]
+    if len(set(normal)) < len(normal):
+        raise ModelError(f"axes {normal} repeat an axis")
+    return normal
+
+
+def flipped(g: Builder, x: Value, axis: int) -> Value:
+    return g.narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def pad_axis(g: Builder, x: Value, axis: int, before: Dim, after: Dim, fill: Operand = 0) -> Value:
+    """A negative amount crops."""
+    axis, none = normal_axis(axis, x.rank), (0,) * x.rank
+    return g.pad(x, with_item(none, axis, before), with_item(none, axis, after), fill)
+
+
+def scaled(g: Builder, x: Value, factor: float) -> Value:
+    return x if factor == 1 else g.cast(as_float(g, x) * factor, x.dtype)
+
+
+def transposed(g: Builder, x: Value, wanted: int = 1) -> Value:
+    """With the last two axes swapped, if that is wanted and there are two."""
+    return g.move_axis(x, -1, -2) if wanted and x.rank > 1 else x
+
+
+def group_size(g: Builder, channels: Dim, groups: int) -> Dim:
+    g.require(channels % groups, "==", 0, "{} channels do not divide into {} groups", channels, groups)
+    return channels // groups
+
+
+def is_constant(x: Value, number: float) -> bool:
+    return x.data is not None and x.data.item() == number

@@ -30,9 +30,8 @@ def arg_extreme(
 ) -> Value:
     axis = normal_axis(axis, x.rank)
     g.require(1, "<=", x.shape[axis], "axis {} is empty, and so has no extreme", axis)
-    found = position_of(
-        g, "max" if node.operator == "ArgMax" else "min", x, axis, last=bool(select_last_index)
-    )
+    extreme: Combiner = "max" if node.operator == "ArgMax" else "min"
+    found = position_of(g, extreme, x, axis, last=bool(select_last_index))
     return found if keepdims else g.squeeze(found, [axis])
 
 

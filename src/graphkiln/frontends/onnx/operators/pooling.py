@@ -1,16 +1,25 @@
-"""Pools, and their inverses."""
+"""Pools."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Literal
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry, tap_positions
-from graphkiln.frontends.onnx.operators.operands import is_given, require_rank, spatial_shape
+from graphkiln.frontends.onnx.operators.geometry import (
+    Geometry,
+    all_inside,
+    flat_position,
+    takes_geometry,
+    tap_positions,
+)
+from graphkiln.frontends.onnx.operators.operands import (
+    require_positive,
+    spatial_shape,
+)
 from graphkiln.frontends.onnx.operators.ordering import is_extreme
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import usually
@@ -34,34 +43,27 @@ def _trimmed(window: Window, space: Shape) -> Window:
 
 
 def pool(g: Builder, combine: Literal["add", "max"], x: Value, window: Window) -> Value:
-    """A lone window that covers the whole map is a reduction."""
+    if _covers_whole_map(g, window, x.shape[2:]):
+        return g.reduce(combine, x, _spatial_axes(x))
+    return g.emit(Pool(combine, _trimmed(window, x.shape[2:])), x)
+
+
+def _covers_whole_map(g: Builder, window: Window, space: Shape) -> bool:
+    """Whether there is a lone window, which meets every element."""
     at_most = partial(usually, g) if math.prod(window.kernel) > _VAST_TAPS else dims.known_le
-    fields = zip(window.kernel, window.dilations, window.before, window.output, x.shape[2:], strict=True)
-    if all(
+    fields = zip(window.kernel, window.dilations, window.before, window.output, space, strict=True)
+    return all(
         dilation == 1
         and dims.known_le(0, before)
         and at_most(before + size, taps)
         and at_most(1, count)
         and at_most(count, 1)
         for taps, dilation, before, count, size in fields
-    ):
-        return g.reduce(combine, x, _spatial_axes(x))
-    return g.emit(Pool(combine, _trimmed(window, x.shape[2:])), x)
+    )
 
 
 def _spatial_axes(x: Value) -> range:
     return range(2, 2 + len(spatial_shape(x)))
-
-
-def _flat_position(positions: Sequence[Value], space: Shape) -> Value:
-    flat = positions[0]
-    for position, size in zip(positions[1:], space[1:], strict=True):
-        flat = flat * size + position
-    return flat
-
-
-def _all_inside(positions: Sequence[Value], space: Shape) -> Value:
-    return reduce(Value.__and__, ((at >= 0) & (at < size) for at, size in zip(positions, space, strict=True)))
 
 
 @importer("MaxPool")
@@ -80,11 +82,11 @@ def _indices_of_maxima(g: Builder, x: Value, y: Value, window: Window, column_ma
     window = _trimmed(replace(window, output=y.shape[2:]), space)
     area, positions = dims.product(space), tap_positions(g, window)
     met = g.gather(x, 2, *(g.clip(at, 0, size - 1) for at, size in zip(positions, space, strict=True)))
-    found = is_extreme(g, met, g.unsqueeze(y, taps)) & _all_inside(positions, space)
-    first = g.squeeze(g.reduce("min", g.where(found, _flat_position(positions, space), area), taps), taps)
+    found = is_extreme(g, met, g.unsqueeze(y, taps)) & all_inside(positions, space)
+    first = g.squeeze(g.reduce("min", g.where(found, flat_position(positions, space), area), taps), taps)
     if column_major:
         place = [first / dims.product(space[axis + 1 :]) % size for axis, size in enumerate(space)]
-        first = _flat_position(place[::-1], space[::-1])
+        first = flat_position(place[::-1], space[::-1])
     return (g.positions(y.shape, 0) * x.shape[1] + g.positions(y.shape, 1)) * area + first
 
 
@@ -118,8 +120,7 @@ def _taps_between(g: Builder, window: Window, axis: int, low: Dim, high: Dim) ->
 
 
 def _p_norm(g: Builder, x: Value, p: float, add_up: Callable[[Value], Value]) -> Value:
-    if p <= 0:
-        raise ModelError(f"p is {p}, but must be positive")
+    require_positive(p=p)
     wide = g.widen(x)
     if p == 2:
         return g.cast(g.apply("sqrt", add_up(wide * wide)), x.dtype)
@@ -146,34 +147,3 @@ def global_average_pool(g: Builder, x: Value) -> Value:
 @importer("GlobalMaxPool")
 def global_max_pool(g: Builder, x: Value) -> Value:
     return g.reduce("max", x, _spatial_axes(x))
-
-
-@importer("MaxUnpool")
-@takes_geometry
-def max_unpool(
-    g: Builder, x: Value, indices: Value, output_shape: Value | None = None, *, geometry: Geometry
-) -> Value:
-    shape = (*x.shape[:2], *geometry.completed(len(spatial_shape(x))).spreading(g, x.shape[2:]).output)
-    if is_given(output_shape):
-        wanted = g.sizes_in(g.with_shape(output_shape, [x.rank], "the length of output_shape and the rank"))
-        shape = tuple(g.as_size(size) for size in wanted)
-    indices = g.flatten(g.with_shape(indices, x.shape, "the sizes of the indices and the input"))
-    return g.reshape(g.scatter(g.full([dims.product(shape)], 0, x.dtype), 0, [indices], g.flatten(x)), shape)
-
-
-@importer("Col2Im")
-@takes_geometry
-def columns_to_image(
-    g: Builder, columns: Value, image_shape: Value, block_shape: Value, *, geometry: Geometry
-) -> Value:
-    batch, rows, _ = require_rank(columns, 3)
-    space = tuple(g.as_size(size) for size in g.sizes_in(image_shape))
-    geometry = replace(geometry, kernel_shape=g.integers_in(block_shape)).completed(len(space))
-    window = geometry.sliding(g, space)
-    channels, area = rows // dims.product(window.kernel), dims.product(space)
-    blocks = g.reshape(columns, (batch, channels, *window.kernel, *window.output))
-    positions = tap_positions(g, window)
-    # Whatever falls in the padding goes to one spare element, which is then dropped.
-    targets = g.where(_all_inside(positions, space), _flat_position(positions, space), area)
-    image = g.scatter(g.full((batch, channels, area + 1), 0, columns.dtype), 2, [targets], blocks, "add")
-    return g.reshape(g.narrow(image, 2, 0, area), (batch, channels, *space))

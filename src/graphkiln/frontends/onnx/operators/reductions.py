@@ -5,13 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from graphkiln.frontends.onnx.operators.operands import as_float, is_given
+from graphkiln.frontends.onnx.operators.operands import as_float, flipped, is_given, pad_axis
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import one_size
-from graphkiln.ir import Value, dims
+from graphkiln.ir import DType, Value, dims
 from graphkiln.ops import Builder, Cumulative, recur
 from graphkiln.ops.reductions import Combiner, identity_of
-from graphkiln.ops.rules import normal_axis, with_item
+from graphkiln.ops.rules import normal_axis
+
+
+def _mean(g: Builder, x: Value, axes: Sequence[int]) -> Value:
+    """The sum of narrow integers may overflow where their mean does not."""
+    return g.mean(g.cast(x, DType.INT64) if x.dtype.is_integer and x.dtype.bits < 64 else x, axes)
 
 
 def _sum_of_squares(g: Builder, x: Value, axes: Sequence[int]) -> Value:
@@ -43,7 +48,7 @@ _REDUCTIONS: dict[str, Callable[[Builder, Value, Sequence[int]], Value]] = {
     "ReduceProd": lambda g, x, axes: g.reduce("mul", x, axes),
     "ReduceMax": lambda g, x, axes: g.reduce("max", x, axes),
     "ReduceMin": lambda g, x, axes: g.reduce("min", x, axes),
-    "ReduceMean": Builder.mean,
+    "ReduceMean": _mean,
     "ReduceSumSquare": _sum_of_squares,
     "ReduceL1": l1_norm,
     "ReduceL2": l2_norm,
@@ -71,10 +76,6 @@ def reduction(
     return result if keepdims else g.squeeze(result, axes)
 
 
-def _flip(g: Builder, x: Value, axis: int) -> Value:
-    return g.narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
-
-
 @importer("CumSum", "CumProd")
 def running_total(
     g: Builder, x: Value, axis_input: Value, *, node: NodeInfo, exclusive: int = 0, reverse: int = 0
@@ -82,12 +83,11 @@ def running_total(
     combine: Combiner = "add" if node.operator == "CumSum" else "mul"
     axis = normal_axis(g.assume(one_size(g, axis_input)), x.rank)
     if reverse:
-        x = _flip(g, x, axis)
+        x = flipped(g, x, axis)
     if exclusive:
-        none = (0,) * x.rank
-        x = g.pad(x, with_item(none, axis, 1), with_item(none, axis, -1), identity_of(combine, x.dtype))
+        x = pad_axis(g, x, axis, 1, -1, identity_of(combine, x.dtype))
     totals = g.emit(Cumulative(combine, axis), x)
-    return _flip(g, totals, axis) if reverse else totals
+    return flipped(g, totals, axis) if reverse else totals
 
 
 @importer("LogCumSumExp")

@@ -9,11 +9,16 @@ from functools import partial, reduce
 from typing import Literal, TypeAlias
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.operands import along_channels, as_float, is_given
+from graphkiln.frontends.onnx.operators.operands import (
+    along_channels,
+    as_float,
+    distinct_axes,
+    is_constant,
+    is_given,
+)
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Dim, DType, Value, dims
 from graphkiln.ops import Builder, Concat
-from graphkiln.ops.rules import normal_axis
 
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Transform: TypeAlias = Literal[
@@ -22,7 +27,7 @@ Transform: TypeAlias = Literal[
 ]  # fmt: skip
 OldMode: TypeAlias = Literal["nearest", "linear", "bilinear"]
 
-_RADIUS = {"nearest": 0, "linear": 1, "cubic": 2}
+RADIUS = {"nearest": 0, "linear": 1, "cubic": 2}  # how many pixels to each side a sample reads
 _EXACT_DENOMINATOR = 1 << 10  # a scale that is a multiple of 1 / this gives a size by integer arithmetic
 
 
@@ -37,6 +42,10 @@ class Stretch:
     crop: tuple[Value, Value] | None = None
     from_scale: bool = False
 
+    def changes_nothing(self, length: Dim) -> bool:
+        is_whole = not self.crop or (is_constant(self.crop[0], 0) and is_constant(self.crop[1], 1))
+        return self.size == length and is_whole and (not self.from_scale or is_constant(self.to, 1))
+
 
 def cubic_weight(g: Builder, distance: Value, a: float) -> Value:
     """Keys' kernel, for a distance that is not negative."""
@@ -45,7 +54,7 @@ def cubic_weight(g: Builder, distance: Value, a: float) -> Value:
     return g.where(distance <= 1, near, g.where(distance < 2, far, 0))
 
 
-def round_to(g: Builder, x: Value, dtype: DType) -> Value:
+def _round_to(g: Builder, x: Value, dtype: DType) -> Value:
     """An interpolated value, back in the type of the image."""
     return g.cast(g.clip(g.apply("round", x), *dtype.extremes) if dtype.is_integer else x, dtype)
 
@@ -62,10 +71,6 @@ def _elements(g: Builder, vector: Value, count: int, what: str) -> list[Value]:
             x for part in vector.producer.inputs for x in _elements(g, part, g.assume(part.shape[0]), what)
         ]
     return [g.cast(vector[index], DType.FLOAT64) for index in range(count)]
-
-
-def _is(x: Value, number: float) -> bool:
-    return x.data is not None and x.data.item() == number
 
 
 def _floor_size(g: Builder, x: Value) -> Dim:
@@ -91,10 +96,17 @@ def _by_sizes(g: Builder, x: Value, axes: Sequence[int], sizes: Value, policy: s
     ]
     if policy == "stretch":
         return stretches
-    scale = reduce(
-        partial(g.apply, "min" if policy == "not_larger" else "max"), (s.to / s.of for s in stretches)
-    )
+    choose = partial(g.apply, "min" if policy == "not_larger" else "max")
+    scale = reduce(choose, (s.to / s.of for s in stretches))
     return [Stretch(s.axis, _floor_size(g, scale * s.of + 0.5), scale, _real(g, 1)) for s in stretches]
+
+
+def _cropped(g: Builder, stretches: Sequence[Stretch], roi: Value | None) -> list[Stretch]:
+    if not is_given(roi):
+        raise ModelError("tf_crop_and_resize needs roi")
+    count = len(stretches)
+    ends = _elements(g, roi, 2 * count, "roi")
+    return [replace(stretch, crop=(ends[at], ends[count + at])) for at, stretch in enumerate(stretches)]
 
 
 def _source_positions(
@@ -140,7 +152,7 @@ def _repeats(stretch: Stretch, length: Dim, transform: Transform, rounding: Roun
     times = dims.exact_quotient(stretch.size, length)
     if not (is_even and isinstance(times, int)):
         return None
-    return times if _is(stretch.to, times) or not _is(stretch.of, 1) else None
+    return times if is_constant(stretch.to, times) or not is_constant(stretch.of, 1) else None
 
 
 @dataclass(frozen=True)
@@ -202,11 +214,8 @@ def resize(
     nearest_mode: Rounding | None = "round_prefer_floor",
 ) -> Value:
     """A `nearest_mode` of None is that of earlier opsets: down when enlarging, and up when shrinking."""
-    radius, transform = _RADIUS[mode], coordinate_transformation_mode
-    axes = [normal_axis(axis, x.rank) for axis in axes or range(x.rank)]
-    if len(set(axes)) < len(axes):
-        raise ModelError(f"axes repeats an axis: {axes}")
-
+    radius, transform = RADIUS[mode], coordinate_transformation_mode
+    axes = distinct_axes(axes or range(x.rank), x.rank)
     if is_given(sizes) and not is_given(scales):
         stretches = _by_sizes(g, x, axes, sizes, keep_aspect_ratio_policy)
     elif is_given(scales) and not is_given(sizes):
@@ -214,16 +223,12 @@ def resize(
     else:
         raise ModelError("exactly one of scales and sizes must be given")
     if transform == "tf_crop_and_resize":
-        if not is_given(roi):
-            raise ModelError("tf_crop_and_resize needs roi")
-        ends = _elements(g, roi, 2 * len(axes), "roi")
-        stretches = [replace(s, crop=(ends[at], ends[len(axes) + at])) for at, s in enumerate(stretches)]
+        stretches = _cropped(g, stretches, roi)
 
     y, outside = as_float(g, x) if radius else x, []
     for stretch in stretches:
         axis, length = stretch.axis, x.shape[stretch.axis]
-        is_whole = not stretch.crop or (_is(stretch.crop[0], 0) and _is(stretch.crop[1], 1))
-        if stretch.size == length and is_whole and (not stretch.from_scale or _is(stretch.to, 1)):
+        if stretch.changes_nothing(length):
             continue
         g.require(dims.minimum(stretch.size, 1), "<=", length, "cannot enlarge axis {}, which is empty", axis)
         at = _source_positions(g, stretch, length, transform, not radius)
@@ -237,7 +242,7 @@ def resize(
             outside.append(along_channels(g, (at < 0) | (at > length - 1), x.rank, axis))
     if outside:
         y = g.where(reduce(operator.or_, outside), extrapolation_value, y)
-    return round_to(g, y, x.dtype) if radius else y
+    return _round_to(g, y, x.dtype) if radius else y
 
 
 @importer("Resize", since=10)

@@ -12,16 +12,21 @@ from typing import Literal, NamedTuple, TypeAlias
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.convolution import add_bias, fit_weights, with_channels
 from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry, tap_positions
-from graphkiln.frontends.onnx.operators.linear import transposed
-from graphkiln.frontends.onnx.operators.operands import as_float, require_rank, spatial_shape
-from graphkiln.frontends.onnx.operators.resize import cubic_weight
+from graphkiln.frontends.onnx.operators.operands import (
+    as_float,
+    require_positive,
+    require_rank,
+    spatial_shape,
+    transposed,
+    zero,
+)
+from graphkiln.frontends.onnx.operators.resize import RADIUS, cubic_weight
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Dim, DType, Value, dims
 from graphkiln.ops import Builder
 
 Padding: TypeAlias = Literal["zeros", "border", "reflection"]
 
-_RADIUS = {"nearest": 0, "linear": 1, "cubic": 2}
 _CUBIC_COEFFICIENT = -0.75
 MAX_CORNERS = 256  # the code for a sample has a term for each pixel that it reads
 
@@ -69,8 +74,7 @@ def _interpolate(
             term = as_float(g, term)
             term = term * g.cast(reduce(operator.mul, weights), term.dtype)[..., None]
         if padding == "zeros":
-            nothing = "" if x.dtype is DType.STRING else 0
-            term = g.where(reduce(operator.and_, insides)[..., None], term, g.constant(nothing, term.dtype))
+            term = g.where(reduce(operator.and_, insides)[..., None], term, zero(g, term.dtype))
         terms.append(term)
     return reduce(operator.add, terms)
 
@@ -95,7 +99,7 @@ def grid_sample(
     for axis, size in enumerate(space):
         shifted = grid[..., -1 - axis] + 1
         positions.append(shifted / 2 * (size - 1) if align_corners else (shifted * size - 1) / 2)
-    radius = _RADIUS[mode.removeprefix("bi")]
+    radius = RADIUS[mode.removeprefix("bi")]
     y = _interpolate(g, g.move_axis(x, 1, -1), positions, radius, padding_mode, align_corners)
     return g.cast(g.move_axis(y, -1, 1), x.dtype)
 
@@ -132,24 +136,22 @@ def deformable_conv(
     weights, geometry = fit_weights(g, x, weights, group, geometry)
     (batch, _, *space), (outputs, depth, *_) = x.shape, weights.shape
     window, channels = geometry.sliding(g, tuple(space)), depth * group
-    if offset_group < 1:
-        raise ModelError(f"offset_group is {offset_group}, but must be positive")
+    require_positive(offset_group=offset_group)
     images, taps, area = batch * offset_group, math.prod(window.kernel), dims.product(window.output)
 
     def by_image(tensor: Value, count: int, what: str) -> Value:
         """`[images, *kernel, *output, count]`."""
         shape = (batch, offset_group * taps * count, *window.output)
         tensor = g.with_shape(g.widen(tensor), shape, f"the sizes of {what} and those that the window gives")
-        return g.move_axis(
-            g.reshape(tensor, (images, *window.kernel, count, *window.output)), 1 + window.rank, -1
-        )
+        split = g.reshape(tensor, (images, *window.kernel, count, *window.output))
+        return g.move_axis(split, 1 + window.rank, -1)
 
     offsets = by_image(offsets, window.rank, "the offsets")
     positions = [
         offsets[..., axis] + g.cast(at, offsets.dtype) for axis, at in enumerate(tap_positions(g, window))
     ]
     split = g.reshape(with_channels(g, x, channels), (images, channels // offset_group, *space))
-    met = _interpolate(g, g.move_axis(split, 1, -1), positions, _RADIUS["linear"], "zeros")
+    met = _interpolate(g, g.move_axis(split, 1, -1), positions, RADIUS["linear"], "zeros")
     if mask is not None:
         met = met * by_image(mask, 1, "the mask")
 

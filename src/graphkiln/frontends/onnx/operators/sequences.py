@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphkiln.errors import GuardFailed, InputError, ModelError, NeedsExample
-from graphkiln.frontends.onnx.operators.slicing import split_into
+from graphkiln.frontends.onnx.operators.splitting import split_into
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import one_size, scalar
 from graphkiln.frontends.onnx.tensors import element_type

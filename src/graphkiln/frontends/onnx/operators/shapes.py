@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Literal
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.operands import require_rank
+from graphkiln.frontends.onnx.operators.operands import distinct_axes, require_positive, require_rank
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import axis_values, one_size, scalar, settled, usually
 from graphkiln.ir import Dim, Value, dims
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import normal_axes, normal_axis, with_item
+from graphkiln.ops.rules import normal_axis, with_item
 
 _UNDECIDED = "a size of -1 cannot be worked out beside a size of 0"
 
@@ -33,26 +33,39 @@ def reshape(g: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
 
 
 def _reshape(g: Builder, x: Value, requested: Sequence[Dim], *, copy_zeros: bool) -> Value:
+    sizes = _with_zeros_copied(g, requested, x.shape) if copy_zeros else list(requested)
+    return g.reshape(x, _with_minus_one_inferred(g, sizes, x.shape))
+
+
+def _with_zeros_copied(g: Builder, requested: Sequence[Dim], shape: Sequence[Dim]) -> list[Dim]:
+    """A size of 0 stands for the input's size along the same axis."""
+    if 0 in requested[len(shape) :]:
+        raise ModelError(f"a size of 0 copies the input's, but the input has only {len(shape)} axes")
     sizes = list(requested)
-    for axis, (size, old) in enumerate(zip(requested, x.shape, strict=False)) if copy_zeros else ():
+    for axis, (size, old) in enumerate(zip(requested, shape, strict=False)):
         if size == 0:
             sizes[axis] = old
         elif not _copies_nothing(g, size, old):
             sizes[axis] = dims.select(dims.equal(size, 0), old, size)
-    unsure = [axis for axis, size in enumerate(sizes) if size not in x.shape and not usually(g, 0, size)]
+    return sizes
+
+
+def _with_minus_one_inferred(g: Builder, sizes: list[Dim], shape: Sequence[Dim]) -> list[Dim]:
+    """A size of -1 stands for whatever keeps the number of elements. Only a run may show which one is -1."""
+    unsure = [axis for axis, size in enumerate(sizes) if size not in shape and not usually(g, 0, size)]
+    if not unsure:
+        return sizes
     for axis in unsure:
         g.require(-1, "<=", sizes[axis], "a shape cannot have a size of {}", sizes[axis])
     g.require(sum(dims.less(sizes[axis], 0) for axis in unsure), "<=", 1, "only one size may be -1")
-    if unsure:
-        rest = [dims.maximum(size, -size) if axis in unsure else size for axis, size in enumerate(sizes)]
-        inferred = _quotient(x.shape, rest)
-        g.require(0, "<=", inferred, _UNDECIDED)
-        for axis in unsure:
-            size = sizes[axis]
-            sizes[axis] = (
-                inferred if size == -1 else settled(g, dims.select(dims.less(size, 0), inferred, size))
-            )
-    return g.reshape(x, sizes)
+    rest = [dims.maximum(size, -size) if axis in unsure else size for axis, size in enumerate(sizes)]
+    inferred = _quotient(shape, rest)
+    g.require(0, "<=", inferred, _UNDECIDED)
+
+    def resolved(size: Dim) -> Dim:
+        return inferred if size == -1 else settled(g, dims.select(dims.less(size, 0), inferred, size))
+
+    return [resolved(size) if axis in unsure else size for axis, size in enumerate(sizes)]
 
 
 def _copies_nothing(g: Builder, size: Dim, old: Dim) -> bool:
@@ -92,9 +105,7 @@ def squeeze(g: Builder, x: Value, axes: Value | None = None) -> Value:
 
 @importer("Unsqueeze")
 def unsqueeze_1(g: Builder, x: Value, *, axes: list[int]) -> Value:
-    if len(normal_axes(axes, x.rank + len(axes))) < len(axes):
-        raise ModelError(f"axes {axes} repeat an axis")
-    return g.unsqueeze(x, axes)
+    return g.unsqueeze(x, distinct_axes(axes, x.rank + len(axes)))
 
 
 @importer("Unsqueeze", since=13)
@@ -158,6 +169,5 @@ def space_to_depth(g: Builder, x: Value, *, blocksize: int, mode: Literal["DCR",
 
 
 def _image_shape(x: Value, blocksize: int) -> Sequence[Dim]:
-    if blocksize < 1:
-        raise ModelError(f"blocksize must be positive, not {blocksize}")
+    require_positive(blocksize=blocksize)
     return require_rank(x, 4)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphkiln.frontends.onnx.operators.indexing import true_positions
+from graphkiln.frontends.onnx.operators.masks import true_positions
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Array, DType, TensorType, Value
 from graphkiln.ops import Builder, Cumulative, Sort

@@ -52,14 +52,9 @@ def plant(branches: Branches, votes: Votes, combine: Literal["add", "max", "min"
     weights, first_targets = _leaf_table(votes, combine)
     modes, splits = branches.modes, branches.splits.astype(np.float64)
     nan_is_true = branches.nan_is_true | (modes == NEQ)  # NaN differs from everything
-    thresholds = np.where(np.isin(modes, [LT, GTE]), np.nextafter(splits, -np.inf), splits)
-    is_negated = np.isin(modes, [GTE, GT, NEQ])
+    thresholds, is_negated = _as_upper_bounds(modes, splits)
     sets = {branch: {splits[branch]} for branch in np.flatnonzero(np.isin(modes, [EQ, NEQ])).tolist()}
     sets |= zip(np.flatnonzero(modes == MEMBER).tolist(), map(set, branches.members), strict=True)
-    # No number is below -inf or compares with NaN, so all pass one way: as all pass `<= inf`.
-    is_trivial = (modes <= GT) & (np.isnan(splits) | (np.isin(modes, [LT, GTE]) & (splits == -np.inf)))
-    is_negated = np.where(is_trivial, np.isnan(splits) | (modes == LT), is_negated)
-    thresholds[is_trivial | (modes > GT)] = np.inf
     children = np.where(is_negated[:, None], branches.links[:, ::-1], branches.links)
     nan_passes, roots = nan_is_true != is_negated, branches.roots
 
@@ -81,6 +76,16 @@ def plant(branches: Branches, votes: Votes, combine: Literal["add", "max", "min"
     }
     columns = branches.features[order], thresholds[order], kept_sets, nan_passes[order]
     return Forest(roots, *columns, children, weights, first_targets, votes.target_count)
+
+
+def _as_upper_bounds(modes: Array, splits: Array) -> tuple[Array, Array]:
+    """Each comparison as `x <= threshold`, and whether the branch asks for the opposite of its new test."""
+    excludes_split = np.isin(modes, [LT, GTE])
+    thresholds = np.where(excludes_split, np.nextafter(splits, -np.inf), splits)
+    # No number is below -inf or compares with NaN, so all pass one way: as all pass `<= inf`.
+    is_trivial = (modes <= GT) & (np.isnan(splits) | (excludes_split & (splits == -np.inf)))
+    thresholds[is_trivial | (modes > GT)] = np.inf
+    return thresholds, np.where(is_trivial, np.isnan(splits) | (modes == LT), np.isin(modes, [GTE, GT, NEQ]))
 
 
 def _leaf_table(votes: Votes, combine: Literal["add", "max", "min"]) -> tuple[Array, Array]:

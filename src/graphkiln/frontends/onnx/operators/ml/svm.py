@@ -56,6 +56,13 @@ def _squared_distances(g: Builder, x: Value, vectors: Array) -> Value:
     return g.cast(squares, DType.FLOAT32)
 
 
+def _linear_scores(
+    g: Builder, x: Value, coefficients: Sequence[float], rho: Sequence[float], count: int
+) -> Value:
+    weights = as_matrix(coefficients, count, "coefficients")
+    return x @ g.constant(weights.T) + as_vector(rho[:1], 1, "rho")
+
+
 @ml_importer("SVMRegressor")
 @grouping("kernel", Kernel)
 def svm_regressor(
@@ -70,7 +77,7 @@ def svm_regressor(
     post_transform: Transform = "NONE",
 ) -> Value:
     x = kernel.similarities(g, as_rows(g, x), n_supports) if n_supports else as_rows(g, x)
-    scores = x @ g.constant(as_matrix(coefficients, 1, "coefficients").T) + as_vector(rho[:1], 1, "rho")
+    scores = _linear_scores(g, x, coefficients, rho, 1)
     if one_class:
         scores = g.where(scores > 0, g.constant(1, DType.FLOAT32), -1)
     return transformed(g, scores, post_transform)
@@ -96,9 +103,7 @@ def svm_classifier(
     x, labels = as_rows(g, x), class_labels(classlabels_ints, classlabels_strings)
     classes = len(labels)
     if not any(vectors_per_class):
-        scores = x @ g.constant(as_matrix(coefficients, classes, "coefficients").T) + as_vector(
-            rho[:1], 1, "rho"
-        )
+        scores = _linear_scores(g, x, coefficients, rho, classes)
         return best_label(g, scores, labels), transformed(g, scores, post_transform)
     if len(vectors_per_class) != classes or min(vectors_per_class) < 0:
         raise ModelError(f"`vectors_per_class` must hold a count for each of the {classes} classes")
@@ -109,13 +114,11 @@ def svm_classifier(
     scores = _decisions(g, similarities, weights, vectors_per_class) + offsets
     votes = g.reduce("add", _by_class(g, g.cast(scores > 0, DType.FLOAT32), classes), [2])[:, :, 0]
     if prob_a or prob_b:
-        slopes, shifts = (
-            as_vector(values, pairs, "elements of prob_a and prob_b") for values in (prob_a, prob_b)
-        )
+        slopes = as_vector(prob_a, pairs, "elements of prob_a")
+        shifts = as_vector(prob_b, pairs, "elements of prob_b")
         chances = g.apply("sigmoid", -(scores * slopes + shifts))
-        scores = _coupled(
-            g, _by_class(g, g.clip(chances, _SMALLEST_PROBABILITY, 1 - _SMALLEST_PROBABILITY), classes)
-        )
+        chances = g.clip(chances, _SMALLEST_PROBABILITY, 1 - _SMALLEST_PROBABILITY)
+        scores = _coupled(g, _by_class(g, chances, classes))
     elif classes == 2:
         scores = both_classes(g, scores)
     return best_label(g, votes, labels), transformed(g, scores, post_transform)

@@ -36,10 +36,8 @@ def _evaluate(g: Builder, x: Value, branches: Branches, votes: Votes, aggregate:
     x = as_rows(g, x, DType.FLOAT64 if x.dtype is DType.FLOAT64 else DType.FLOAT32)
     combine = _COMBINERS.get(aggregate, "add")
     forest = plant(branches, votes, combine)
-    needed = int(forest.features.max(initial=-1)) + 1
-    g.require(
-        needed, "<=", x.shape[1], "the trees read {} features, but the input has {}", needed, x.shape[1]
-    )
+    needed, given = int(forest.features.max(initial=-1)) + 1, x.shape[1]
+    g.require(needed, "<=", given, "the trees read {} features, but the input has {}", needed, given)
     scores = g.emit(TreeEnsemble(forest, combine), x)
     if combine != "add":
         return g.where(g.apply("eq", scores, identity_of(combine, x.dtype)), 0, scores)
@@ -74,16 +72,10 @@ def tree_ensemble(
     aggregate_function: Literal[0, 1, 2, 3] = 1,
     post_transform: Literal[0, 1, 2, 3, 4] = 0,
 ) -> Value:
-    modes, features, splits, nan_is_true, *sides = _columns(
-        "nodes",
-        *(
-            nodes_modes,
-            nodes_featureids,
-            nodes_splits,
-            nodes_missing_value_tracks_true or [0] * len(nodes_modes),
-        ),
-        *(nodes_truenodeids, nodes_falsenodeids, nodes_trueleafs, nodes_falseleafs),
-    )
+    tracks_true = nodes_missing_value_tracks_true or [0] * len(nodes_modes)
+    tests = nodes_modes, nodes_featureids, nodes_splits, tracks_true
+    links = nodes_truenodeids, nodes_falsenodeids, nodes_trueleafs, nodes_falseleafs
+    modes, features, splits, nan_is_true, *sides = _columns("nodes", *tests, *links)
     targets, weights = _columns("leaves", leaf_targetids, leaf_weights)
     roots, ids, is_leaf = np.array(tree_roots, np.int64), np.stack(sides[:2], 1), np.stack(sides[2:], 1) != 0
     require_indices(np.append(roots, ids[~is_leaf]), len(modes), "the index of a node")
@@ -134,10 +126,14 @@ class NumberedNodes:
             raise ModelError(f"unknown node mode {min(unknown)!r}")
         trees, ids, modes, features, splits, nan_is_true, *sides = _columns(
             "nodes",
-            *(self.nodes_treeids, self.nodes_nodeids, [_MODES.get(mode, _LEAF) for mode in self.nodes_modes]),
-            *(self.nodes_featureids, _either(self.nodes_values, self.nodes_values_as_tensor)),
+            self.nodes_treeids,
+            self.nodes_nodeids,
+            [_MODES.get(mode, _LEAF) for mode in self.nodes_modes],
+            self.nodes_featureids,
+            _either(self.nodes_values, self.nodes_values_as_tensor),
             self.nodes_missing_value_tracks_true or [0] * len(self.nodes_modes),
-            *(self.nodes_truenodeids, self.nodes_falsenodeids),
+            self.nodes_truenodeids,
+            self.nodes_falsenodeids,
         )
         is_branch = modes != _LEAF
         links = np.where(is_branch, np.cumsum(is_branch) - 1, -np.cumsum(~is_branch))
@@ -146,11 +142,9 @@ class NumberedNodes:
             raise ModelError("two nodes of one tree have the same id")
 
         def linked(tree_ids: Array, node_ids: Array) -> Array:
+            names = zip(tree_ids.tolist(), node_ids.tolist(), strict=True)
             try:
-                return np.array(
-                    [by_name[name] for name in zip(tree_ids.tolist(), node_ids.tolist(), strict=True)],
-                    np.int64,
-                )
+                return np.array([by_name[name] for name in names], np.int64)
             except KeyError as error:
                 raise ModelError("tree {} has no node {}".format(*error.args[0])) from None
 
@@ -160,10 +154,9 @@ class NumberedNodes:
         modes, features, splits, nan_is_true = columns
         vote_trees, vote_ids, targets, weights = _columns("leaves", *vote_columns)
         voters = linked(vote_trees, vote_ids)
-        counts = voters < 0  # some exporters also give weights to branches
-        votes = Votes(
-            ~voters[counts], targets[counts], weights[counts], int(np.sum(~is_branch)), target_count
-        )
+        by_leaf = voters < 0  # some exporters also give weights to branches
+        leaf_count = int(np.sum(~is_branch))
+        votes = Votes(~voters[by_leaf], targets[by_leaf], weights[by_leaf], leaf_count, target_count)
         return Branches(roots, modes, features, splits, [], nan_is_true, children), votes
 
 
@@ -231,7 +224,6 @@ def tree_ensemble_classifier(
     trees = nodes.read((class_treeids, class_nodeids, class_ids, weights), 1 if is_binary else len(labels))
     scores = _with_bases(_evaluate(g, x, *trees, "SUM"), bases[:1] if is_binary else bases)
     if is_binary:
-        scores = both_classes(
-            g, scores, is_probability=post_transform != "LOGISTIC" and not (weights < 0).any()
-        )
+        is_probability = post_transform != "LOGISTIC" and not (weights < 0).any()
+        scores = both_classes(g, scores, is_probability=is_probability)
     return best_label(g, scores, labels), g.cast(transformed(g, scores, post_transform), DType.FLOAT32)

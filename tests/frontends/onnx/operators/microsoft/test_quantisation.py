@@ -111,6 +111,9 @@ BYTE_RESULTS = [
     ("QLinearLeakyRelu", A + RESULT, {"alpha": 0.3}),
     ("QLinearGlobalAveragePool", A + RESULT, {"channels_last": 1}),
     ("QLinearAveragePool", A + RESULT, {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}),
+    ("QLinearConv", [*A, const(codes(5, 6, 3, 3)), *steps(0.0004), *RESULT], {"channels_last": 1}),
+    ("QLinearConv", [*A, const(codes(6, 2, 3, 3)), *steps(0.0004), *RESULT], {"group": 2}),
+    ("NhwcMaxPool", A[:1], {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1}),
     (
         "QGemm",
         [codes(5, 24), *steps(), WEIGHTS, const(0.001), const(0, np.int8), np.int32([900]), *RESULT],
@@ -136,3 +139,31 @@ def test_softmax_and_mean(target):
     check(target, proto, feeds, softmax)
     mean = (np.rint(x.mean(2) / np.float32(0.043)) + 111).astype(np.uint8)
     check_node(target, "QLinearReduceMean", A + RESULT, mean, axes=[2], keepdims=0, **MICROSOFT)
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 16)])
+def test_lstm_with_byte_weights(target, shape):
+    """It is the float LSTM on the weights that the bytes stand for, and near ONNX Runtime's result."""
+    x, stored = random(5, 3, 6), [codes(2, depth, 16, dtype=np.int8) for depth in (6, 4)]
+    scale, zero = np.abs(random(*shape)) / 200, np.zeros(shape, np.int8)
+    options = {"direction": "bidirectional", "hidden_size": 4, "outputs": 3}
+    floats = [(weights * scale.reshape(2, 1, -1)).transpose(0, 2, 1) for weights in stored]
+    inputs = [x, *map(const, stored), *[None] * 5, *map(const, [scale, zero, scale, zero])]
+    proto, feeds = node_model("DynamicQuantizeLSTM", inputs, **options, **MICROSOFT)
+    program = check(target, proto, feeds, onnxruntime_outputs(*node_model("LSTM", [x, *floats], **options)))
+    assert_same(list(program.run(feeds).values()), onnxruntime_outputs(proto, feeds), atol=0.02)
+    assert target == "ref" or not program.fallbacks
+
+
+@pytest.mark.parametrize("has_segments", [False, True])
+def test_embeddings_of_bytes(target, has_segments):
+    def for_segments(value):
+        return value if has_segments else None
+
+    ids, mask = np.int32([[1, 8, 3], [0, 2, 2]]), np.int32([[1, 1, 1], [1, 0, 0]])
+    tables = [const(codes(*shape, seed=at)) for at, shape in enumerate([(9, 8), (5, 8), (2, 8), (8,), (8,)])]
+    scales, zeros = map(list, zip(*(steps(0.01 * at, 100 + at) for at in range(1, 6)), strict=True))
+    for group in tables, scales, zeros:
+        group[2] = for_segments(group[2])
+    inputs = [ids, for_segments(mask), *tables, mask, *scales, *zeros]
+    check_node(target, "QEmbedLayerNormalization", inputs, outputs=2, atol=1e-4, **MICROSOFT)

@@ -3,7 +3,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.packed import FORMATS
+from graphkiln.frontends.onnx.operators.gguf import FORMATS
 from tests.onnx_models import check, node_model, run_node
 
 
