@@ -5,9 +5,10 @@ import math
 import numpy as np
 import pytest
 
-from graphkiln.ir import DType
+from graphkiln.ir import DType, run_graph
 from graphkiln.ops import Normalize, Softmax
-from tests.passes.harness import M, N, assert_becomes, optimised, steps, tensor, weights
+from graphkiln.passes import optimise
+from tests.passes.harness import M, N, assert_becomes, build, optimised, steps, tensor, weights
 
 SCALE, BIAS, EPSILON = weights(6), weights(6, seed=1), 2.0**-10
 
@@ -70,6 +71,16 @@ def test_a_decomposed_normalisation_comes_back(axes, centred):
 def test_what_only_looks_like_layer_normalisation(function):
     graph = optimised(function, tensor(6, 6))
     assert not any(isinstance(node.op, Normalize) and node.op.centred for node in graph.nodes)
+
+
+def test_an_infinite_scale_that_is_spread_over_both_terms_still_gives_nan():
+    def normalised(g, x, scale):
+        factor = 1 / deviation(g, x) * scale
+        return x * factor + (BIAS - mean(g, x) * factor)
+
+    graph = optimise(build(normalised, tensor(6), tensor(6)))
+    (y,) = run_graph(graph, [np.arange(6, dtype=np.float32), np.full(6, np.inf, np.float32)])
+    assert np.isnan(y).all()
 
 
 def test_a_piece_that_is_also_an_output_survives():

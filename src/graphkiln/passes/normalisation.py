@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from graphkiln.ir import Dim, Node, Sizes, Value, dims
 from graphkiln.ops import Builder, Cast, Normalize, Reduce, Reshape
 from graphkiln.passes.engine import rewrite
@@ -64,9 +66,15 @@ def _as_affine(value: Value, spread: _Spread, deviation: Value) -> _Affine | Non
     gain, scale = terms.pop(main), main - core
     if centre and terms.pop(scale | monomial(centre, over=deviation), None) != -gain:
         return None
+    if centre and not all(_is_finite_constant(factor) for factor, _ in scale):
+        return None  # `x * scale - mean * scale` is NaN for an infinite scale
     if len(terms) > 1 or any(len(term) > 1 or _mentions(term, variables) for term in (scale, *terms)):
         return None
     return _Affine(scale, gain, terms)
+
+
+def _is_finite_constant(value: Value) -> bool:
+    return value.data is not None and bool(np.isfinite(value.data).all())
 
 
 def _mentions(term: Monomial, variables: set[Value]) -> bool:
