@@ -53,6 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int)
     parser.add_argument("first_seed", type=int, nargs="?", default=0)
+    parser.add_argument("--stop", action="store_true", help="at the first failure, and do not shrink it")
     arguments = parser.parse_args()
     check(random_case(0), 0)  # so that no child has to import the compiler
     gc.freeze()
@@ -68,6 +69,8 @@ def main():
         if status:
             seed, waiting, failures = waiting[0], waiting[1:], failures + 1
             print(f"seed {seed} ends with status {status}:", flush=True)
+            if arguments.stop:
+                break
             in_child(report, seed, status)
         done = arguments.count - len(waiting)
         print(f"{done} models, {failures} failed, {len(distinct)} different ones passed", flush=True)

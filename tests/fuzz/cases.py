@@ -1,6 +1,6 @@
 """A model that grows a node at a time. ONNX Runtime runs each new node, and so says whether it is valid."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -49,6 +49,7 @@ class Value:
 
 @dataclass
 class Case:
+    winograd: bool  # whether convolutions may use that method, which rounds, and spreads NaN over a tile
     values: dict = field(default_factory=dict)
     nodes: list = field(default_factory=list)
     outputs: list = field(default_factory=list)
@@ -66,11 +67,11 @@ class Case:
         inputs = [x if x is None or isinstance(x, Value) else self.constant(x) for x in operands]
         names = [f"v{len(self.values) + index}" for index in range(outputs)]
         new = node(operator, [x.name if x else "" for x in inputs], names, **attributes)
-        alone = Case(self.values, [new], names)
+        alone = replace(self, nodes=[new], outputs=names)
         peer = Peer(new, alone.feeds(), alone.constants())
         results = list(zip(*peer.results, strict=True))
         need(all(map(_is_tame, results)))
-        errors = errors_of(new, peer, alone.sources(), np.random.default_rng(len(self.values)))
+        errors = errors_of(alone, peer)
         self.nodes.append(new)
         made = [
             self.value([x.astype(dtype) for x in arrays], error=error)
@@ -114,7 +115,7 @@ class Case:
             if n is not without and needed.intersection(n.output):
                 kept.append(n)
                 needed.update(_reads(n, self.values))
-        return Case(self.values, kept[::-1], list(outputs))
+        return replace(self, nodes=kept[::-1], outputs=list(outputs))
 
     def shrunk(self, fails):
         """A smaller case for which `fails` still holds."""

@@ -15,7 +15,7 @@ SIZES = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 17, 24, 33]
 WIDTHS = [*SIZES, 31, 32, 48, 64, 70, 129]
 
 _OPEN_SIZES = [(3, 7, 1), (9, 1, 2), (18, 4, 35), (40, 11, 23), (6, 13, 8), (2, 0, 5), (6, 13, 0)]
-_LONG_SIZES = [64, 100, 257, 1000, 4099]
+_LONG_SIZES = [64, 100, 257, 1000, 4099, 9001]
 _MAX_INPUT_ELEMENTS = 20_000
 
 STEPS = {}
@@ -34,7 +34,7 @@ def step(weight=1):
 class Chooser(random.Random):
     def __init__(self, seed):
         super().__init__(seed)
-        self.case, self.numbers = Case(), np.random.default_rng(seed)
+        self.case, self.numbers = Case(winograd=self.chance(0.6)), np.random.default_rng(seed)
         self.add, self.open_sizes = self.case.add, self.sample(_OPEN_SIZES, 2)
         self.share_of_open_axes = self.choice([0, 0.25, 0.5])
         self.has_nan = self.chance(0.15)

@@ -1,5 +1,6 @@
 """Judges a case: `ref` against ONNX Runtime's results, and `cpu` against `ref`."""
 
+import random
 from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
@@ -7,7 +8,7 @@ from unittest import mock
 import graphkiln
 from graphkiln.runtime.system import runnable_cpus
 from graphkiln.targets.cpu.machine import MACHINES
-from tests.fuzz.rounding import distance, is_finite
+from tests.fuzz.rounding import distance
 from tests.guard_pages import SIDES, guard_pages
 
 _MARGIN = 4  # a value's error is an estimate
@@ -16,15 +17,13 @@ _TINY_CACHE = 1 << 14  # so that small tensors are cut into bands and blocks too
 
 def check(case, seed):
     """The seed picks the instruction set, the cache's size, the threads, and where unreadable pages are."""
-    proto, side = case.model(), (None, *SIDES)[seed % 3]
+    choose, cpus = random.Random(f"settings {seed}").choice, runnable_cpus()
+    cpu, threads, side = choose([*cpus, *cpus[-3:]]), choose([1, 2]), choose([None, *SIDES])
+    machine = choose([MACHINES[cpu], replace(MACHINES[cpu], l2_bytes=_TINY_CACHE)])
+    proto = case.model()
     reference = graphkiln.compile(proto, "ref")
-    cpus = runnable_cpus()
-    cpu = cpus[seed // 5 % len(cpus) if seed % 5 == 4 else -1]
-    machine = replace(MACHINES[cpu], l2_bytes=_TINY_CACHE) if seed % 4 > 1 else MACHINES[cpu]
-    # Winograd's method spreads NaN over a whole tile.
-    winograd = all(is_finite(case.values[n.input[0]].arrays) for n in case.nodes if n.op_type == "Conv")
     with guard_pages(side) if side else nullcontext(), mock.patch.dict(MACHINES, {cpu: machine}):
-        program = graphkiln.compile(proto, "cpu", threads=1 + seed % 2, cpu=cpu, winograd=winograd)
+        program = graphkiln.compile(proto, "cpu", threads, cpu=cpu, winograd=case.winograd)
         for run, feeds in enumerate(case.feeds()):
             expected, actual = reference.run(feeds), program.run(feeds)
             for value in map(case.values.get, case.outputs):

@@ -16,7 +16,7 @@ _MOVING = """Cast Compress Concat DepthToSpace Expand Flatten Gather GatherEleme
     Trilu Unsqueeze Where"""
 _PLAIN = "Abs Add Ceil Conv CumSum Floor Gemm MatMul Max Min Mul Neg ReduceSum Round Sub Sum"
 _EXACT = f"""{_MOVING} {_PLAIN} Clip ConstantOfShape DequantizeLinear MaxPool OneHot Range ReduceMax ReduceMin
-    Relu Sign TopK""".split()
+    Relu Sign TopK Unique""".split()
 _DEFINED_FOR_NAN = f"""{_MOVING} {_PLAIN} Cos Div Equal Erf Exp Greater GreaterOrEqual IsInf IsNaN Less
     LessOrEqual Log Pow Reciprocal ReduceMean Shape Sin Softmax Sqrt Tanh""".split()
 
@@ -38,22 +38,24 @@ def distance(a, b):
     return np.nan_to_num(np.abs(a[differ] - b[differ]), nan=np.inf, posinf=np.inf).max(initial=0)
 
 
-def errors_of(node, peer, operands, numbers):
-    """A bound for each result: the node's own rounding, and what it makes of its operands' errors."""
+def errors_of(case, peer):
+    """For each result of a case's one node: its own rounding, and what it makes of its operands' errors."""
+    (node,), operands = case.nodes, case.sources()
+    operator = "Winograd" if node.op_type == "Conv" and case.winograd else node.op_type
     results = list(zip(*peer.results, strict=True))
     arrays = [x for operand in operands for x in operand.arrays if is_float(x.dtype)]
-    need(node.op_type in _DEFINED_FOR_NAN or all(map(is_finite, [arrays, *results])))
-    if node.op_type == "Shape":
+    need(operator in _DEFINED_FOR_NAN or all(map(is_finite, [arrays, *results])))
+    if operator == "Shape":
         return [0]
     is_exact = all(operand.is_exact for operand in operands)
     need(is_exact or all(map(is_float, peer.dtypes)))  # one bit could decide an integer or a truth
-    inherited = [0] * len(results) if is_exact else _inherited(peer, operands, numbers)
+    inherited = [0] * len(results) if is_exact else _inherited(peer, operands)
     errors = []
     for result, dtype, error in zip(results, peer.dtypes, inherited, strict=True):
         size = max(magnitude(result), 1)
-        if is_float(dtype) and not (is_exact and _is_exact(node, result, dtype)):
+        if is_float(dtype) and not (is_exact and _is_exact(operator, result, dtype)):
             # Attention's scale is a float32, whatever the type of its operands.
-            precision = "float32" if node.op_type == "Attention" else result[0].dtype.name
+            precision = "float32" if operator == "Attention" else result[0].dtype.name
             error += _ROUNDING[precision] * max(size, magnitude(arrays))
             error += float(ml_dtypes.finfo(dtype).eps) * size
         need(error <= _MAX_ERROR * size)
@@ -61,18 +63,17 @@ def errors_of(node, peer, operands, numbers):
     return errors
 
 
-def _is_exact(node, arrays, dtype):
-    may_use_winograd = any(field.name == "kernel_shape" and field.ints == [3, 3] for field in node.attribute)
-    if node.op_type not in _EXACT or (node.op_type == "Conv" and may_use_winograd):
+def _is_exact(operator, arrays, dtype):
+    if operator not in _EXACT:
         return False
     step = 2.0 ** (math.frexp(magnitude(arrays))[1] - _EXACT_BITS)
     is_short = not any((x[np.isfinite(x)] % step).any() for x in arrays)
-    return is_short and (node.op_type == "Cast" or not any(distance(x, x.astype(dtype)) for x in arrays))
+    return is_short and (operator == "Cast" or not any(distance(x, x.astype(dtype)) for x in arrays))
 
 
-def _inherited(peer, operands, numbers):
+def _inherited(peer, operands):
     """Runs the node again, with its operands moved by their errors: mostly one way, and then the other."""
-    errors = [0] * len(peer.dtypes)
+    errors, numbers = [0] * len(peer.dtypes), np.random.default_rng(0)
     fed = [x for x in operands if not x.is_constant]
     for run, results in enumerate(peer.results):
         noise = {x: x.error * np.where(numbers.random(x.arrays[run].shape) < 0.75, 1, -1) for x in fed}

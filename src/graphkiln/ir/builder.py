@@ -13,7 +13,7 @@ from graphkiln.errors import ModelError, NeedsExample
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Expr, Symbol
 from graphkiln.ir.dtypes import DType
-from graphkiln.ir.folding import fold
+from graphkiln.ir.folding import FOLDING_ROOM, FOLDING_ROOM_BYTES, FOLDING_ROOM_FACTOR, fold, held_bytes
 from graphkiln.ir.graph import Graph, Node, Origin, Value
 from graphkiln.ir.interpreter import bind_sizes, run_graph
 from graphkiln.ir.intrinsics import Constant, Require, Sizes
@@ -63,6 +63,7 @@ class GraphBuilder:
         self.origin: Origin = ()  # given to each new node
         self.scopes = [Scope()]
         self.examples: dict[Value, Any] = {}  # the inputs of the run that a variant is built for
+        self._room = FOLDING_ROOM_BYTES  # that is left for folded results
 
     def input(self, type: Type, name: str = "", *, binds: Sequence[Symbol] | None = None) -> Value:
         """Add an input to the innermost graph. In the outermost, it binds all its symbols by default."""
@@ -96,11 +97,22 @@ class GraphBuilder:
             return known
         node = _new_node(op, inputs, self, self.origin)
         if (arrays := fold(node)) is not None:
-            results = tuple(self.constant(a, v.dtype) for a, v in zip(arrays, node.outputs, strict=True))
+            results = self._folded(node, arrays)
         else:
+            self._room += FOLDING_ROOM_FACTOR * held_bytes(op.array) if isinstance(op, Constant) else 0
             self.scopes[-1].nodes.append(node)
             results = node.outputs
         self.scopes[-1].known[key] = results
+        return results
+
+    def _folded(self, node: Node, arrays: Sequence[Array]) -> tuple[Value, ...]:
+        """Each result is kept, so a few nodes that double a constant in turn could fill the memory."""
+        if (room := self._room - sum(map(held_bytes, arrays))) < 0:
+            raise ModelError(
+                f"the constants that are computed from others are over the limit of {FOLDING_ROOM}"
+            )
+        results = tuple(self.constant(a, v.dtype) for a, v in zip(arrays, node.outputs, strict=True))
+        self._room = room  # so these constants earn none
         return results
 
     def recall(self, key: Hashable) -> tuple[Value, ...] | None:

@@ -128,10 +128,7 @@ class Call(Atom):
 class Polynomial(Expr):
     def __init__(self, terms: Terms) -> None:
         self.terms = dict(sorted(terms.items(), key=lambda term: _monomial_key(term[0]), reverse=True))
-        self.key = (
-            _POLYNOMIAL,
-            tuple((_monomial_key(monomial), factor) for monomial, factor in self.terms.items()),
-        )
+        self.key = _POLYNOMIAL, tuple((_monomial_key(term), factor) for term, factor in self.terms.items())
         self.symbols = frozenset().union(*(atom.symbols for monomial in terms for atom in monomial))
         self.length = sum(sum(atom.length for atom in monomial) or 1 for monomial in terms)
         self.low = self.high = 0

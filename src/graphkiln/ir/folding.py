@@ -14,6 +14,8 @@ from graphkiln.ir.op import Array
 from graphkiln.ir.types import TensorType
 
 FREE_GROWTH_BYTES = 1 << 16  # past this, a folded result may be no larger than its inputs
+FOLDING_ROOM_BYTES, FOLDING_ROOM_FACTOR = 256 << 20, 16  # for all of a graph's folded results together
+FOLDING_ROOM = f"{FOLDING_ROOM_BYTES >> 20} MiB and {FOLDING_ROOM_FACTOR} times the given constants"
 MAX_SYMBOLIC_ELEMENTS = 64
 
 _SIZE_TYPES = (DType.INT64, DType.INT32, DType.BOOL)
@@ -38,6 +40,12 @@ def fold(node: Node) -> list[Array] | None:
         return run_node(node, constants, {})
     except InputError:
         return None  # it may be in a branch that never runs
+
+
+def held_bytes(array: Array) -> int:
+    """With the text of any strings."""
+    strings = (item for item in array.flat if isinstance(item, str)) if array.dtype == object else ()
+    return array.nbytes + sum(map(len, strings))
 
 
 def symbolic_elements(value: Value) -> Array | None:

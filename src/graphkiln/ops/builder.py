@@ -24,6 +24,8 @@ from graphkiln.ops.reductions import Combiner, Reduce
 from graphkiln.ops.rules import common_dtype, normal_axes, normal_axis, with_item
 from graphkiln.ops.views import Broadcast, Reshape, Slice, Transpose
 
+MAX_READ_SIZES = 4096  # from one tensor, during a run
+
 _NO_BROADCAST = "sizes {} and {} do not broadcast"
 
 
@@ -38,7 +40,8 @@ class Builder(GraphBuilder):
             return [int(element) for element in x.data.ravel().tolist()]
         if (known := symbolic_elements(x)) is not None:
             return known.ravel().tolist()
-        count = self.assume(x.tensor.size)
+        if (count := self.assume(x.tensor.size)) > MAX_READ_SIZES:
+            raise ModelError(f"it would take {count} sizes from a tensor, over the limit of {MAX_READ_SIZES}")
         flat = self.cast(self._with_size(self.flatten(x), 0, count), DType.INT64)
         if isinstance(flat.producer.op, Concat):
             return [size for part in flat.producer.inputs for size in self.sizes_in(part)]

@@ -26,6 +26,8 @@ from graphkiln.schedule.expressions import (
 )
 from graphkiln.schedule.strides import dense_strides, inverse, nominal, order_of, reshaped_strides
 
+_MAX_REPEATED_WEIGHTS = 1 << 27  # a few bytes of a model can broadcast a constant to any size
+
 
 @dataclass(frozen=True)
 class Formula:
@@ -83,7 +85,10 @@ class Formula:
         return self.is_stored and (self.shape[axis] == 1 or self.strides[axis] == 1)
 
     def array(self) -> Array | None:
-        """Its elements, if it is a fixed view of a constant."""
+        """Its elements, if it is a fixed view of a constant, and so may be packed as a weight."""
+        stored = self.buffer.contents.size if self.is_stored and self.buffer.contents is not None else 0
+        if not dims.known_le(dims.product(self.shape), max(stored, _MAX_REPEATED_WEIGHTS)):
+            return None
         if isinstance(self.expression, Literal) and all(isinstance(size, int) for size in self.shape):
             return np.broadcast_to(np.array(self.expression.value, self.dtype.numpy), concrete(self.shape))
         if not self.is_stored or (contents := self.buffer.contents) is None:

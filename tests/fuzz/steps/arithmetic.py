@@ -80,6 +80,7 @@ def power(g, x):
 @step(3)
 def neutral_operand(g, x):
     """Constants that hold one number, but perhaps for one element, and may enlarge `x`."""
+    x = g.add("Less", x, g.twin(x)) if g.chance(0.15) else x
     numbers = [0, 1, -1, np.inf, -np.inf] if is_float(x.dtype) else [0, 1, -1]
     constant = np.full(g.choice([(), (1,), (2, *[1] * x.rank)]), g.number(x, g.choice(numbers)))
     constant.flat[-1] = g.usually(constant.flat[0], 1)

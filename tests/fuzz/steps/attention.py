@@ -61,6 +61,8 @@ def attend_in_pieces(g, q):
     weights = convert(g, g.add("Softmax", scores, axis=g.usually(-1, -2)), q.dtype)
     if g.chance(0.3):
         weights = g.add("Where", g.add("IsNaN", weights), g.number(q, g.usually(0, 1)), weights)
+    if q.rank == 4 and v.shape[:2] == q.shape[:2] and q.is_filled and g.chance(0.3):
+        weights, v = (g.add("Reshape", x, g.shape_with(x, 0, [-1], replaced=2)) for x in (weights, v))
     result = g.add("MatMul", weights, v)
     return cut(g, result) if g.chance(0.25) else result
 

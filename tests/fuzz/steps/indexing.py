@@ -6,6 +6,7 @@ from tests.fuzz.cases import RUNS
 from tests.fuzz.choices import step
 from tests.fuzz.peer import need
 from tests.fuzz.rounding import is_finite
+from tests.fuzz.steps.movement import cut, views_of_views
 
 
 def indices(g, x, axis, shapes):
@@ -66,13 +67,18 @@ def _counting(g, x, axis):
         ramp[-1:] = g.usually(ramp[-1:], 0)
         return g.case.constant(ramp)
     ramp = g.add("Range", g.choice([0, 0, 1]), length, g.choice([1, 1, 2]))
-    match g.randrange(5):
+    match g.randrange(7):
         case 0:
             return g.add("Sub", ramp, g.choice([1, length]))
         case 1:
             return g.add("Sub", g.choice([-1, 0]), ramp)
         case 2:
             return g.add("Expand", g.add("Unsqueeze", ramp, [g.flag()]), g.choice([[1, 1], [2, 1, 1]]))
+        case 3:
+            return cut(g, ramp)
+        case 4:
+            table = g.add("Add", g.add("Unsqueeze", ramp, [1]), [[0, g.choice([0, -1])]])
+            return views_of_views(g, table)
     return ramp
 
 
@@ -110,6 +116,14 @@ def filter_by_data(g, x):
         return g.add("NonZero", x)
     flags = g.case.value([g.numbers.random(y.shape[axis]) < 0.7 for y in x.arrays])
     return g.add("Compress", x, flags, axis=axis)
+
+
+@step()
+def find_distinct(g, x):
+    """Along an axis of a matrix it is interpreted, and splits the native code in two."""
+    need(x.is_exact and x.is_filled and x.rank in (1, 2))
+    fields = {"axis": g.axis(x)} if g.chance(0.7) else {}
+    return g.choice(g.add("Unique", x, outputs=4, **fields))
 
 
 @step()

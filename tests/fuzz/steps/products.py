@@ -11,6 +11,7 @@ from tests.fuzz.steps.movement import concat, cut, pad, transpose
 from tests.fuzz.steps.reductions import normalise, reduce
 
 _MULTIPLIED = [*FLOATS, "int32", "int64", "uint32"]
+_TOO_LARGE_TO_FOLD = 17_000  # elements
 
 
 def linear(g, x):
@@ -42,7 +43,9 @@ def multiply_by_weights(g, x):
             batch = g.choice([(), (1,), (2, 1)])
             return g.add("MatMul", x, g.weights(x, *batch, x.shape[-1], *([7] if batch else [])))
         case 2 if x.dtype == np.float32:
-            narrow = g.weights(x, x.shape[-1], g.choice(WIDTHS)).astype(g.choice(["float16", "bfloat16"]))
+            need(isinstance(x.shape[-1], int) and x.shape[-1])
+            width = g.choice([g.choice(WIDTHS), _TOO_LARGE_TO_FOLD // x.shape[-1]])
+            narrow = g.weights(x, x.shape[-1], width).astype(g.choice(["float16", "bfloat16"]))
             return g.add("MatMul", x, convert(g, g.case.constant(narrow), x.dtype))
     return scale_and_shift(g, linear(g, x))
 

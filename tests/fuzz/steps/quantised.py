@@ -56,9 +56,20 @@ def _dequantised_weights(g, shape, channel):
 
 
 def _maybe_requantised(g, x, channel):
-    x = scale_and_shift(g, x, channel) if g.chance(0.3) else x
-    x = g.add("Relu", x) if g.chance(0.3) else x
-    return _round_trip(g, x, (_scale(g, smallest=-3), _parameters(g)[1])) if g.chance(0.4) else x
+    """Now and then with a bias, a clipping activation, or a quantised sum after it."""
+
+    def rounded(y):
+        if g.chance(0.4):
+            y = g.add("Relu", y) if g.flag() else g.add("Clip", y, g.choice([0.0, -1.25]), 6.0)
+        return _round_trip(g, y, (_scale(g, smallest=-3), _parameters(g)[1]))
+
+    x = scale_and_shift(g, x, channel) if g.chance(0.4) else x
+    if not x.is_exact or g.chance(0.3):
+        return x
+    x = rounded(x)
+    if g.chance(0.4):
+        return rounded(g.either_order(g.choice(["Add", "Sub"]), x, rounded(g.twin(x))))
+    return x
 
 
 @step(4)
@@ -85,15 +96,16 @@ def convolve_dequantised(g, x):
     return _maybe_requantised(g, result, channel=1)
 
 
-def _max_pool(g, x):
-    need(x.rank > 2)
+@step()
+def pool_dequantised(g, x):
+    x = _round_trip(g, image(g, x, _SOURCES), _parameters(g))
     return g.add("MaxPool", x, **window(g, x))
 
 
 @step(2)
 def requantise(g, x):
     x, parameters = g.suited(x, types=_SOURCES), _parameters(g)
-    moved = g.choice([transpose, reshape, cut, pad, look_up, _max_pool])(g, _round_trip(g, x, parameters))
+    moved = g.choice([transpose, reshape, cut, pad, look_up])(g, _round_trip(g, x, parameters))
     return _round_trip(g, moved, g.usually(parameters, _parameters(g), (_scale(g), parameters[1])))
 
 

@@ -62,6 +62,25 @@ def convolve(g, x):
 
 
 @step(2)
+def convolve_many_channels(g, _):
+    """Enough for Winograd's method to pay, over a line or an image."""
+    need(g.is_young)
+    space = [g.size([40, 61, 130])] if g.flag() else [g.size([8, 13, 18]), g.size([9, 16])]
+    channels, batch = g.choice([16, 32, 48, 35]), g.choice([1, 1, 2])
+    x = g.fed([(batch, channels, *sizes) for sizes in zip(*space, strict=True)], "float32")
+    kernel, gaps = ([3, 3], [1, 1]) if x.rank == 4 else ([g.choice([3, 5, 7])], [g.choice([1, 1, 3])])
+    weights = g.weights(x, g.choice([16, 32, 40, 70]), channels, *kernel, scale=0.25)
+    return g.add("Conv", x, weights, dilations=gaps, pads=g.choices([0, 1, 1, 2], k=2 * len(kernel)))
+
+
+@step()
+def classify(g, x):
+    """The last layer reads an image that is stored with its channels last."""
+    features = g.add("Flatten", convolve(g, x))
+    return g.add("MatMul", features, g.weights(features, features.shape[1], 5, scale=0.125))
+
+
+@step(2)
 def convolve_transposed(g, x):
     x = image(g, x)
     geometry = window(g, x)
