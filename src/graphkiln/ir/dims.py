@@ -305,7 +305,7 @@ def _nonnegative(dim: Dim, depth: int) -> bool:
     return low >= 0 or (high >= 0 and depth > 0 and _nonnegative_by_cases(dim, depth))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def _nonnegative_by_cases(dim: Dim, depth: int) -> bool:
     """Replace one `Call` by what bounds it, which sees relations that intervals lose."""
     for monomial, coefficient in terms_of(dim).items():
@@ -329,7 +329,7 @@ def _monomial_key(monomial: Monomial) -> tuple[Any, ...]:
     return len(monomial), tuple(atom.key for atom in monomial)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def _multiply(a: Expr, b: Dim) -> Dim:
     terms: Terms = {}
     for (left, x), (right, y) in itertools.product(a.terms.items(), terms_of(b).items()):

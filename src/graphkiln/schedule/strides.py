@@ -10,7 +10,7 @@ from graphkiln.ir import Dim, Shape, dims
 _NOMINAL_SIZE = 200
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def nominal(dim: Dim) -> int:
     """A typical magnitude. It guides choices that affect only speed."""
     value = dims.substitute(dim, dict.fromkeys(dims.symbols_of(dim), _NOMINAL_SIZE))
