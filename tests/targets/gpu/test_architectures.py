@@ -24,6 +24,7 @@ for source in sources:
     print(source.text, file=sys.stderr, flush=True)
     kernel = compile_kernel(source, machine)
     code = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+    assert "cvt.rpi.ftz" not in code, "`ceil` takes the tiniest numbers for 0"
     print(kernel.metadata.shared, any(word in code for word in ("mma.", "v_mfma", "v_wmma")))
 """
 

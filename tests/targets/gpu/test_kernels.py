@@ -5,7 +5,7 @@ from graphkiln.errors import InputError
 from graphkiln.ops import RoiAlign, Scatter
 from graphkiln.targets.gpu import device_schedules
 from graphkiln.targets.gpu.launches import plan_launches
-from graphkiln.targets.gpu.machine import ARCHITECTURES
+from graphkiln.targets.gpu.machine import ARCHITECTURES, Machine
 from tests.graphs import module_of, normal, run
 from tests.targets.gpu.cases import CASES
 from tests.targets.gpu.harness import compiled, torch
@@ -102,3 +102,20 @@ def test_a_bad_region_is_an_error(height, image, message):
     code = compiled(module_of(lambda g, *x: g.emit(RoiAlign("avg", (2, 2), 0), *x), *inputs))
     with pytest.raises(InputError, match=message):
         run(code, *inputs)
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_a_bad_batch_index_reads_nothing_even_from_an_image_of_one_pixel(channels):
+    inputs = normal(2, channels, 1, 1), np.array([[0, 0, 1, 1]], np.float32), np.array([1 << 40])
+    code = compiled(module_of(lambda g, *x: g.emit(RoiAlign("avg", (2, 2), 0), *x), *inputs))
+    with pytest.raises(InputError, match=f"batch index {1 << 40}"):
+        run(code, *inputs)
+
+
+def test_a_grid_past_the_limit_of_the_gpu_is_an_error(monkeypatch):
+    assert ARCHITECTURES["gfx942"].most_programs(warps=4) == (1 << 24) - 1
+    monkeypatch.setattr(Machine, "most_programs", lambda machine, warps: 2)
+    code = compiled(module_of(lambda g, x: -x, ("n",)))
+    with pytest.raises(InputError, match="would need 3 programs, and this GPU allows 2"):
+        run(code, normal(3000))
+    np.testing.assert_array_equal(run(code, normal(5))[0], -normal(5))

@@ -36,11 +36,14 @@ def compile_kernel(source: Source, machine: Machine) -> Any:
         (at,): [["tt.divisibility", x.divisor]] for at, x in enumerate(source.parameters) if x.divisor > 1
     }
     target = GPUTarget(machine.backend, machine.architecture, machine.warp_size)
+    function = ASTSource(_define(source, libdevice), signature, {}, divisors)
+    options = {
+        "num_warps": source.warps,
+        "enable_fp_fusion": source.contracts,
+        "enable_reflect_ftz": False,  # or NVIDIA's `log`, `ceil` and others take the tiniest numbers for 0
+    }
     for stages in range(machine.stages, 0, -1):
-        options = {"num_warps": source.warps, "num_stages": stages, "enable_fp_fusion": source.contracts}
-        kernel = triton.compile(
-            ASTSource(_define(source, libdevice), signature, {}, divisors), target, options
-        )
+        kernel = triton.compile(function, target, options | {"num_stages": stages})
         if kernel.metadata.shared <= machine.shared_bytes:
             return kernel
     raise GraphkilnError(

@@ -43,9 +43,7 @@ class GpuExecutable(Executable):
         self._bound = module.graph.binds, module.graph.inputs
         self._launches = plan_launches(schedule, device.machine)
         launches = self._launches.values()
-        self._faults = faults = Faults(
-            device, (x for y in launches for x in y.written(y.tilings[0]).arguments)
-        )
+        self._faults = faults = Faults(device, (fault for launch in launches for fault in launch.faults))
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
         scratch = (buffer for launch in launches for buffer in launch.scratch.values())
         self._memory = memory = Memory(device, schedule, scratch, on_moving=self._recordings.clear)
@@ -60,23 +58,24 @@ class GpuExecutable(Executable):
 
     def run(self, inputs: Tensors) -> Tensors:
         given = [inputs[name] for name in self.inputs]
-        stays = any(map(self._device.holds, given))
+        deliver = _cloned if any(map(self._device.holds, given)) else _fetched
         with torch.inference_mode(False), self._device.turn(self._turns):
-            key = tuple(
-                (*x.shape, to_numpy(x).tobytes()) if buffer in self._keyed else tuple(x.shape)
-                for buffer, x in zip(self._schedule.inputs, given, strict=True)
-            )
+            key = self._key_of(given)
             self._faults.clear()
             outputs = self._replay(key, given) if key in self._recordings else self._walk(key, given)
             pairs = zip(outputs, self._schedule.outputs, strict=True)
-            results = [
-                _cloned(x, buffer.dtype) if stays else _fetched(x, buffer.dtype) for x, buffer in pairs
-            ]
+            results = [deliver(tensor, buffer.dtype) for tensor, buffer in pairs]
             self._faults.raise_first()
         return dict(zip(self.outputs, results, strict=True))
 
     def profile(self, inputs: Tensors, runs: int) -> Profile:
         raise GraphkilnError("the gpu target has no profile of its own; torch's profiler shows its kernels")
+
+    def _key_of(self, given: Sequence[Any]) -> Hashable:
+        """All that decides which kernels a run launches, and with which arguments."""
+        pairs = zip(self._schedule.inputs, given, strict=True)
+        values = (to_numpy(x).tobytes() for buffer, x in pairs if buffer in self._keyed)
+        return *(tuple(x.shape) for x in given), *values
 
     def _replay(self, key: Hashable, given: Sequence[Any]) -> list[Any]:
         self._recordings.move_to_end(key)
@@ -94,10 +93,8 @@ class GpuExecutable(Executable):
         pairs = (zip(x.shape, y.shape, strict=True) for x, y in zip(schedule.inputs, given, strict=True))
         shown = {dim: size for pair in pairs for dim, size in pair}
         memory.lay_out(lambda dim: shown[dim] if dim in shown else sizes(dim))
-        version, inputs = (
-            memory.version,
-            [memory.tensor(buffer, shown.__getitem__) for buffer in schedule.inputs],
-        )
+        version = memory.version
+        inputs = [memory.tensor(buffer, shown.__getitem__) for buffer in schedule.inputs]
         _fill(inputs, given)
         walker = Walker(self._device, memory, self._launches, self._faults, sizes, self._keyed)
         walker.walk(schedule.steps)

@@ -10,7 +10,9 @@ import torch
 from graphkiln.errors import InputError
 from graphkiln.ir import Origin
 from graphkiln.targets.gpu.device import Device
-from graphkiln.targets.gpu.writer import Argument, Fault
+from graphkiln.targets.gpu.writer import Fault
+
+_ROW_BYTES = 16  # two words
 
 
 def where(origin: Origin) -> str:
@@ -20,11 +22,10 @@ def where(origin: Origin) -> str:
 class Faults:
     """A kernel skips the bad element and leaves a note, so the GPU stays usable."""
 
-    def __init__(self, device: Device, arguments: Iterable[Argument]) -> None:
-        faults = dict.fromkeys(argument for argument in arguments if isinstance(argument, Fault))
-        self._rows = {fault: row for row, fault in enumerate(faults)}
+    def __init__(self, device: Device, faults: Iterable[Fault]) -> None:
+        self._rows = {fault: row for row, fault in enumerate(dict.fromkeys(faults))}
         with torch.inference_mode(False):  # or only runs in that mode could write to the view
-            self.words = device.allocate(16 * (len(faults) or 1)).view(torch.int64).view(-1, 2)
+            self.words = device.allocate(_ROW_BYTES * (len(self._rows) or 1)).view(torch.int64).view(-1, 2)
 
     def words_of(self, fault: Fault) -> Any:
         return self.words[self._rows[fault]]

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from graphkiln.ir import Dim, dims
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.liveness import plan_storage
-from graphkiln.schedule.steps import Kernel, Repeat, Schedule, Spread, Step
+from graphkiln.schedule.steps import Kernel, Repeat, Schedule, Spread, Step, flattened
 from graphkiln.targets.gpu.kernels.elementwise import Elementwise
 from graphkiln.targets.gpu.machine import Machine
 from graphkiln.targets.gpu.policy import GpuRoutine, Measure, Tiling
-from graphkiln.targets.gpu.writer import Writer, Written
+from graphkiln.targets.gpu.writer import Fault, Writer, Written
 
 _PRIVATE_ALIGNMENT = 16  # elements
 _SPREAD_TILING = Tiling(warps=8)
@@ -30,17 +30,25 @@ class Launch:
         self.scratch = {buffer: Buffer(buffer.dtype, (programs, _room(buffer))) for buffer in private}
 
     @property
+    def writes(self) -> list[Buffer]:
+        results = (buffer for step in flattened([self.step]) for buffer in step.writes)
+        return [*results, *self.scratch.values()]
+
+    @property
+    def faults(self) -> list[Fault]:
+        """What it can report, which is the same for every tiling."""
+        return [x for x in self.written(self.tilings[0]).arguments if isinstance(x, Fault)]
+
+    @property
     def tilings(self) -> Sequence[Tiling]:
-        step = self.step
-        return _routine(step).tilings(step, self._machine) if isinstance(step, Kernel) else (_SPREAD_TILING,)
+        if isinstance(self.step, Spread):
+            return (_SPREAD_TILING,)
+        return _routine(self.step).tilings(self.step, self._machine)
 
     def choose(self, measure: Measure) -> Tiling:
-        step = self.step
-        return (
-            _routine(step).choose(step, self._machine, measure)
-            if isinstance(step, Kernel)
-            else _SPREAD_TILING
-        )
+        if isinstance(self.step, Spread):
+            return _SPREAD_TILING
+        return _routine(self.step).choose(self.step, self._machine, measure)
 
     def written(self, tiling: Tiling, *, wide: bool = False) -> Written:
         if (tiling, wide) not in self._written:
@@ -58,9 +66,8 @@ class Launch:
     def _write_spread(self, k: Writer, spread: Spread) -> None:
         with k.programs(sum(lane.count for lane in spread.lanes)) as (program,):
             for buffer, rows in self.scratch.items():
-                k.private[buffer] = k.let(
-                    "private", f"{k.pointer(rows)} + {program} * {k.size(rows.shape[1])}"
-                )
+                own_row = f"{k.pointer(rows)} + {program} * {k.size(rows.shape[1])}"
+                k.private[buffer] = k.let("private", own_row)
             start: Dim = 0
             for lane in spread.lanes:
                 index = k.counters[lane.index] = k.let("lane", f"{program} - {k.size(start)}")

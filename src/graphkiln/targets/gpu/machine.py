@@ -29,6 +29,10 @@ class Machine(NamedTuple):
         """How many rounds of a loop's loads are in flight."""
         return 3 if self.backend == "cuda" else 2
 
+    def most_programs(self, warps: int) -> int:
+        """In one launch. HIP counts a grid in threads, with 32 bits."""
+        return (2**32 - 1) // (warps * self.warp_size) if self.backend == "hip" else 2**31 - 1
+
     def allowing_tf32(self, allowed: bool) -> Machine:
         return self._replace(tf32=allowed and self.has_tf32)
 

@@ -42,7 +42,7 @@ class Side(NamedTuple):
         return self._replace(coordinates=with_item(self.coordinates, axis - self.first_axis, coordinate))
 
 
-class Val(NamedTuple):
+class Term(NamedTuple):
     """A value, and the sides that it varies along. It has length 1 on the others."""
 
     text: str
@@ -57,29 +57,35 @@ class Tile:
         self.shape = tuple(side.length for side in sides)
         self._all = frozenset(range(len(sides)))
         self._masks = [self.placed(number, side.mask) for number, side in enumerate(sides)]
-        self._values: dict[Expression, Val] = {}
+        self._values: dict[Expression, Term] = {}
 
     def within(self, positions: Iterable[Formula], limits: Iterable[Dim]) -> Tile:
         """Leave out the elements at which a position, such as a window's, is not in `[0, limit)`."""
         for position, limit in zip(positions, limits, strict=True):
             at = self._number(position.load, self.k.index_type)
             inside = self.k.let("inside", f"({at.text} >= 0) & ({at.text} < {self.k.size(limit, 'limit')})")
-            self._masks.append(Val(inside, at.sides))
+            self._masks.append(Term(inside, at.sides))
         return self
 
     def restrict(self, condition: str) -> Tile:
         """Leave out the elements where a condition of the tile's whole shape is false."""
-        self._masks.append(Val(condition, self._all))
+        self._masks.append(Term(condition, self._all))
+        return self
+
+    def only_if(self, condition: str) -> Tile:
+        """Leave out every element unless a scalar is true. Even a load that varies along no side obeys it."""
+        ones = literal(True, DType.BOOL, (1,) * len(self.sides))
+        self._masks.append(Term(self.k.let("allowed", f"tl.where({condition}, {ones}, False)")))
         return self
 
     @property
     def mask(self) -> str:
         return self._mask(self._all)
 
-    def placed(self, side: int, vector: str) -> Val:
+    def placed(self, side: int, vector: str) -> Term:
         """A vector along one side."""
         subscript = ", ".join(":" if other == side else "None" for other in range(len(self.sides)))
-        return Val(f"{vector}[{subscript}]" if len(self.sides) > 1 else vector, frozenset([side]))
+        return Term(f"{vector}[{subscript}]" if len(self.sides) > 1 else vector, frozenset([side]))
 
     def value(self, formula: Formula, result: str | None = None) -> str:
         """In the tile's whole shape. `result` is what `Result` stands for, and has that shape too."""
@@ -114,33 +120,33 @@ class Tile:
     def put(self, destination: Formula, value: str) -> None:
         self.store(destination, Formula(destination.shape, Result(destination.dtype)), value)
 
-    def _spread(self, value: Val) -> str:
+    def _spread(self, value: Term) -> str:
         if value.sides == self._all:
             return value.text
         return self.k.let("spread", f"tl.broadcast_to({value.text}, {self.shape})")
 
-    def _as_block(self, value: Val) -> Val:
+    def _as_block(self, value: Term) -> Term:
         """The interpreter mistakes the type of a comparison of two scalars, so a tile holds none."""
         if value.sides or not self.sides:
             return value
-        return Val(self.k.let("uniform", f"tl.broadcast_to({value.text}, {(1,) * len(self.sides)})"))
+        return Term(self.k.let("uniform", f"tl.broadcast_to({value.text}, {(1,) * len(self.sides)})"))
 
-    def _mask(self, sides: frozenset[int], *more: Val) -> str:
+    def _mask(self, sides: frozenset[int], *more: Term) -> str:
         masks = [mask for mask in (*self._masks, *more) if mask.sides <= sides]
         return self._joined("mask", " & ", masks).text
 
-    def _joined(self, hint: str, operator: str, terms: Sequence[Val]) -> Val:
+    def _joined(self, hint: str, operator: str, terms: Sequence[Term]) -> Term:
         """The terms that a loop does not change are joined first, and so outside it."""
         text = ""
         ordered = sorted((self.k.depth_of(term.text), at, term.text) for at, term in enumerate(terms))
         for _, group in itertools.groupby(ordered, lambda entry: entry[0]):
             text = self.k.let(hint, operator.join(filter(None, [text, *(entry[2] for entry in group)])))
-        return Val(text, frozenset().union(*(term.sides for term in terms)))
+        return Term(text, frozenset().union(*(term.sides for term in terms)))
 
-    def _sum(self, hint: str, terms: Sequence[Val]) -> Val:
+    def _sum(self, hint: str, terms: Sequence[Term]) -> Term:
         return self._joined(hint, " + ", terms)
 
-    def _terms(self, load: Load, convert: str = "{}") -> list[Val]:
+    def _terms(self, load: Load, convert: str = "{}") -> list[Term]:
         """What adds up to a load's address, lookups aside."""
         k = self.k
 
@@ -153,83 +159,81 @@ class Tile:
                 if stride != 0 and at != "0"
             ]
 
-        terms = [Val(k.pointer(load.buffer))] if load.buffer else []
-        terms += [Val(k.size(load.offset, "offset"))] if load.offset != 0 else []
-        terms += map(Val, steps(0, self.leading))
+        terms = [Term(k.pointer(load.buffer))] if load.buffer else []
+        terms += [Term(k.size(load.offset, "offset"))] if load.offset != 0 else []
+        terms += map(Term, steps(0, self.leading))
         for number, side in enumerate(self.sides):
             if along := steps(side.first_axis, side.coordinates):
                 terms.append(self.placed(number, k.let("offsets", " + ".join(along))))
         return terms
 
-    def _number(self, load: Load, dtype: DType, lookups: Sequence[Val] = ()) -> Val:
+    def _number(self, load: Load, dtype: DType, lookups: Sequence[Term] = ()) -> Term:
         convert = f"tl.cast({{}}, tl.{dtype})"
         terms = [*self._terms(load, "{}" if dtype is self.k.index_type else convert), *lookups]
-        total = self._sum("number", terms or [Val("0")])
-        return total if total.sides else self._as_block(Val(convert.format(total.text)))
+        total = self._sum("number", terms or [Term("0")])
+        return total if total.sides else self._as_block(Term(convert.format(total.text)))
 
-    def _evaluate(self, root: Expression, result: str | None = None) -> Val:
+    def _evaluate(self, root: Expression, result: str | None = None) -> Term:
         for part in walk(root):
             if isinstance(part, Result):
                 assert result is not None
-                self._values[part] = Val(result, self._all)
+                self._values[part] = Term(result, self._all)
             elif part not in self._values:
                 self._values[part] = self._compute(part)
         return self._values[root]
 
-    def _compute(self, part: Load | Literal | Apply) -> Val:
+    def _compute(self, part: Load | Literal | Apply) -> Term:
         k = self.k
         if isinstance(part, Literal):
-            return Val(k.let("constant", literal(part.value, part.dtype, (1,) * len(self.sides))))
+            return Term(k.let("constant", literal(part.value, part.dtype, (1,) * len(self.sides))))
         if isinstance(part, Load):
             raw = self._read(part)
-            return Val(decode(k, raw.text, part.dtype), raw.sides)
+            return Term(decode(k, raw.text, part.dtype), raw.sides)
         operands, source = [self._values[x] for x in part.operands], part.operands[-1]
         if part.function == "cast":
             text = cast(k, operands[0].text, source.dtype, part.dtype)
         elif part.function == "bitcast":
             bits = self._stored_form(source, operands[0].text).text
-            text = decode(
-                k, k.let("raw", f"{bits}.to(tl.{memory_type(part.dtype)}, bitcast=True)"), part.dtype
-            )
+            recast = k.let("raw", f"{bits}.to(tl.{memory_type(part.dtype)}, bitcast=True)")
+            text = decode(k, recast, part.dtype)
         else:
             text = functions.apply(k, part.function, source.dtype, *(x.text for x in operands))
-        return Val(text, frozenset().union(*(x.sides for x in operands)))
+        return Term(text, frozenset().union(*(x.sides for x in operands)))
 
-    def _stored_form(self, root: Expression, result: str | None) -> Val:
+    def _stored_form(self, root: Expression, result: str | None) -> Term:
         """What is only being moved is not converted there and back."""
         if isinstance(root, Load):
             for index in root.operands:
                 self._evaluate(index, result)
             return self._read(root)
         value = self._values.get(root) or self._evaluate(root, result)
-        return Val(encode(self.k, value.text, root.dtype), value.sides)
+        return Term(encode(self.k, value.text, root.dtype), value.sides)
 
-    def _read(self, load: Load) -> Val:
+    def _read(self, load: Load) -> Term:
         k, moves, checks = self.k, [], []
         for lookup in load.lookups:
-            at, inside = self._checked(
-                self._values[lookup.index], lookup.index.dtype, lookup.size, lookup.origin
-            )
+            index = self._values[lookup.index]
+            at, inside = self._checked(index, lookup.index.dtype, lookup.size, lookup.origin)
             position = at.text if load.buffer else f"{at.text}.to(tl.int64)"
-            moves.append(Val(f"{position} * {k.size(lookup.stride, 'stride')}", at.sides))
+            moves.append(Term(f"{position} * {k.size(lookup.stride, 'stride')}", at.sides))
             checks.append(inside)
         if load.buffer is None:
             return self._number(load, DType.INT64, moves)
         address = self._as_block(self._sum("address", self._terms(load) + moves))
         mask = self._mask(address.sides, *checks)
         text = f"tl.load({address.text}, mask={mask}, other=0)" if mask else f"tl.load({address.text})"
-        return Val(k.let("loaded", text, reads_memory=True), address.sides)
+        return Term(k.let("loaded", text, reads_memory=True), address.sides)
 
-    def _checked(self, index: Val, dtype: DType, size: Dim, origin: Origin) -> tuple[Val, Val]:
+    def _checked(self, index: Term, dtype: DType, size: Dim, origin: Origin) -> tuple[Term, Term]:
         """The index counted from the front, and whether it is in range."""
         k, length = self.k, self.k.size(size, "limit")
         given = position = k.let("index", f"{index.text}.to(tl.int64)")
         if dtype.kind == "signed":
             position = k.let("index", f"tl.where({given} < 0, {given} + {length}, {given})")
         inside = k.let("inside", f"({position} >= 0) & ({position} < {length})")
-        outside = self._mask(index.sides, Val(f"({inside} == 0)"))
+        outside = self._mask(index.sides, Term(f"({inside} == 0)"))
         report(k, origin, OUT_OF_RANGE, outside, given, length)
-        return Val(k.let("index", k.index(position)), index.sides), Val(inside, index.sides)
+        return Term(k.let("index", k.index(position)), index.sides), Term(inside, index.sides)
 
 
 def report(k: Writer, origin: Origin, message: str, condition: str, first: str, second: str = "0") -> None:

@@ -18,7 +18,6 @@ from graphkiln.schedule.steps import (
     Spread,
     Step,
     Swap,
-    flattened,
 )
 from graphkiln.targets.gpu.device import Action, Device
 from graphkiln.targets.gpu.faults import Faults, where
@@ -100,17 +99,17 @@ class Walker:
 
     def _launch(self, launch: Launch) -> None:
         sizes = self._sizes
-        for buffer in [
-            *(x for step in flattened([launch.step]) for x in step.writes),
-            *launch.scratch.values(),
-        ]:
+        for buffer in launch.writes:
             self._memory.reserve(buffer, sizes)
         tiling = launch.choose(sizes)
         written = launch.written(tiling)
         if (programs := sizes(written.programs)) <= 0:
             return
+        if programs > (limit := self._device.machine.most_programs(written.source.warps)):
+            name = written.source.name
+            raise InputError(f"the kernel {name} would need {programs} programs, and this GPU allows {limit}")
         arguments = [self._value(argument) for argument in written.arguments]
-        if any((abs(x) if isinstance(x, int) else len(x)) >= NARROW_LIMIT for x in arguments):
+        if any(map(_needs_wide_offsets, arguments)):
             written = launch.written(tiling, wide=True)
             arguments = [self._value(argument) for argument in written.arguments]
         action = self._device.launcher(written.source, programs, arguments)
@@ -138,3 +137,8 @@ class Walker:
         values = self._memory.elements(source.buffer)[first : max(places, default=0) + 1].tolist()
         pairs = zip(step.symbols, places, strict=True)
         self._sizes.assign({x: min(max(values[place - first], x.low), x.high) for x, place in pairs})
+
+
+def _needs_wide_offsets(argument: Any) -> bool:
+    """An argument is a size or a vector."""
+    return (abs(argument) if isinstance(argument, int) else len(argument)) >= NARROW_LIMIT

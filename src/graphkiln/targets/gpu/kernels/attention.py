@@ -23,6 +23,7 @@ from graphkiln.targets.gpu.writer import Writer
 _MAX_FEATURES = 256
 _LEAST_SIDE = 16  # of a tile that `tl.dot` takes
 _KEY_TILE_BYTES = 8 << 10
+_SCORE_ROW_BYTES = 128
 
 
 @dataclass
@@ -35,9 +36,8 @@ class FlashAttention(GpuRoutine):
     def tilings(self, kernel: Kernel, machine: Machine) -> Sequence[Tiling]:
         q, _, values, _ = kernel.operands
         itemsize = 2 if q.dtype in machine.half_types else 4
-        keys = min(
-            max(_KEY_TILE_BYTES // (itemsize * max(_width(q), _width(values))), _LEAST_SIDE), 128 // itemsize
-        )
+        key_bytes = itemsize * max(_width(q), _width(values))
+        keys = min(max(_KEY_TILE_BYTES // key_bytes, _LEAST_SIDE), _SCORE_ROW_BYTES // itemsize)
         return Tiling(keys, keys), Tiling(_LEAST_SIDE, keys)
 
     def choose(self, kernel: Kernel, machine: Machine, measure: Measure) -> Tiling:
@@ -80,9 +80,8 @@ class FlashAttention(GpuRoutine):
                 faded = f"{mixed} * {fading}[:, None]"
                 k.line(f"{mixed} = {dot(k, narrowed, read(values, some, features), faded)}")
                 k.line(f"{peak} = {highest}")
-            is_weighed = (
-                f"({total} > 0)[:, None]" if self.zero_nan else f"{k.size(key_count, 'key_count')} > 0"
-            )
+            has_keys = f"{k.size(key_count, 'key_count')} > 0"
+            is_weighed = f"({total} > 0)[:, None]" if self.zero_nan else has_keys
             result = k.let("result", f"tl.where({is_weighed}, {mixed} / {total}[:, None], 0.0)")
             destination, epilogue = with_epilogue(kernel)
             Tile(k, rows, features, leading=head).store(destination, epilogue, result)
@@ -96,9 +95,8 @@ def _width(x: Formula) -> int:
 def _lower_attention(s: Scheduler, node: Node) -> Formula | list[Formula]:
     tensors, output, scores = node.inputs[:3], node.output, node.op.adjust.inputs[0]
     widths = (x.shape[-1] for x in tensors)
-    if scores.dtype is not DType.FLOAT32 or not all(
-        isinstance(n, int) and 0 < n <= _MAX_FEATURES for n in widths
-    ):
+    fits_a_tile = all(isinstance(width, int) and 0 < width <= _MAX_FEATURES for width in widths)
+    if scores.dtype is not DType.FLOAT32 or not fits_a_tile:
         return s.expand(node)
     q, keys, values = (s.store(x).broadcast((*output.shape[:-2], *x.shape[-2:])) for x in tensors)
     masks = [s[x] if is_trivial(s[x]) else s.store(x) for x in node.inputs[3:]]

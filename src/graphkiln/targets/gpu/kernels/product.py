@@ -75,7 +75,7 @@ class Product(GpuRoutine):
             batch = k.unravel("batch", item, shape[:row_axis])
             rows = Side.block(k, "row", row_axis, heights, row_block, tiling.rows)
             columns = Side.block(k, "column", column_axis, [shape[column_axis]], column_block, tiling.columns)
-            held = (tiling.rows, *[tiling.depth] * is_plain, tiling.columns)
+            held = (tiling.rows, tiling.depth, tiling.columns) if is_plain else (tiling.rows, tiling.columns)
             total = k.variable("total", literal(0, wide, held))
             with k.loop("start", k.size(dims.product(depths), "depth_count"), tiling.depth) as start:
                 depth = Side.of(k, "depth", depth_axis, depths, start, tiling.depth)

@@ -73,6 +73,7 @@ class RegionPooling(GpuRoutine):
         (x, boxes, images), op = kernel.operands, self.op
         batch, height, width, depth = x.shape
         dtype, is_mean = boxes.dtype, op.mode == "avg"
+        combine = "add" if is_mean else "max"
         blocks = dims.ceil_div(math.prod(op.bins), _BINS), dims.ceil_div(depth, _CHANNELS)
         with k.programs(boxes.shape[0], *blocks) as (box, bin_block, channel_block):
 
@@ -93,18 +94,15 @@ class RegionPooling(GpuRoutine):
             pooled = k.variable("pooled", literal(0 if is_mean else -math.inf, dtype, (_BINS, _CHANNELS)))
             met = k.variable("met", literal(0, DType.INT64, (_BINS,)))
             with down.samples(row, height) as y, across.samples(column, width) as z:
-                is_inside = k.let(
-                    "inside", f"tl.where({is_known}, {bins.mask}, False) & {y.is_inside} & {z.is_inside}"
-                )
+                is_inside = k.let("inside", f"{bins.mask} & {y.is_inside} & {z.is_inside}")
                 k.line(f"{met} += {is_inside}.to(tl.int64)")
                 for (i, weight_i), (j, weight_j) in itertools.product(y.corners, z.corners):
                     pixels = Tile(k, Side(1, _BINS, (i, j), is_inside), channels, leading=[image])
-                    corner = f"{pixels.filled(x, 0)} * {weight_i}[:, None] * {weight_j}[:, None]"
+                    values = pixels.only_if(is_known).filled(x, 0)
+                    corner = f"{values} * {weight_i}[:, None] * {weight_j}[:, None]"
                     if not is_mean:
                         corner = f'tl.where({is_inside}[:, None], {corner}, float("-inf"))'
-                    combined = functions.apply(
-                        k, "add" if is_mean else "max", dtype, pooled, k.let("corner", corner)
-                    )
+                    combined = functions.apply(k, combine, dtype, pooled, k.let("corner", corner))
                     k.line(f"{pooled} = {combined}")
             count = k.let("count", f"tl.maximum({down.count} * {across.count}, 1.0)")
             if is_mean:

@@ -125,9 +125,8 @@ class RunningTotal(RowRoutine):
                 scan = f"tl.cumsum({terms}, 1).to({register(dtype)})"
             else:
                 scan = f"tl.associative_scan({terms}, 1, {functions.combiner(k, self.combine, dtype)})"
-            rows.finish(
-                tile, functions.apply(k, self.combine, dtype, f"{before}[:, None]", k.let("scan", scan))
-            )
+            totals = functions.apply(k, self.combine, dtype, f"{before}[:, None]", k.let("scan", scan))
+            rows.finish(tile, totals)
             total = functions.fold(k, self.combine, dtype, terms)
             k.line(f"{before} = {functions.apply(k, self.combine, dtype, before, total)}")
 
