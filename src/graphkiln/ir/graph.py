@@ -151,7 +151,8 @@ class Graph(Scoped):
 
     def pruned(self, *, keep_checks: bool = True) -> Graph:
         """Without the nodes that no output needs. A node with no results is a check."""
-        values, symbols = set(self.outputs), set(symbols_in(tuple(value.type for value in self.outputs)))
+        values = set(self.outputs)
+        symbols = set(symbols_in(tuple(value.type for value in (*self.inputs, *self.outputs))))
         kept = []
         for node in reversed(self.nodes):
             defines = node.op.defines

@@ -5,7 +5,7 @@ import pytest
 
 import graphkiln
 from graphkiln.targets import cpu as cpu_target
-from tests.onnx_models import assert_same, const, model, node, node_model, random, tensor
+from tests.onnx_models import assert_same, const, model, node, node_model, parse, random, tensor
 
 
 @pytest.fixture
@@ -83,3 +83,11 @@ def test_an_axis_that_turns_out_to_broadcast_gets_one_variant(compilations, capl
             program.run({"a": random(3, 4), "b": random(2, 4)})
     assert len(compilations) == 2
     assert len(caplog.records) == 1
+
+
+def test_a_native_stretch_knows_a_size_that_only_its_inputs_have():
+    text = """(float[n] x) => (string[n] words, float[1] total) {
+        words = Cast<to = 8>(x)
+        total = ReduceSum(x)
+    }"""
+    assert graphkiln.compile(parse(text)).run({"x": [1, 2, 3]})["total"] == 6
