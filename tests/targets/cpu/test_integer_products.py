@@ -154,10 +154,25 @@ def test_weights_stay_narrow(cpu, dtype, depth, block, has_zeros):
         op = Dequantize(DType.FLOAT32, 0, block if blocks > 1 else 1)
         return x @ g.emit(op, *parts)
 
-    code = agrees(build, (1, "rows", depth), sizes=[{"rows": 1}, {"rows": 8}], cpu=cpu)
+    code = agrees(build, (1, "rows", depth), sizes=[{"rows": n} for n in (1, 3, 8)], cpu=cpu)
     assert code.artifact.weights.nbytes < 3 * weights.size
     assert set(kinds(code)) <= {"Product", "Map"}
     assert kinds(code).count("Map") == 2 * (depth in (100, 30, 600, 200))  # to pad the input
+
+
+def test_a_zero_point_may_be_a_fraction(cpu):
+    parts = integers(ml_dtypes.uint4, 64, 20), normal(2, 20), np.full((2, 20), 7.3, np.float32)
+    op = Dequantize(DType.FLOAT32, 0, 32)
+    agrees(
+        lambda g, x: x @ g.emit(op, *map(g.constant, parts)), ("m", 64), sizes=[{"m": 1}, {"m": 7}], cpu=cpu
+    )
+
+
+def test_a_row_gets_the_same_bits_from_narrow_and_from_widened_weights(cpu):
+    parts = integers(ml_dtypes.int4, 2080, 70), normal(65, 70), np.zeros((1, 1), ml_dtypes.int4)
+    op, x = Dequantize(DType.FLOAT32, 0, 32), normal(15, 2080)
+    code = compiled(module_of(lambda g, x: x @ g.emit(op, *map(g.constant, parts)), ("m", 2080)), cpu=cpu)
+    np.testing.assert_array_equal(run(code, x[:2])[0], run(code, x)[0][:2])
 
 
 def test_long_blocked_columns_are_summed_in_slabs(cpu):

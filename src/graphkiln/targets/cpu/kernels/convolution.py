@@ -15,7 +15,8 @@ from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.targets.cpu.kernels.dot import PLAIN_DOT, Dot
 from graphkiln.targets.cpu.kernels.integers import integer_operand
 from graphkiln.targets.cpu.kernels.packing import lengthened, pack
-from graphkiln.targets.cpu.kernels.product import Product, TapAxis, against
+from graphkiln.targets.cpu.kernels.product import Product, against
+from graphkiln.targets.cpu.kernels.row_table import TapAxis
 from graphkiln.targets.cpu.kernels.sliding import channels_first, channels_last, is_padded, row_of, slide
 from graphkiln.targets.cpu.kernels.winograd import best_tile_size, winograd
 from graphkiln.targets.cpu.policy import lowers

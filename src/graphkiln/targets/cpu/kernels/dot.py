@@ -5,7 +5,7 @@ No integer instruction here is given operands that saturate it, so sums are exac
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from graphkiln.ir import Array, DType
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.targets.cpu.code import Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.code.conversions import decode
+from graphkiln.targets.cpu.code.function import Variable
 
 _PMADDWD = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 _PMADDUBSW = {32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
@@ -28,9 +29,8 @@ class PanelRows(NamedTuple):
     lanes: int
     vectors: int
 
-    def load(self, row: Int, dtype: DType | None = None) -> list[Val]:
-        """A wider `dtype` takes up several rows."""
-        first = (self.start + row * (self.lanes * self.vectors)).of(dtype or self.start.dtype)
+    def load(self, row: Int) -> list[Val]:
+        first = self.start + row * (self.lanes * self.vectors)
         return [(first + n * self.lanes).load(Lanes(self.lanes)) for n in range(self.vectors)]
 
 
@@ -67,6 +67,18 @@ class Dot:
     def terms(self, panel: PanelRows, dtype: DType) -> Iterator[tuple[Int, list[Val]]]:
         """Each word of a left row, with the vectors that it multiplies."""
         yield 0, [decode(raw, panel.dtype).to(dtype) for raw in panel.load(0)]
+
+    def step(self, rows: Sequence[Pointer], panel: PanelRows, totals: Sequence[Sequence[Variable]]) -> None:
+        """Add to each row's totals what this part of the panel gives it."""
+        for word, vectors in self.terms(panel, rows[0].dtype):
+            for row, row_totals in zip(rows, totals, strict=True):
+                element = row[word].spread(panel.lanes)
+                for total, vector in zip(row_totals, vectors, strict=True):
+                    total.value = self.add(total.value, element, vector)
+
+    def for_lone_row(self) -> Dot:
+        """One that may round differently, to be quicker when a product has a single row."""
+        return self
 
     def add(self, total: Val, left: Val, right: Val) -> Val:
         return left.fma(right, total)
@@ -138,37 +150,6 @@ class PairDot(_IntegerDot):
             column = right.shuffle(range(half, right.lanes, 2))
             total += left.shuffle([half] * total.lanes).to(DType.INT32) * column.to(DType.INT32)
         return total
-
-
-@dataclass(frozen=True)
-class BlockDot(Dot):
-    """Floats times a block of small unsigned integers, which become `code * scale + offset` in registers.
-
-    Its panel is bytes: a row of float32 scales, one of offsets unless all blocks have one `zero` code, and
-    the codes, with the first in the low bits.
-    """
-
-    block: int
-    bits: int
-    zero: float | None
-
-    @property
-    def words(self) -> int:
-        return self.block
-
-    @property
-    def rows(self) -> int:
-        return (8 if self.zero is None else 4) + self.block * self.bits // 8
-
-    def terms(self, panel: PanelRows, dtype: DType) -> Iterator[tuple[Int, list[Val]]]:
-        scales, in_byte = panel.load(0, DType.FLOAT32), 8 // self.bits
-        offsets = panel.load(4, DType.FLOAT32) if self.zero is None else [x * -self.zero for x in scales]
-        count = self.block // in_byte
-        for row in panel.start.f.range(count):
-            packed = [raw.to(DType.INT32) for raw in panel.load(row + (self.rows - count))]
-            for part in range(in_byte):
-                codes = (((x >> part * self.bits) & (2**self.bits - 1)).to(dtype) for x in packed)
-                yield row * in_byte + part, list(map(Val.fma, codes, scales, offsets))
 
 
 def _call(intrinsic: str, like: Val, *operands: Val) -> Val:

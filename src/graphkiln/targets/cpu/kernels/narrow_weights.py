@@ -8,7 +8,7 @@ from graphkiln.ir import Array, DType, Node
 from graphkiln.ops.quantisation import DequantizingMatMul
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
-from graphkiln.targets.cpu.kernels.dot import BlockDot
+from graphkiln.targets.cpu.kernels.block_dot import BlockDot
 from graphkiln.targets.cpu.kernels.matmul import multiplied
 from graphkiln.targets.cpu.kernels.packing import Panels, lengthened, packed_array, panel_vectors
 from graphkiln.targets.cpu.policy import lowers
@@ -24,8 +24,9 @@ def _lower_dequantizing_matmul(s: Scheduler, node: Node) -> Formula:
     divisors = (n for n in range(_MAX_STEP, 0, -1) if block % n == 0)
     step = min(block, _MAX_STEP) if block == len(weights) else next(divisors)
     zeros = zeros.astype(np.float32) - b.dtype.extremes[0]
-    common_zero = float(zeros.flat[0]) if (zeros == zeros.flat[0]).all() else None
-    dot = BlockDot(step, 4 if b.dtype.bits <= 4 and step % 2 == 0 else 8, common_zero)
+    first_zero = zeros.flat[0]
+    common_zero = int(first_zero) if first_zero in range(256) and (zeros == first_zero).all() else None
+    dot = BlockDot(step, 4 if b.dtype.bits <= 4 else 8, common_zero)
     vectors = panel_vectors(s.target.machine, DType.FLOAT32, b.shape[1])
     if (key := (dot, b, scale, zero)) not in s.memo:
         shape, owners = (
@@ -33,26 +34,24 @@ def _lower_dequantizing_matmul(s: Scheduler, node: Node) -> Formula:
             np.arange(0, len(weights), step) // block,
         )
         scales, zeros = (np.broadcast_to(x.astype(np.float32), shape)[owners] for x in (scales, zeros))
-        parameters = np.stack([scales, -zeros * scales] if common_zero is None else [scales], 1)
+        parameters = np.stack([scales, zeros] if common_zero is None else [scales], 1)
         width = vectors * s.target.machine.lanes()
-        s.memo[key] = Formula.constant(_packed(_codes(weights, dot), parameters, width))
+        blocks = np.concatenate([parameters.view(np.uint32), _codes(weights, dot)], 1)
+        s.memo[key] = Formula.constant(
+            np.ascontiguousarray(packed_array(blocks.reshape(-1, weights.shape[1]), width))
+        )
     left = s.contiguous(a, -1, DType.FLOAT32) if len(weights) % step == 0 else s[a].cast(DType.FLOAT32)
     panels = s.memo[key].viewed((1,) * (a.rank - 2) + s.memo[key].shape)
     return multiplied(s, lengthened(s, left, -1, step), Panels(panels, vectors), node.output.shape, dot)
 
 
 def _codes(weights: Array, dot: BlockDot) -> Array:
-    """`[blocks, bytes of a block, columns]`, counted from the lowest value of the weights' type."""
+    """`[blocks, words of a block, columns]`, counted from the lowest value of the weights' type."""
     codes = weights.astype(np.uint8 if weights.dtype == np.uint8 else np.int8).view(np.uint8)
     codes += np.uint8(-DType.of(weights.dtype).extremes[0])
-    codes = np.pad(codes, [(0, -len(codes) % dot.block), (0, 0)])
-    packed = codes[::2] | codes[1::2] << 4 if dot.bits == 4 else codes
-    return packed.reshape(-1, dot.block * dot.bits // 8, codes.shape[1])
-
-
-def _packed(codes: Array, parameters: Array, width: int) -> Array:
-    """`[panels, rows, width]` bytes, with each block's parameters before its codes."""
-    heads = np.ascontiguousarray(packed_array(parameters, width))
-    heads = heads.view(np.uint8).reshape(*heads.shape[:2], -1, width)
-    panels = np.concatenate([heads.swapaxes(0, 1), packed_array(codes, width).swapaxes(0, 1)], 2)
-    return np.ascontiguousarray(panels).reshape(len(panels), -1, width)
+    blocks = np.pad(codes, [(0, -len(codes) % dot.block), (0, 0)]).reshape(-1, dot.block, codes.shape[1])
+    words = np.zeros((len(blocks), -(-dot.block // dot.codes_in_word), codes.shape[1]), np.uint32)
+    for place in range(dot.codes_in_word):
+        part = blocks[:, place :: dot.codes_in_word]
+        words[:, : part.shape[1]] |= part.astype(np.uint32) << place * dot.bits
+    return words

@@ -16,8 +16,10 @@ from graphkiln.schedule.formulas import Formula, coalesced
 from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.schedule.strides import nominal
 from graphkiln.targets.cpu.code import Int, Lanes, Pointer, Val
+from graphkiln.targets.cpu.kernels.block_dot import BlockDot, widen
 from graphkiln.targets.cpu.kernels.dot import PLAIN_DOT, Dot
 from graphkiln.targets.cpu.kernels.elementwise import cycles_per_vector
+from graphkiln.targets.cpu.kernels.row_table import RowTable, TapAxis
 from graphkiln.targets.cpu.kernels.tile import (
     MIN_ACCUMULATORS,
     TABLE_WIDTH,
@@ -36,16 +38,8 @@ _TILES_IN_LARGE_BLOCK = 48
 _TILES_IN_SMALL_BLOCK = 4
 _SHALLOW_DEPTH = 128
 _UNROLLED_EPILOGUE_CYCLES = 24
+_MOST_NARROW_ROWS = 4  # with more, weights that are scaled by block are widened once, into a slab
 _STREAMING_DISTANCE = 4096  # bytes ahead, when each weight is used once
-
-
-class TapAxis(NamedTuple):
-    """One axis of a convolution's window."""
-
-    taps: int
-    stride: Dim  # in elements of the input, from one tap to the next
-    dilation: int
-    limit: Dim | None  # the input's size, or None if no tap can fall outside it
 
 
 @dataclass
@@ -64,6 +58,15 @@ class Product(CpuRoutine):
         return _ProductWriter(k, self, kernel).write()
 
 
+class _Place(NamedTuple):
+    """Where a tile lies in the result."""
+
+    group: Int
+    row: Int
+    height: Val
+    column: Val
+
+
 class _ProductWriter:
     def __init__(self, k: Writer, routine: Product, kernel: Kernel) -> None:
         left, panels, *padding = kernel.operands
@@ -77,7 +80,6 @@ class _ProductWriter:
         self.width = self.vectors * self.lanes
         self.pitch = self.width * self.dot.rows  # of a panel, for each step
         self.all_rows = routine.all_rows
-        self.zeros = padding[0] if padding else None
 
         # Axes along which the panels change make groups; the rest are rows.
         last = result.rank - 1
@@ -86,7 +88,7 @@ class _ProductWriter:
         self.groups, self.rows = (
             dims.product(result.shape[axis] for axis in axes) for axes in (groups, rows)
         )
-        (self.left, self.panels, *self.coordinates), (self.left_group_rank, _) = coalesced(
+        (self.left, self.panels, *coordinates), (self.left_group_rank, _) = coalesced(
             [left, panels, *padding[1:]], [groups, rows]
         )
         (self.result, self.epilogue), (self.result_group_rank, _, _) = coalesced(
@@ -100,16 +102,26 @@ class _ProductWriter:
         row_bytes = self.pitch * self.panel_dtype.itemsize
         weight_bytes = self.taps * self.depth * row_bytes * self.panel_count
         self.weights_stay_cached = dims.known_le(weight_bytes, k.machine.l2_bytes // 4)
-        self.most_tiles = _TILES_IN_SMALL_BLOCK if self.weights_stay_cached else _TILES_IN_LARGE_BLOCK
-        # A slab is the part of a panel that is worked on at once: some taps, or some of the only tap.
-        slab_rows = k.machine.l2_bytes // 4 // row_bytes
+        self.may_widen = isinstance(self.dot, BlockDot) and not dims.known_le(self.rows, _MOST_NARROW_ROWS)
+        shares_little = self.weights_stay_cached and not self.may_widen
+        self.most_tiles = _TILES_IN_SMALL_BLOCK if shares_little else _TILES_IN_LARGE_BLOCK
+        wide_pitch = self.dot.words * self.width if self.may_widen else 0
         self.extent: Dim = self.taps if self.taps > 1 else self.depth
-        self.slab = max(1, slab_rows // max(nominal(self.depth), 1)) if self.taps > 1 else slab_rows
+        self.slab = self._slab_length(max(row_bytes, wide_pitch * self.dtype.itemsize))
         self.has_slabs = not dims.known_le(self.extent, self.slab)
-        if isinstance(self.extent, int) and self.has_slabs:
-            self.slab = -(-self.extent // -(-self.extent // self.slab))
-        self.table = k.scratch(self.taps * TABLE_WIDTH, DType.INT64)
+
+        table, blank = k.scratch(self.taps * TABLE_WIDTH, DType.INT64), padding[0] if padding else None
+        self.table = RowTable(k, table, self.left, self.left_group_rank, self.window, coordinates, blank)
         self.sums = k.scratch((self.most_tiles if self.has_slabs else 1) * TILE_ROWS * self.width, self.dtype)
+        self.wide_slab = k.scratch(self.slab * wide_pitch, self.dtype)
+
+    def _slab_length(self, step_bytes: int) -> int:
+        """A slab is the part of a panel that is worked on at once: some taps, or some of the only tap."""
+        steps = self.k.machine.l2_bytes // 4 // step_bytes
+        most = max(1, steps // max(nominal(self.depth), 1) if self.taps > 1 else steps)
+        if not isinstance(self.extent, int) or self.extent <= most:
+            return most
+        return math.ceil(self.extent / math.ceil(self.extent / most))
 
     def write(self) -> Work:
         k = self.k
@@ -144,29 +156,56 @@ class _ProductWriter:
         for start in k.range(0, extent.at_least(1), slab) if self.has_slabs else [0]:
             count = (extent - start).at_most(slab)
             if self.taps > 1:
-                left = Left(self.table + start * TABLE_WIDTH, count, depth)
+                left = Left(self.table.start + start * TABLE_WIDTH, count, depth)
             else:
-                left = Left(self.table, 1, count, start * self.dot.words)
+                left = Left(self.table.start, 1, count, start * self.dot.words)
             part = weights + start * per_extent
+            widens = rows > _MOST_NARROW_ROWS if self.may_widen else False
+            for _ in filter(None, k.either(widens)):
+                k.call(k.unit.shared(widen, self.dot, self.vectors), part, self.wide_slab, count)
             for tile in k.range(begin, end):
                 first_row = (block_start + tile) * TILE_ROWS
                 height = (rows - first_row).at_most(TILE_ROWS)
-                sums = self.sums + (tile * (TILE_ROWS * self.width) if self.has_slabs else 0)
+                place = _Place(group, first_row, height, panel * self.width)
+                self.table.fill(group_position, first_row, height)
                 for is_direct in k.either(height.eq(TILE_ROWS) if self._is_shallow() else False):
                     if is_direct:
-                        self._write_shallow_tile(
-                            group, group_position, panel * self.width, first_row, weights
-                        )
+                        self._write_shallow_tile(place, weights)
                         continue
-                    self._fill_table(group_position, first_row, height)
+                    sums = self.sums + (tile * (TILE_ROWS * self.width) if self.has_slabs else 0)
                     is_last = start + count >= extent if self.has_slabs else k.number(True, DType.BOOL)
                     with k.if_(is_last):
-                        self._prefetch_results(group, panel * self.width, first_row, height)
+                        self._prefetch_results(place)
                     ahead = self._prefetch(part, count * per_extent, tile, in_block)
-                    for shape in self._tiles(height):
-                        multiply(k, shape, left, part, sums, start, ahead)
+                    for is_wide in k.either(widens):
+                        write = self._multiply_widened if is_wide else self._multiply
+                        write(height, left, part, sums, start, ahead)
                     with k.if_(is_last):
-                        self._write_results(group, panel * self.width, first_row, height, sums)
+                        self._write_results(place, sums)
+
+    def _multiply(
+        self, height: Val, left: Left, slab: Pointer, sums: Pointer, accumulates: Int, ahead: Prefetch | None
+    ) -> None:
+        """Only a lone row may round differently, so that no result depends on the tile that it falls in."""
+        k, lone_dot = self.k, self.dot.for_lone_row()
+        possible = [n for n in heights(self.rows) if n <= _MOST_NARROW_ROWS or not self.may_widen]
+        for rows in k.switch(height, possible) if possible else ():
+            gains = rows == 1 and (self.vectors < MIN_ACCUMULATORS or lone_dot != self.dot)
+            is_lone = dims.equal(self.all_rows, 1) if gains else 0
+            for alone in k.either(bool(is_lone) if isinstance(is_lone, int) else k.opaque(is_lone).ne(0)):
+                tile = Tile(rows, self.vectors, self.dtype, self.panel_dtype, alone, self.dot)
+                multiply(
+                    k, tile._replace(dot=lone_dot) if alone else tile, left, slab, sums, accumulates, ahead
+                )
+
+    def _multiply_widened(
+        self, height: Val, left: Left, _: Pointer, sums: Pointer, accumulates: Int, ahead: Prefetch | None
+    ) -> None:
+        left = left._replace(depth=left.depth * self.dot.words)
+        ahead = ahead and ahead._replace(step=ahead.step * self.dot.rows // self.dot.words)
+        for rows in self.k.switch(height, heights(self.rows)):
+            tile = Tile(rows, self.vectors, self.dtype, self.dtype)
+            multiply(self.k, tile, left, self.wide_slab, sums, accumulates, ahead)
 
     def _prefetch(self, slab: Pointer, elements: Val, tile: Int, tiles: Val) -> Prefetch | None:
         """Each tile of a block fetches its share of the next slab. A lone tile runs ahead in its own."""
@@ -182,122 +221,52 @@ class _ProductWriter:
             dims.known_le(self.taps * self.depth * self.dot.words, _SHALLOW_DEPTH)
             and not dims.known_le(self.rows, TILE_ROWS - 1)
             and self.weights_stay_cached
+            and not self.may_widen
             and self.result.rank - self.result_group_rank == 2
             and is_multiple(self.columns, self.width)
             and cycles_per_vector(self.epilogue) < _UNROLLED_EPILOGUE_CYCLES
         )
 
-    def _write_shallow_tile(
-        self, group: Int, group_position: Sequence[Int], left: Val, first_row: Int, weights: Pointer
-    ) -> None:
+    def _write_shallow_tile(self, place: _Place, weights: Pointer) -> None:
         """A tile of this kernel's own, whose epilogue takes the sums from registers."""
-        k, height = self.k, self.k.number(TILE_ROWS)
-        self._fill_table(group_position, first_row, height)
-        self._prefetch_results(group, left, first_row, height)
-        totals, depth = (
-            Accumulators(k, Tile(TILE_ROWS, self.vectors, self.dtype, self.panel_dtype, dot=self.dot)),
-            k.size(self.depth),
-        )
+        k, depth = self.k, self.k.size(self.depth)
+        self._prefetch_results(place._replace(height=k.number(TILE_ROWS)))
+        totals = Accumulators(k, Tile(TILE_ROWS, self.vectors, self.dtype, self.panel_dtype, dot=self.dot))
         for tap in k.range(self.taps):
-            rows = [self.table.pointer(tap * TABLE_WIDTH + row, self.dtype) for row in range(TILE_ROWS)]
+            rows = [self.table.start.pointer(tap * TABLE_WIDTH + n, self.dtype) for n in range(TILE_ROWS)]
             totals.add_product(rows, weights + tap * depth * self.pitch, depth)
-        outer = k.unravel(group, self.result.shape[: self.result_group_rank])
+        outer = k.unravel(place.group, self.result.shape[: self.result_group_rank])
         for row in range(TILE_ROWS):
-            output = Output(k, self.result, self.epilogue, [*outer, first_row + row, 0], self.result.rank - 1)
+            position = [*outer, place.row + row, 0]
+            output = Output(k, self.result, self.epilogue, position, self.result.rank - 1)
             for vector, total in enumerate(totals.row(row)):
-                output.put(left + vector * self.lanes, Lanes(self.lanes), total)
+                output.put(place.column + vector * self.lanes, Lanes(self.lanes), total)
 
-    def _tiles(self, height: Val) -> Iterator[Tile]:
-        """Only a lone row may round differently, so that no result depends on the tile that it falls in."""
-        k = self.k
-        for rows in k.switch(height, heights(self.rows)):
-            is_lone = dims.equal(self.all_rows, 1) if rows == 1 and self.vectors < MIN_ACCUMULATORS else 0
-            for splits in k.either(bool(is_lone) if isinstance(is_lone, int) else k.opaque(is_lone).ne(0)):
-                yield Tile(rows, self.vectors, self.dtype, self.panel_dtype, splits, self.dot)
-
-    def _result_rows(self, group: Int, first_row: Int, height: Val) -> Iterator[tuple[Int, list[Int]]]:
+    def _result_rows(self, place: _Place) -> Iterator[tuple[Int, list[Int]]]:
         k, shape, split = self.k, self.result.shape, self.result_group_rank
-        for row in k.range(height):
-            yield row, [*k.unravel(group, shape[:split]), *k.unravel(first_row + row, shape[split:-1]), 0]
+        for row in k.range(place.height):
+            yield (
+                row,
+                [*k.unravel(place.group, shape[:split]), *k.unravel(place.row + row, shape[split:-1]), 0],
+            )
 
-    def _prefetch_results(self, group: Int, left: Val, first_row: Int, height: Val) -> None:
+    def _prefetch_results(self, place: _Place) -> None:
         """What the epilogue reads and writes then arrives during the arithmetic."""
-        k = self.k
-        with k.if_(
-            k.opaque(dims.product(self.result.shape)) > k.machine.l2_bytes // 2 // self.dtype.itemsize
-        ):
-            for _, position in self._result_rows(group, first_row, height):
-                prefetch_row(k, self.result, self.epilogue, position, left, self.width)
+        k, elements = self.k, dims.product(self.result.shape)
+        with k.if_(k.opaque(elements) > k.machine.l2_bytes // 2 // self.dtype.itemsize):
+            for _, position in self._result_rows(place):
+                prefetch_row(k, self.result, self.epilogue, position, place.column, self.width)
 
-    def _write_results(self, group: Int, left: Val, first_row: Int, height: Val, sums: Pointer) -> None:
+    def _write_results(self, place: _Place, sums: Pointer) -> None:
         k = self.k
         whole_panels = is_multiple(self.columns, self.width)
-        count = self.width if whole_panels else (k.opaque(self.columns) - left).at_most(self.width)
-        for row, position in self._result_rows(group, first_row, height):
+        count = self.width if whole_panels else (k.opaque(self.columns) - place.column).at_most(self.width)
+        for row, position in self._result_rows(place):
             output = Output(k, self.result, self.epilogue, position, len(position) - 1)
             # One wide vector interleaves its parts' long chains of dependent instructions.
             step = self.width if whole_panels else self.lanes
             for column, lanes in k.sweep(0, count, step, whole=is_multiple(self.columns, step)):
-                output.put(left + column, lanes, (sums + row * self.width + column).load(Lanes(step)))
-
-    def _fill_table(self, group_position: Sequence[Int], first_row: Int, height: Val) -> None:
-        k, formulas = self.k, [self.left, *self.coordinates]
-        row_shape = self.left.shape[self.left_group_rank :]
-        if not self.window and len(row_shape) == 1:
-            first, stride = k.address(self.left, [*group_position, first_row]), k.size(self.left.strides[-1])
-            for row in range(TILE_ROWS):
-                self.table[row] = (first + row * stride).address
-            return
-        columns = [k.stack(TABLE_WIDTH) if self.window else self.table for _ in formulas]
-        for index, position in self._row_positions(first_row, height, row_shape):
-            here = [*group_position, *position]
-            columns[0][index] = k.address(self.left, here).address
-            for column, coordinate in zip(columns[1:], self.coordinates, strict=True):
-                column[index] = k.offset(coordinate.strides, here) + k.size(coordinate.load.offset)
-        if self.window:
-            addresses, *coordinates = (column.load(Lanes(TABLE_WIDTH)) for column in columns)
-            self._fill_taps(self.window, 0, addresses, coordinates, None)
-
-    def _row_positions(
-        self, first_row: Int, height: Val, shape: Sequence[Dim]
-    ) -> Iterator[tuple[Int, list[Val]]]:
-        """Counts like an odometer, which is much quicker than dividing for each row."""
-        k = self.k
-        digits = [k.variable(index) for index in k.unravel(first_row, shape)]
-        for row in k.range(height):
-            yield row, [digit.value for digit in digits]
-            carry: Int = 1
-            for digit, size in zip(digits[:0:-1], shape[:0:-1], strict=True):
-                following = digit.value + carry
-                wraps = following.eq(k.size(size))
-                digit.value, carry = wraps.select(0, following), wraps.to(DType.INT64)
-            digits[0].value += carry
-
-    def _fill_taps(
-        self,
-        axes: Sequence[TapAxis],
-        tap: Int,
-        addresses: Val,
-        coordinates: Sequence[Val],
-        inside: Val | None,
-    ) -> None:
-        k = self.k
-        if not axes:
-            if inside is not None and self.zeros:
-                addresses = inside.select(addresses, k.start_of(self.zeros).address)
-            (self.table + tap * TABLE_WIDTH).store(addresses)
-            return
-        axis, *inner = axes
-        for index in k.range(axis.taps):
-            within, rest = inside, coordinates
-            if axis.limit is not None:
-                fits, rest = (
-                    (coordinates[0] + index * axis.dilation).is_index_below(k.size(axis.limit)),
-                    coordinates[1:],
-                )
-                within = fits if inside is None else inside & fits
-            moved = addresses + index * k.size(axis.stride * self.left.dtype.itemsize)
-            self._fill_taps(inner, tap * axis.taps + index, moved, rest, within)
+                output.put(place.column + column, lanes, (sums + row * self.width + column).load(Lanes(step)))
 
 
 def against(panels: Formula, leading: Sequence[Dim]) -> Formula:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from graphkiln.ir import Dim, DType
 from graphkiln.targets.cpu.code import Function, Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.code.conversions import memory_type
+from graphkiln.targets.cpu.code.function import Variable
 from graphkiln.targets.cpu.kernels.dot import PLAIN_DOT, Dot, PanelRows
 from graphkiln.targets.cpu.machine import CACHE_LINE
 
@@ -97,24 +98,25 @@ class Accumulators:
     def __init__(self, f: Function, tile: Tile, prefetch: Prefetch | None = None) -> None:
         self._f, self._tile, self._lanes = f, tile, Lanes(f.machine.lanes(tile.dtype))
         self.width = tile.vectors * self._lanes.width
-        cells = [(row, vector) for row in range(tile.rows) for vector in range(tile.vectors)]
-        chains = -(-MIN_ACCUMULATORS // len(cells)) if tile.splits_sums else 1
-        self._chains = [
-            {cell: f.variable(0, tile.dtype, self._lanes.width) for cell in cells} for _ in range(chains)
-        ]
+        chains = -(-MIN_ACCUMULATORS // (tile.rows * tile.vectors)) if tile.splits_sums else 1
+
+        def new_row() -> list[Variable]:
+            return [f.variable(0, tile.dtype, self._lanes.width) for _ in range(tile.vectors)]
+
+        self._chains = [[new_row() for _ in range(tile.rows)] for _ in range(chains)]
         self._prefetch = prefetch and (f.variable(prefetch.start.address), prefetch.step)
 
     def load(self, sums: Pointer) -> None:
-        for (row, vector), total in self._chains[0].items():
-            total.value = (sums + (row * self.width + vector * self._lanes.width)).load(self._lanes)
+        for index, total in enumerate(total for row in self._chains[0] for total in row):
+            total.value = (sums + index * self._lanes.width).load(self._lanes)
 
     def store(self, sums: Pointer) -> None:
         for index, total in enumerate(total for row in range(self._tile.rows) for total in self.row(row)):
             (sums + index * self._lanes.width).store(total)
 
     def row(self, row: int) -> list[Val]:
-        cells = ((row, vector) for vector in range(self._tile.vectors))
-        return [reduce(Val.__add__, (chain[cell].value for chain in self._chains)) for cell in cells]
+        columns = zip(*(chain[row] for chain in self._chains), strict=True)
+        return [reduce(Val.__add__, (part.value for part in parts)) for parts in columns]
 
     def add_product(self, rows: Sequence[Pointer], panel: Pointer, depth: Int) -> None:
         f, chains, dot = self._f, len(self._chains), self._tile.dot
@@ -131,22 +133,18 @@ class Accumulators:
         for index in f.range(bulk, depth) if unrolled > 1 else ():
             self.add_outer([row + index * dot.words for row in rows], panel + index * pitch)
 
-    def add_outer(self, elements: Sequence[Pointer], weights: Pointer, first_chain: int = 0) -> None:
+    def add_outer(self, elements: Sequence[Pointer], weights: Pointer, chain: int = 0) -> None:
         """One step in depth: an element of each row times one row of the panel, for the plain dot."""
-        tile, width = self._tile, self._lanes.width
-        terms = tile.dot.terms(PanelRows(weights, tile.panel_dtype, width, tile.vectors), tile.dtype)
-        for chain, (word, right) in enumerate(terms, first_chain):
-            for row, pointer in enumerate(elements):
-                element = pointer[word].spread(width)
-                for vector in range(tile.vectors):
-                    total = self._chains[chain % len(self._chains)][row, vector]
-                    total.value = tile.dot.add(total.value, element, right[vector])
+        tile = self._tile
+        panel = PanelRows(weights, tile.panel_dtype, self._lanes.width, tile.vectors)
+        tile.dot.step(elements, panel, self._chains[chain % len(self._chains)])
 
     def _fetch_ahead(self, steps: int) -> None:
-        """At most every other line of what these steps read, since tiles share the work."""
+        """The hardware fetches the lines between, unless arithmetic keeps it from running ahead."""
         if self._prefetch:
             ahead, pace = self._prefetch
-            count = max(1, steps * self.width * self._tile.panel_dtype.itemsize // (2 * CACHE_LINE))
+            spacing = CACHE_LINE * (2 if self._tile.dot.rows == 1 else 1)
+            count = max(1, steps * self.width * self._tile.panel_dtype.itemsize // spacing)
             for _ in range(count):
                 self._f.pointer(ahead.value).prefetch()
                 ahead.value += pace * steps // count
