@@ -11,14 +11,7 @@ from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import scalar
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
-from graphkiln.ops.quantisation import (
-    BYTES,
-    IntegerConv,
-    centred,
-    centred_weights,
-    integer_product,
-    shifts,
-)
+from graphkiln.ops.quantisation import BYTES, IntegerConv, centred, centred_weights, integer_product, shifts
 
 
 def _per_row(parameter: Value) -> Value:

@@ -16,10 +16,7 @@ from graphkiln.frontends.onnx.operators.geometry import (
     takes_geometry,
     tap_positions,
 )
-from graphkiln.frontends.onnx.operators.operands import (
-    require_positive,
-    spatial_shape,
-)
+from graphkiln.frontends.onnx.operators.operands import require_positive, spatial_shape
 from graphkiln.frontends.onnx.operators.ordering import is_extreme
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import usually

@@ -10,11 +10,7 @@ from graphkiln.frontends.onnx.sizes import scalar
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import DType, Value, dims
 from graphkiln.ops import Builder
-from graphkiln.ops.quantisation import (
-    Dequantize,
-    repeat_blocks,
-    shifts,
-)
+from graphkiln.ops.quantisation import Dequantize, repeat_blocks, shifts
 from graphkiln.ops.rules import normal_axis, with_item
 
 

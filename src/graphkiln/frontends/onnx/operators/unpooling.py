@@ -11,11 +11,7 @@ from graphkiln.frontends.onnx.operators.geometry import (
     takes_geometry,
     tap_positions,
 )
-from graphkiln.frontends.onnx.operators.operands import (
-    is_given,
-    require_rank,
-    spatial_shape,
-)
+from graphkiln.frontends.onnx.operators.operands import is_given, require_rank, spatial_shape
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Value, dims
 from graphkiln.ops import Builder

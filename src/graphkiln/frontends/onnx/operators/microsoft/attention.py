@@ -19,10 +19,7 @@ from graphkiln.frontends.onnx.operators.attention import (
 from graphkiln.frontends.onnx.operators.attribute_groups import grouping
 from graphkiln.frontends.onnx.operators.microsoft import microsoft
 from graphkiln.frontends.onnx.operators.microsoft.layers import plus
-from graphkiln.frontends.onnx.operators.operands import (
-    is_given,
-    require_rank,
-)
+from graphkiln.frontends.onnx.operators.operands import is_given, require_rank
 from graphkiln.frontends.onnx.registry import NodeInfo
 from graphkiln.frontends.onnx.sizes import usually
 from graphkiln.ir import Dim, Value, dims

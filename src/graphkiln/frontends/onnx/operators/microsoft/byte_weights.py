@@ -6,13 +6,8 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.attribute_groups import grouping
 from graphkiln.frontends.onnx.operators.microsoft import microsoft
 from graphkiln.frontends.onnx.operators.microsoft.normalisation import embed_layer_norm
-from graphkiln.frontends.onnx.operators.operands import (
-    require_rank,
-    transposed,
-)
-from graphkiln.frontends.onnx.operators.quantisation import (
-    dequantize,
-)
+from graphkiln.frontends.onnx.operators.operands import require_rank, transposed
+from graphkiln.frontends.onnx.operators.quantisation import dequantize
 from graphkiln.frontends.onnx.operators.recurrent import Layer, lstm
 from graphkiln.frontends.onnx.registry import NodeInfo
 from graphkiln.ir import Value

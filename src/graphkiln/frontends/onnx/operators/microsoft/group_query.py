@@ -16,12 +16,7 @@ from graphkiln.frontends.onnx.operators.attention import (
 from graphkiln.frontends.onnx.operators.microsoft import microsoft
 from graphkiln.frontends.onnx.operators.microsoft.attention import cut
 from graphkiln.frontends.onnx.operators.normalisation import rms_normalization
-from graphkiln.frontends.onnx.operators.operands import (
-    broadcast_into,
-    pad_axis,
-    require_rank,
-    require_within,
-)
+from graphkiln.frontends.onnx.operators.operands import broadcast_into, pad_axis, require_rank, require_within
 from graphkiln.frontends.onnx.operators.rotary import rotary_embedding
 from graphkiln.frontends.onnx.sizes import one_size, settled
 from graphkiln.ir import Dim, DType, Value, dims

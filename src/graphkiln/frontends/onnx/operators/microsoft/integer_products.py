@@ -15,10 +15,7 @@ from graphkiln.frontends.onnx.operators.operands import (
     scaled,
     transposed,
 )
-from graphkiln.frontends.onnx.operators.quantisation import (
-    quantize,
-    quantize_dynamically,
-)
+from graphkiln.frontends.onnx.operators.quantisation import quantize, quantize_dynamically
 from graphkiln.frontends.onnx.registry import NodeInfo
 from graphkiln.ir import Value
 from graphkiln.ops import Builder

@@ -9,15 +9,8 @@ import numpy as np
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.microsoft import microsoft
 from graphkiln.frontends.onnx.operators.microsoft.layers import plus
-from graphkiln.frontends.onnx.operators.operands import (
-    is_given,
-    require_positive,
-    require_rank,
-    transposed,
-)
-from graphkiln.frontends.onnx.operators.quantisation import (
-    dequantize,
-)
+from graphkiln.frontends.onnx.operators.operands import is_given, require_positive, require_rank, transposed
+from graphkiln.frontends.onnx.operators.quantisation import dequantize
 from graphkiln.ir import Dim, DType, Value, dims
 from graphkiln.ops import Builder
 from graphkiln.ops.rules import normal_axis, with_item
