@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from graphkiln.ir import DType
-from tests.passes.harness import N, assert_becomes, assert_stays, optimised, steps, tensor
+from graphkiln.ir import DType, run_graph
+from graphkiln.passes import optimise
+from tests.passes.harness import N, assert_becomes, assert_stays, build, optimised, steps, tensor
 
 
 @pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.INT32])
@@ -62,6 +63,13 @@ def test_powers_keep_their_special_values(exponent):
         return g.apply("pow", x, np.full(4, exponent))
 
     assert "pow" not in steps(optimised(function, tensor(N, 4)))
+
+
+def test_a_half_power_is_positive_at_minus_zero_and_minus_infinity():
+    graph = build(lambda g, x: g.apply("pow", x, 0.5), tensor(3))
+    for version in graph, optimise(graph):
+        (y,) = run_graph(version, [np.float32([-np.inf, -0.0, 4])])
+        assert y.tobytes() == np.float32([np.inf, 0, 2]).tobytes()
 
 
 def test_the_root_of_a_square_needs_no_special_case():

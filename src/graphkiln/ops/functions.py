@@ -49,7 +49,10 @@ def _divide(a: Array, b: Array) -> Array:
 
 def _power(a: Array, b: Array) -> Array:
     """A negative power of an integer rounds toward zero."""
-    if a.dtype.kind != "i":
+    if a.dtype.kind == "f":
+        # For one exponent of 0.5, NumPy takes a square root, which differs from a power at -0 and -inf.
+        return np.power(np.where((b == 0.5) & ((a == 0) | np.isinf(a)), np.abs(a), a), b)
+    if a.dtype.kind == "u":
         return np.power(a, b)
     return np.where(b < 0, np.where(np.abs(a) == 1, np.power(a, b & 1), 0), np.power(a, np.maximum(b, 0)))
 
