@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import onnx
 
 from tests.fuzz.peer import OPSET, Peer, is_float, need

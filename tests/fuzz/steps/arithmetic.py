@@ -16,6 +16,7 @@ _SMOOTH = """Asinh Atan Celu Cos Cosh Elu Erf Exp Gelu HardSigmoid HardSwish Lea
     Sin Sinh Softplus Softsign Sqrt Tanh""".split()  # noqa: SIM905
 _LOGIC = ["And", "Or", "Xor", "BitwiseAnd", "BitwiseOr", "BitwiseXor"]
 _COMPARISONS = ["Less", "LessOrEqual", "Equal", "Greater", "GreaterOrEqual"]
+_SHORT_INTEGERS = ["int8", "uint8", "int16", "uint16"]
 _TINY_TYPES = ["float8_e4m3fn", "float8_e5m2", "int4", "uint4"]
 
 
@@ -119,6 +120,15 @@ def convert(g, x, dtype):
 def cast(g, x):
     for _ in range(g.choice([1, 1, 2, 3])):
         x = convert(g, x, g.usually(g.choice(TYPES), *_TINY_TYPES))
+    return x
+
+
+@step(2)
+def cast_between_integers(g, x):
+    """Whether the first of two casts can be skipped depends on all three types."""
+    x = g.suited(x, types=INTEGERS)
+    for dtype in g.choice(_SHORT_INTEGERS), g.choice(_SHORT_INTEGERS), g.choice(TYPES):
+        x = convert(g, x, dtype)
     return x
 
 

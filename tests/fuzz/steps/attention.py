@@ -11,7 +11,7 @@ from tests.fuzz.steps.movement import cut
 
 def _keys_and_values(g, q, heads):
     """`heads` takes the place of the last batch axis."""
-    lengths, widths = g.size([1, 3, 8, 17, 40, 150]), (g.choice([1, 5, 16, 24]),) * RUNS
+    lengths, widths = g.size([1, 3, 8, 17, 40, 150, 300]), (g.choice([1, 5, 16, 24]),) * RUNS
     batches = [(*x.shape[:-3], heads) if heads else x.shape[:-2] for x in q.arrays]
     return [
         g.fed([(*batch, n, size) for batch, n, size in zip(batches, lengths, sizes, strict=True)], q.dtype)

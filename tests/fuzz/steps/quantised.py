@@ -86,7 +86,7 @@ def multiply_dequantised(g, x):
     return _maybe_requantised(g, g.add("MatMul", x, other), channel=-1)
 
 
-@step(3)
+@step(4)
 def convolve_dequantised(g, x):
     x = image(g, x, _SOURCES)
     x = _round_trip(g, x, _parameters(g)) if g.chance(0.8) else x
@@ -133,7 +133,7 @@ def multiply_integers(g, x):
     return g.add("QLinearMatMul", x, _scale(g), x_zero, weights, *right, *result)
 
 
-@step(3)
+@step(5)
 def convolve_integers(g, x):
     x = _as_bytes(g, image(g, x, [*_SOURCES, "uint8"]))
     geometry, dtype = window(g, x), g.choice(_BYTES)

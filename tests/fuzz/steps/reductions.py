@@ -62,12 +62,12 @@ def normalise_in_pieces(g, x):
     axes = g.choice([[x.rank - 1], g.axes(x)])
 
     def mean(y):
-        return g.add(g.usually("ReduceMean", "ReduceMean", "ReduceSum"), y, g.usually(axes, axes, g.axes(x)))
+        return g.add(g.usually("ReduceMean", "ReduceMean", "ReduceSum"), y, g.usually(axes, g.axes(x)))
 
     def square(y):
         return g.add("Mul", y, y) if g.flag() else g.add("Pow", y, g.number(x, g.usually(2, 4)))
 
-    centre = mean(x)
+    centre = mean(x) if g.chance(0.85) else g.add("ReduceMean", x, g.axes(x))
     centred = g.add(g.usually("Sub", "Add"), x, centre)
     match g.randrange(4):
         case 0:

@@ -43,17 +43,16 @@ def filters(g, x, geometry):
     return (groups * each, channels // groups, *geometry["kernel_shape"]), groups
 
 
-def _maybe_padded(g, x, fills):
-    if g.chance(0.75):
-        return x
-    before, after = ([0, 0, *g.choices([0, 1, 2], k=x.rank - 2)] for _ in range(2))
+def _padded(g, x, fills):
+    before, after = ([0, 0, *g.choices([0, 0, 1, 1, 2], k=x.rank - 2)] for _ in range(2))
     before[0] = g.usually(0, 1)
     return g.add("Pad", x, before + after, g.number(x, g.choice(fills)))
 
 
 @step(9)
 def convolve(g, x):
-    x = _maybe_padded(g, image(g, x), [0, 0, 0, 1])
+    x = image(g, x)
+    x = _padded(g, x, [0, 0, 0, 1]) if g.chance(0.25) else x
     geometry = window(g, x)
     shape, groups = filters(g, x, geometry)
     weights = g.usually(g.weights(x, *shape, scale=0.25), g.case.value([g.weights(x, *shape)] * RUNS))
@@ -102,10 +101,11 @@ def inverted_bottleneck(g, x):
     return g.add("Conv", g.choice([unary, binary])(g, depthwise), g.weights(x, 8, 32, *point, scale=0.25))
 
 
-@step(4)
+@step(6)
 def pool(g, x):
     x = image(g, x, [*FLOATS, "int8", "uint8"])
-    x = _maybe_padded(g, g.add("Abs", x) if g.chance(0.3) else x, [0, 0, -1])
+    x = g.add("Abs", x) if g.chance(0.3) else x
+    x = _padded(g, x, [0, 0, 0, -1]) if g.chance(0.5) else x
     geometry = window(g, x)
     match g.randrange(7):
         case 0:
