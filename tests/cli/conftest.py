@@ -1,9 +1,12 @@
+import shlex
 from json import loads
 
 import onnx
 import pytest
 
 from graphkiln.cli import main
+from graphkiln.ops import MatMul
+from graphkiln.passes import pipeline, rewrite
 from tests.onnx_models import model, node, random, tensor
 
 
@@ -24,9 +27,20 @@ def kiln(tmp_path, monkeypatch, capsys):
 
     def call(line, status=0):
         with pytest.raises(SystemExit) as stop:
-            main(line.split())
+            main(shlex.split(line))
         printed = capsys.readouterr()
         assert stop.value.code == status, printed
         return loads(printed.out) if "--json" in line else printed.out + printed.err
 
     return call
+
+
+@rewrite("tanh")
+def forget_tanh_of_a_product(g, node):
+    return node.inputs[0] if isinstance(node.inputs[0].producer.op, MatMul) else None
+
+
+@pytest.fixture
+def planted(monkeypatch, tmp_path):
+    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(pipeline, "SWEEPS", (*pipeline.SWEEPS, [forget_tanh_of_a_product]))

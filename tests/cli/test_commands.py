@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -81,6 +82,13 @@ def test_generated_inputs_suit_a_decoder():
         ("run m.onnx --threads 0", "threads"),
         ("run m.onnx -o absent/out.npz", "absent/out.npz"),
         ("compile m.onnx -o m.onnx", "the model itself"),
+        ("run m.onnx -o ./m.onnx", "the model itself"),
+        ("inspect m.onnx -o m.onnx", "the model itself"),
+        ("perf m.onnx --trace m.onnx", "the model itself"),
+        ("quantize m.onnx float16 -o m.onnx", "the model itself"),
+        ("run m.onnx --calibration .", "goes with --quantize"),
+        ("run m.kiln --quantize int8", "needs an ONNX model"),
+        ("compile m.onnx --emit c-library -o sem", "sem_destroy belongs to C"),
         ("compile m.onnx --cpu x86-99", "unknown CPU"),
         ("compile m.onnx --cpu skylake", "unknown CPU"),
         ("inspect m.onnx --stage raw", "unknown stage"),
@@ -175,7 +183,7 @@ def test_a_compiled_file_runs_as_the_model_does(kiln):
 
 
 def test_a_file_for_another_cpu_is_recompiled(kiln, caplog):
-    other = "x86-64-v3" if "armv8-a" in runnable_cpus() else "armv8-a"
+    other = "x86-64-v3" if "armv8-a" in runnable_cpus() else "armv8.2-a-dotprod"
     kiln(f"compile m.onnx --cpu {other}")
     assert other in kiln("run m.kiln --no-recompile", status=1)
     assert kiln("run m.kiln --json") == kiln("run m.onnx --json")
@@ -207,3 +215,7 @@ def test_clearing_the_cache_leaves_other_files(kiln, tmp_path, monkeypatch):
 def test_a_usage_error_is_one_line_too(kiln):
     assert kiln("run m.onnx --wat", status=2).count("\n") == 1
     assert "Commands:" in kiln("")
+
+
+def test_the_version(kiln):
+    assert kiln("--version") == f"graphkiln {version('graphkiln')}\n"

@@ -7,19 +7,6 @@ import pytest
 import graphkiln
 from graphkiln.cli import datasets
 from graphkiln.cli.comparison import Tolerance
-from graphkiln.ops import MatMul
-from graphkiln.passes import pipeline, rewrite
-
-
-@rewrite("tanh")
-def forget_tanh_of_a_product(g, node):
-    return node.inputs[0] if isinstance(node.inputs[0].producer.op, MatMul) else None
-
-
-@pytest.fixture
-def planted(monkeypatch, tmp_path):
-    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(pipeline, "SWEEPS", (*pipeline.SWEEPS, [forget_tanh_of_a_product]))
 
 
 @pytest.fixture(params=["ref", "onnxruntime"])

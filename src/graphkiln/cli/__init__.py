@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
 from graphkiln.cli import cache, compile, inspect, perf, quantize, run, verify, vespa
 from graphkiln.cli.habits import translate
+from graphkiln.cli.reports import print_line
 from graphkiln.errors import GraphkilnError
 
 app = typer.Typer(
@@ -23,13 +25,29 @@ app.add_typer(cache.app, name="cache")
 app.add_typer(vespa.app, name="vespa")
 
 
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"graphkiln {version('graphkiln')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         words = translate(sys.argv[1:] if arguments is None else arguments)
-        is_bare = words in ([], ["cache"], ["vespa"])
-        sys.exit(
-            app([*words, "--help"] if is_bare else words, prog_name="graphkiln", standalone_mode=False) or 0
-        )
+        if words in ([], ["cache"], ["vespa"]):
+            words.append("--help")
+        sys.exit(app(words, prog_name="graphkiln", standalone_mode=False) or 0)
     except (GraphkilnError, OSError) as error:
         _fail(str(error), 1)
     except MemoryError:
@@ -39,5 +57,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _fail(message: str, status: int) -> None:
-    typer.echo(f"error: {' '.join(message.split())}", err=True)
+    print_line(f"error: {' '.join(message.split())}", err=True)
     sys.exit(status)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import typer
 
-from graphkiln.cli.reports import megabytes, print_json
+from graphkiln.cli.reports import megabytes, print_json, print_line
 from graphkiln.cli.subject import Json
 
 app = typer.Typer(help="Show or clear the cache of compiled programs.")
@@ -32,9 +32,10 @@ def _report(verb: str, json: bool) -> list[str]:
 
     folder = cache_folder()
     files = cache_files(folder) if os.path.isdir(folder) else []
-    programs, size = sum(path.endswith(".entry") for _, _, path in files), sum(size for _, size, _ in files)
+    paths, size = [path for _, _, path in files], sum(size for _, size, _ in files)
+    programs = sum(path.endswith(".entry") for path in paths)
     if json:
         print_json({"folder": folder, "programs": programs, "bytes": size})
     else:
-        typer.echo(f"{folder} {verb} {programs} program(s), {megabytes(size)}")
-    return [path for _, _, path in files]
+        print_line(f"{folder} {verb} {programs} program(s), {megabytes(size)}")
+    return paths

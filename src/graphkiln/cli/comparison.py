@@ -52,10 +52,9 @@ class Tolerance(NamedTuple):
             wrong = ~np.isclose(have, want, self.rtol, atol, equal_nan=True)
         else:
             wrong = np.asarray(have != want)
+        is_real = want.dtype.kind not in "OUc"
         with np.errstate(all="ignore"):
-            errors = (
-                np.abs(have.astype(float) - want.astype(float)) if want.dtype.kind not in "OUc" else wrong
-            )
+            errors = np.abs(have.astype(float) - want.astype(float)) if is_real else wrong
         largest = float(np.max(errors, where=~np.isnan(errors), initial=0))
         if not wrong.any():
             return Outcome(largest, None)

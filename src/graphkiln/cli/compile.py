@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from graphkiln.cli.reports import megabytes, print_json
+from graphkiln.cli.reports import print_json, print_written
 from graphkiln.cli.subject import Json, Subject, with_option_groups
 from graphkiln.errors import GraphkilnError
 
@@ -39,25 +39,29 @@ def compile(
         files = _write_library(subject, output / stem if output.is_dir() else output)
     else:
         files = [output or Path(f"{stem}.kiln")]
-        if files[0].exists() and not subject.is_saved and files[0].samefile(subject.source):
-            raise GraphkilnError(f"{files[0]} is the model itself; choose another output")
+        if not subject.is_saved:  # which may be compiled again in place
+            subject.check_outputs(*files)
         _write_program(subject, files[0])
     if json:
         print_json({"files": {str(file): file.stat().st_size for file in files}})
     else:
-        typer.echo("Wrote " + ", ".join(f"{file} ({megabytes(file.stat().st_size)})" for file in files))
+        print_written(*files)
 
 
 def _write_program(subject: Subject, path: Path) -> None:
     from graphkiln.runtime.system import runnable_cpus
 
-    if subject.target != "cpu" or subject.cpu in (None, *runnable_cpus()):
-        program = subject.compile()
-        program.save(path)
-        if program.fallbacks and subject.target == "cpu":
-            interpreted = ", ".join(program.fallbacks)
-            typer.echo(f"warning: NumPy interprets {interpreted}, so each load will compile again", err=True)
+    if subject.target == "cpu" and subject.cpu not in (None, *runnable_cpus()):
+        _write_for_another_cpu(subject, path)
         return
+    program = subject.compile()
+    program.save(path)
+    if program.fallbacks and subject.target == "cpu":
+        interpreted = ", ".join(program.fallbacks)
+        typer.echo(f"warning: NumPy interprets {interpreted}, so each load will compile again", err=True)
+
+
+def _write_for_another_cpu(subject: Subject, path: Path) -> None:
     from graphkiln.recipes import OnnxRecipe
     from graphkiln.runtime.entries import Entry
     from graphkiln.runtime.saved import replacing
@@ -71,17 +75,16 @@ def _write_program(subject: Subject, path: Path) -> None:
 
 
 def _write_library(subject: Subject, stem: Path) -> list[Path]:
+    from graphkiln.cli.outputs import write_files
     from graphkiln.frontends.onnx import read_model
-    from graphkiln.runtime.saved import replacing
     from graphkiln.targets.cpu.library import build_library
 
     options = options_for_any_cpu(subject)
     stem = stem.with_suffix("") if stem.suffix in (".o", ".h") else stem
-    files = build_library(read_model(subject.onnx_path, subject.shapes).lower(), options, stem.name)
-    for extension, pieces in files.items():
-        with replacing(f"{stem}{extension}") as file:
-            file.writelines(pieces)
-    return [Path(f"{stem}{extension}") for extension in files]
+    library = build_library(read_model(subject.onnx_path, subject.shapes).lower(), options, stem.name)
+    files = {Path(f"{stem}{extension}"): pieces for extension, pieces in library.items()}
+    write_files(files)
+    return list(files)
 
 
 def options_for_any_cpu(subject: Subject) -> Options:

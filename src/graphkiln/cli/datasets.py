@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 from onnx import numpy_helper
 
+from graphkiln.cli.outputs import write_files
 from graphkiln.errors import InputError
 from graphkiln.frontends.onnx.tensors import TensorReader
 from graphkiln.signature import Spec
@@ -32,11 +33,14 @@ def read(
 
 def write(folder: Path, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for side, arrays in (("input", inputs), ("output", outputs)):
-        for stale in folder.glob(f"{side}_*.pb"):
-            stale.unlink()
-        for index, (name, array) in enumerate(arrays.items()):
-            onnx.save_tensor(numpy_helper.from_array(array, name), folder / f"{side}_{index}.pb")
+    files = {
+        folder / f"{side}_{index}.pb": [numpy_helper.from_array(array, name).SerializeToString()]
+        for side, arrays in (("input", inputs), ("output", outputs))
+        for index, (name, array) in enumerate(arrays.items())
+    }
+    write_files(files)
+    for stale in {*folder.glob("input_*.pb"), *folder.glob("output_*.pb")} - files.keys():
+        stale.unlink()
 
 
 def _read_side(folder: Path, side: str, specs: Mapping[str, Spec]) -> dict[str, Any]:

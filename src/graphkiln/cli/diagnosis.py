@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import bisect as search
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -25,7 +25,7 @@ from graphkiln.passes import RewriteLog, optimise
 from graphkiln.recipes import SavedRecipe
 from graphkiln.runtime.inputs import conform
 from graphkiln.runtime.program import Tensors
-from graphkiln.runtime.saved import open_saved
+from graphkiln.runtime.saved import open_saved, replacing
 
 _MOST_NODES_TRIED_SINGLY = 64
 
@@ -64,12 +64,10 @@ class Diagnosis:
         if bisect:
             yield "rewrite", *self._faulty_rewrite(node)
         if reduce:
-            count = self._write_reduced(node, reduce)
-            yield (
-                "reduced",
-                str(reduce),
-                f"Wrote {reduce / 'model.onnx'}, of {count} node(s), and its test data.",
-            )
+            kept = self._fewest_that_differ(node)
+            self._write_trial(kept, node, reduce)
+            sentence = f"Wrote {reduce / 'model.onnx'}, of {len(kept)} node(s), and its test data."
+            yield "reduced", str(reduce), sentence
 
     def _first_wrong(self, node: int) -> int:
         """A wrong node whose inputs are all right."""
@@ -90,10 +88,8 @@ class Diagnosis:
     def _faulty_rewrite(self, node: int) -> tuple[dict[str, Any] | None, str]:
         """The rewritten graph is interpreted, which leaves code generation out of it."""
         model, inputs = self._trial(self._lineage(node), node)
-        module, expected = (
-            read_model(model, self._pinned(inputs)).lower(inputs),
-            self._reference(model, inputs),
-        )
+        module = read_model(model, self._pinned(inputs)).lower(inputs)
+        expected = self._reference(model, inputs)
 
         def differs(log: RewriteLog) -> bool:
             rewritten = Interpreted(replace(module, graph=optimise(module.graph, log)), ())
@@ -102,32 +98,33 @@ class Diagnosis:
             except GraphkilnError:
                 return True
 
-        fired = (whole := RewriteLog()).fired
+        whole = RewriteLog()
         if not differs(whole):
-            return (
-                None,
-                "No rewrite is at fault: the difference comes from code generation, or from rounding.",
-            )
-        count = search.bisect_left(range(len(fired)), True, key=lambda limit: differs(RewriteLog(limit)))
+            return None, "No rewrite is at fault: the difference comes from code generation or rounding."
+        fired = whole.fired
+        count = bisect_left(range(len(fired)), True, key=lambda limit: differs(RewriteLog(limit)))
         if count == 0:
             return None, "No rewrite is at fault: the difference is there as soon as the model is imported."
         rule, origin = fired[count - 1]
-        sentence = (
-            f"Rewrite {count} of {len(fired)} is at fault: {rule}, on {', '.join(origin) or 'no node'}."
-        )
+        nodes = ", ".join(origin) or "no node"
+        sentence = f"Rewrite {count} of {len(fired)} is at fault: {rule}, on {nodes}."
         return {"number": count, "rule": rule, "nodes": origin}, sentence
 
-    def _write_reduced(self, node: int, folder: Path) -> int:
+    def _fewest_that_differ(self, node: int) -> set[int]:
         """Take in more and more of the nodes before it until the difference shows; then drop the needless."""
         surgeon, kept, lineage = self._surgeon, {node}, self._lineage(node)
         nearest_first = sorted(lineage & surgeon.variable | kept, reverse=True)
         while kept != lineage and not self._differs(kept, node):
             kept = set(nearest_first[: 2 * len(kept)]) if len(kept) < len(nearest_first) else lineage
-        for other in sorted(kept - {node}) if len(kept) <= _MOST_NODES_TRIED_SINGLY else ():
-            if other in kept and self._differs(
-                fewer := surgeon.ancestors(self._results(node), kept - {other}), node
-            ):
+        if len(kept) > _MOST_NODES_TRIED_SINGLY:
+            return kept
+        for other in sorted(kept - {node}):
+            fewer = surgeon.ancestors(self._results(node), kept - {other})
+            if other in kept and self._differs(fewer, node):
                 kept = fewer
+        return kept
+
+    def _write_trial(self, kept: set[int], node: int, folder: Path) -> None:
         model, inputs = self._trial(kept, node)
         expected = self._reference(model, inputs)
         expected = {output.name: expected[output.name] for output in model.graph.output}
@@ -135,11 +132,11 @@ class Diagnosis:
             raise GraphkilnError("--reduce writes only tensors, and this model needs other values")
         for output in model.graph.output:
             output.CopyFrom(declaration(output.name, expected[output.name]))
-        if (folder / "model.onnx").resolve() == Path(self._subject.path).resolve():
-            raise GraphkilnError(f"--reduce would write over the model; choose a folder other than {folder}")
-        datasets.write(folder / "test_data_set_0", inputs, expected)
-        onnx.save(model, folder / "model.onnx")
-        return len(kept)
+        folder.mkdir(parents=True, exist_ok=True)
+        with replacing(folder / "model.onnx") as file:  # so that it changes only if its data can
+            onnx.save(model, file, "protobuf")
+            file.flush()
+            datasets.write(folder / "test_data_set_0", inputs, expected)
 
     def _differs(self, kept: set[int], node: int) -> bool:
         if (trial := self._trial_if_possible(kept, node)) is None:
@@ -154,15 +151,13 @@ class Diagnosis:
 
     def _trial_if_possible(self, kept: set[int], node: int) -> tuple[onnx.ModelProto, Tensors] | None:
         """A model can be cut only at tensors."""
-        severed = self._surgeon.severed(kept)
+        surgeon = self._surgeon
+        severed = surgeon.severed(kept)
         if unknown := [name for name in severed if name not in self._values]:
-            values = self._reference(
-                *self._surgeon.cut(self._surgeon.ancestors(unknown), unknown, self._inputs)
-            )
+            values = self._reference(*surgeon.cut(surgeon.ancestors(unknown), unknown, self._inputs))
             self._values |= {name: values[name] for name in unknown}
-        return (
-            self._trial(kept, node) if all(isinstance(self._values[x], np.ndarray) for x in severed) else None
-        )
+        are_tensors = all(isinstance(self._values[name], np.ndarray) for name in severed)
+        return self._trial(kept, node) if are_tensors else None
 
     def _trial(self, kept: set[int], node: int) -> tuple[onnx.ModelProto, Tensors]:
         return self._surgeon.cut(kept, self._results(node), self._values)

@@ -6,8 +6,8 @@ import shutil
 import subprocess
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 
+from graphkiln.cli.reports import printable
 from graphkiln.cli.stages import native_parts
 from graphkiln.cli.subject import Subject
 from graphkiln.cli.surgery import Surgeon, label_of, reads_of
@@ -25,23 +25,23 @@ _PREAMBLE = """digraph model {
 _PORT = 'style=filled fillcolor="#dcebf7" color="#5b8db8"'
 _FREE = 'style="rounded,dashed" color="#999999" fontcolor="#777777"'
 _INTERPRETED = 'fillcolor="#f8d0d0"'
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
-def draw_model(subject: Subject, path: Path) -> None:
-    form = path.suffix.lower().lstrip(".")
+def draw_model(subject: Subject, suffix: str) -> bytes:
+    """The contents of a file with that suffix."""
+    form = suffix.lower().lstrip(".")
     if form not in ("dot", "svg", "png"):
-        raise GraphkilnError(f"--draw takes a file that ends in .dot, .svg or .png, not {path}")
+        raise GraphkilnError("--draw takes a file that ends in .dot, .svg or .png")
     if form != "dot" and not shutil.which("dot"):
-        raise GraphkilnError(
-            f"a .{form} file needs Graphviz: install it (apt install graphviz), or draw a .dot"
-        )
+        raise GraphkilnError(f"a .{form} file needs Graphviz: apt install graphviz, or draw a .dot")
     drawing = "\n".join(_dot_lines(subject)).encode()
-    if form != "dot":
-        done = subprocess.run(["dot", f"-T{form}"], input=drawing, capture_output=True)
-        if done.returncode:
-            raise GraphkilnError(f"Graphviz failed: {done.stderr.decode(errors='replace')}")
-        drawing = done.stdout
-    path.write_bytes(drawing)
+    if form == "dot":
+        return drawing
+    done = subprocess.run(["dot", f"-T{form}"], input=drawing, capture_output=True)
+    if done.returncode:
+        raise GraphkilnError(f"Graphviz failed: {done.stderr.decode(errors='replace')}")
+    return done.stdout
 
 
 def _dot_lines(subject: Subject) -> Iterator[str]:
@@ -88,5 +88,5 @@ def _nodes_in(kernel: Kernel) -> set[str]:
 
 
 def _quoted(*lines: str) -> str:
-    escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
+    escaped = (printable(line).translate(_ESCAPES) for line in lines)
     return '"' + "\\n".join(escaped) + '"'

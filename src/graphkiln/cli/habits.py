@@ -41,9 +41,7 @@ def translate(arguments: Sequence[str]) -> list[str]:
         elif word in ("--fill0", "--fill1") and rest:
             for name in [rest.popleft(), *take(r"(?!-|hf://|.*\.(onnx|kiln)$).*")]:
                 result += [word, name]
-        elif word == "--cpu" and not (
-            rest and re.fullmatch(r"\w[\w-]*", rest[0]) and not os.path.isfile(rest[0])
-        ):
+        elif word == "--cpu" and not (rest and _names_a_cpu(rest[0])):
             result += ["--target", "cpu"]
         elif word in ("--ref", "--gpu"):
             result += ["--target", word[2:]]
@@ -52,3 +50,8 @@ def translate(arguments: Sequence[str]) -> list[str]:
         elif word != "--onnx":
             result.append(word)
     return result
+
+
+def _names_a_cpu(word: str) -> bool:
+    """As opposed to the model or an option, which may follow `migraphx-driver`'s bare `--cpu`."""
+    return bool(re.fullmatch(r"\w[\w-]*(\.\d[\w-]*)?", word)) and not os.path.isfile(word)

@@ -5,13 +5,18 @@ from __future__ import annotations
 import os
 import textwrap
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from graphkiln.cli.reports import megabytes, print_json, print_table
+from graphkiln.cli.reports import megabytes, print_json, print_lines, print_table, print_written, printable
 from graphkiln.cli.subject import Json, Subject, with_option_groups
 from graphkiln.errors import ModelError, NeedsExample
+
+if TYPE_CHECKING:
+    from onnx import ValueInfoProto
+
+    from graphkiln.signature import Spec
 
 _STAGES = "imported, sweep-1, sweep-2..., optimised, expanded, schedule, llvm or assembly"
 
@@ -27,21 +32,24 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Describe a model, print a stage of its compilation, or draw it."""
+    from graphkiln.cli.outputs import write_file
+
+    subject.check_outputs(draw, output)
     if draw:
         from graphkiln.cli.drawing import draw_model
 
-        draw_model(subject, draw)
-        typer.echo(f"Wrote {draw}", err=json)
+        write_file(draw, draw_model(subject, draw.suffix))
+        print_written(draw, err=json)
     if stage or output:
         from graphkiln.cli.stages import format_stage
 
         text = format_stage(subject, stage or "optimised")
         if output:
-            output.write_text(text + "\n", encoding="utf-8")
+            write_file(output, f"{text}\n".encode())
         elif json:
             print_json({"stage": stage, "text": text})
         else:
-            typer.echo(text)
+            print_lines(text)
     elif json or not draw:
         report = _describe_saved(subject) if subject.is_saved else _describe_onnx(subject)
         (print_json if json else _print_report)(report)
@@ -52,7 +60,6 @@ def _describe_onnx(subject: Subject) -> dict[str, Any]:
 
     from graphkiln.cli.surgery import all_nodes
     from graphkiln.frontends.onnx import Source
-    from graphkiln.frontends.onnx.declarations import read_type
     from graphkiln.frontends.onnx.loading import load_file
     from graphkiln.targets import cpu
 
@@ -60,14 +67,8 @@ def _describe_onnx(subject: Subject) -> dict[str, Any]:
     model = load_file(path)
     graph, size = model.graph, path.stat().st_size
     constants = {tensor.name for tensor in graph.initializer}
-    inputs, outputs = (
-        {
-            x.name: (type := read_type(x.type, x.name)) and type.spec(x.name)
-            for x in side
-            if x.name not in constants
-        }
-        for side in (graph.input, graph.output)
-    )
+    inputs = {value.name: _declared(value) for value in graph.input if value.name not in constants}
+    outputs = {value.name: _declared(value) for value in graph.output}
     verdict: dict[str, Any]
     try:
         source = Source(model, path, subject.shapes)
@@ -89,6 +90,13 @@ def _describe_onnx(subject: Subject) -> dict[str, Any]:
         "operators": dict(operators.most_common()),
         **verdict,
     }
+
+
+def _declared(value: ValueInfoProto) -> Spec | None:
+    from graphkiln.frontends.onnx.declarations import read_type
+
+    declared = read_type(value.type, value.name)
+    return declared.spec(value.name) if declared else None
 
 
 def _describe_saved(subject: Subject) -> dict[str, Any]:
@@ -118,8 +126,8 @@ def _print_report(report: dict[str, Any]) -> None:
     rows = [("model", f"{report.pop('model')} ({megabytes(report.pop('bytes'))})")]
     for title, value in report.items():
         if title in ("inputs", "outputs"):
-            width = max(map(len, value), default=0)
-            lines = [f"{name:{width}}  {spec}" for name, spec in value.items()]
+            width = max((len(printable(name)) for name in value), default=0)
+            lines = [f"{printable(name):{width}}  {spec}" for name, spec in value.items()]
         elif isinstance(value, dict):  # a no-break space keeps each name with its number
             wrapped = textwrap.wrap(", ".join(f"{name}\xa0{number}" for name, number in value.items()), 90)
             lines = [line.replace("\xa0", " ") for line in wrapped]

@@ -12,7 +12,7 @@ import typer
 
 from graphkiln.cli.feeds import Feeds
 from graphkiln.cli.peers import open_peer
-from graphkiln.cli.reports import describe_inputs, print_json, print_table, type_of
+from graphkiln.cli.reports import describe_inputs, first_few, print_json, print_line, print_table, type_of
 from graphkiln.cli.subject import Json, Several, Subject, with_option_groups
 from graphkiln.errors import GraphkilnError
 
@@ -21,6 +21,14 @@ if TYPE_CHECKING:
 
 _ROUNDS, _SECONDS_EACH, _MOST_RUNS = 5, 2.0, 20_000
 _SETTLING_SECONDS = 0.05  # for one engine's idle threads to stop spinning before the next is timed
+_KERNEL_COLUMNS = {
+    "ms": "{ms:.4f}",
+    "of run": "{share_of_run:.0%}",
+    "GFLOP/s": "{gflops:.1f}",
+    "GB/s": "{gbps:.1f}",
+    "of peak": "{share_of_peak:.0%}",
+    "kernel": "{kernel}",
+}
 
 
 @with_option_groups
@@ -37,8 +45,10 @@ def perf(
 ) -> None:
     """Time a model, show where the time goes, and race other engines."""
     from graphkiln.cli.comparison import Tolerance
+    from graphkiln.cli.outputs import write_file
     from graphkiln.runtime.system import usable_cores
 
+    subject.check_outputs(trace)
     program, threads = subject.compile(), subject.threads or usable_cores()
     inputs = feeds.for_program(program)
     ours = program.run(inputs)
@@ -46,21 +56,22 @@ def perf(
     for name in against or ():
         engines[name] = open_peer(name, subject.onnx_path, inputs, threads)
         theirs = engines[name]()
-        for output, problem in Tolerance().problems(ours, {x: theirs[x] for x in ours}).items():
+        if problems := Tolerance().problems(ours, {output: theirs[output] for output in ours}):
+            output, problem = next(iter(problems.items()))
             raise GraphkilnError(f"{name} disagrees on {output!r} ({problem}); try verify --against {name}")
     timings = {name: _summary(seconds) for name, seconds in _race(engines, iterations).items()}
     profile = None
     if trace or (kernels and subject.target == "cpu" and not program.fallbacks):
         profile = program.profile(inputs, max(1, int(timings["graphkiln"]["runs"]) // 4))
     if trace and profile:
-        trace.write_text(json_text.dumps({"traceEvents": _events(profile)}))
+        write_file(trace, json_text.dumps({"traceEvents": _events(profile)}).encode())
     rows = _kernel_rows(profile) if profile and kernels else []
     if json:
         types = {name: type_of(value) for name, value in inputs.items()}
         report = {"inputs": types, "threads": threads, "engines": timings, "kernels": rows}
         print_json(report | {"fallbacks": program.fallbacks})
         return
-    typer.echo(f"Inputs: {describe_inputs(inputs)}. Threads: {threads}.\n")
+    print_line(f"Inputs: {describe_inputs(inputs)}. Threads: {threads}.")
     _print_timings(timings)
     if rows:
         _print_kernels(rows, kernels)
@@ -99,60 +110,43 @@ def _print_timings(timings: Mapping[str, Mapping[str, float]]) -> None:
         ratio = x["p50_ms"] / timings["graphkiln"]["p50_ms"]
         note = "" if name == "graphkiln" else f"same answers; graphkiln is {ratio:.2f}x as fast"
         rows.append((name, p50, p90, p99, f"{x['runs_per_second']:,.1f}", note))
+    typer.echo()
     print_table(rows, right=range(1, 5))
 
 
 def _kernel_rows(profile: Profile) -> list[dict[str, Any]]:
     return [
         {
-            "kernel": x.kind,
-            "nodes": x.nodes,
-            "ms": x.seconds * 1e3,
-            "share_of_run": x.seconds / profile.seconds,
+            "kernel": kernel.kind,
+            "nodes": kernel.nodes,
+            "ms": kernel.seconds * 1e3,
+            "share_of_run": kernel.seconds / profile.seconds,
+            "gflops": kernel.gflops,
+            "gbps": kernel.gbps,
+            "share_of_peak": profile.share_of_peak(kernel),
         }
-        | {"gflops": x.gflops, "gbps": x.gbps, "share_of_peak": profile.share_of_peak(x)}
-        for x in sorted(profile.kernels, key=lambda kernel: -kernel.seconds)
+        for kernel in sorted(profile.kernels, key=lambda kernel: -kernel.seconds)
     ]
 
 
 def _print_kernels(kernels: list[dict[str, Any]], count: int) -> None:
-    rows = [("ms", "of run", "GFLOP/s", "GB/s", "of peak", "kernel", "ONNX nodes")]
-    for x in kernels[:count]:
-        more = f" and {len(x['nodes']) - 1} more" if len(x["nodes"]) > 1 else ""
-        rates = f"{x['gflops']:.1f}", f"{x['gbps']:.1f}", f"{x['share_of_peak']:.0%}"
-        rows.append(
-            (
-                f"{x['ms']:.4f}",
-                f"{x['share_of_run']:.0%}",
-                *rates,
-                x["kernel"],
-                "".join(x["nodes"][:1]) + more,
-            )
-        )
+    rows = [[*_KERNEL_COLUMNS, "ONNX nodes"]]
+    for kernel in kernels[:count]:
+        cells = [template.format(**kernel) for template in _KERNEL_COLUMNS.values()]
+        rows.append([*cells, first_few(kernel["nodes"], 1)])
     typer.echo()
     print_table(rows, right=range(5))
-    if len(kernels) > count:
-        typer.echo(
-            f"These are the slowest {count} of {len(kernels)} kernels; --kernels {len(kernels)} lists all."
-        )
+    if (total := len(kernels)) > count:
+        typer.echo(f"These are the slowest {count} of {total} kernels; --kernels {total} lists all.")
 
 
 def _events(profile: Profile) -> list[dict[str, Any]]:
     """Chrome's trace format, in microseconds."""
     events, now = [], 0.0
     for kernel in profile.kernels:
+        name, duration = " ".join([kernel.kind, *kernel.nodes[:1]]), kernel.seconds * 1e6
         details = {"nodes": kernel.nodes, "GFLOP/s": kernel.gflops, "GB/s": kernel.gbps}
-        name = " ".join([kernel.kind, *kernel.nodes[:1]])
-        events.append(
-            {
-                "name": name,
-                "ph": "X",
-                "pid": 1,
-                "tid": 1,
-                "ts": now,
-                "dur": kernel.seconds * 1e6,
-                "args": details,
-            }
-        )
-        now += kernel.seconds * 1e6
+        place = {"ph": "X", "pid": 1, "tid": 1, "ts": now, "dur": duration}
+        events.append({"name": name, **place, "args": details})
+        now += duration
     return events

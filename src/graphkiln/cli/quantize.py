@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import graphkiln
-from graphkiln.cli.reports import megabytes, print_json
+from graphkiln.cli.reports import print_json, print_lines, print_written
 from graphkiln.cli.subject import MODES, Calibration, Json, Subject
-from graphkiln.errors import GraphkilnError
 
 if TYPE_CHECKING:
     from graphkiln.quantizer.report import Report
@@ -35,16 +34,19 @@ def quantize(
     json: Json = False,
 ) -> None:
     """Write a standard ONNX model of lower precision, and report its error."""
+    from graphkiln.cli.outputs import write_file
+
     reports: list[Report] = []
-    source = Subject(model).onnx_path
+    subject = Subject(model)
+    source = subject.onnx_path
     output = output or Path(f"{Path(source).stem}.{mode}.onnx")
-    if output.exists() and output.samefile(source):
-        raise GraphkilnError(f"{output} is the model itself; choose another output")
+    subject.check_outputs(output)
     result = graphkiln.quantize(
         source, mode, calibration, percentile=percentile, max_error=max_error, report=reports.append
     )
-    size = output.write_bytes(result.SerializeToString())
+    write_file(output, result.SerializeToString())
     if json:
-        print_json({"output": output, "bytes": size, **asdict(reports[0])})
+        print_json({"output": output, "bytes": output.stat().st_size, **asdict(reports[0])})
     else:
-        typer.echo(f"{reports[0]}\nWrote {output} ({megabytes(size)})")
+        print_lines(str(reports[0]))
+        print_written(output)

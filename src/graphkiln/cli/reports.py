@@ -4,9 +4,27 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import typer
+
+
+def printable(text: str) -> str:
+    """Names and paths may hold line breaks, or codes that a terminal would obey. These become escapes."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def print_line(text: str, *, err: bool = False) -> None:
+    typer.echo(printable(text), err=err)
+
+
+def print_lines(text: str) -> None:
+    typer.echo("\n".join(map(printable, text.split("\n"))))
+
+
+def print_written(*files: Path, err: bool = False) -> None:
+    print_line("Wrote " + ", ".join(f"{file} ({megabytes(file.stat().st_size)})" for file in files), err=err)
 
 
 def print_json(report: Any) -> None:
@@ -16,7 +34,7 @@ def print_json(report: Any) -> None:
 
 def print_table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> None:
     """Columns that line up; those numbered in `right` do so on the right."""
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = (x.rjust(widths[i]) if i in right else x.ljust(widths[i]) for i, x in enumerate(row))
@@ -30,8 +48,12 @@ def type_of(value: Any) -> str:
 
 
 def describe_inputs(inputs: dict[str, Any]) -> str:
-    shown = [f"{name} {type_of(value)}" for name, value in inputs.items()]
-    return ", ".join(shown[:3] + ([f"and {len(shown) - 3} more"] if len(shown) > 3 else [])) or "none"
+    return first_few([f"{name} {type_of(value)}" for name, value in inputs.items()], 3) or "none"
+
+
+def first_few(items: Sequence[str], count: int) -> str:
+    others = f" and {len(items) - count} more" if len(items) > count else ""
+    return ", ".join(items[:count]) + others
 
 
 def megabytes(size: int) -> str:

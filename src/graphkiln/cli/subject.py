@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import re
 import tempfile
 from collections.abc import Callable
@@ -33,9 +34,7 @@ class Subject:
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="An ONNX or .kiln file, or hf://owner/repo/file.onnx.")
     ]
-    shape: Annotated[Several, typer.Option("--shape", metavar="INPUT=1,16", help="Pin an input's axes.")] = (
-        None
-    )
+    shape: Annotated[Several, typer.Option(metavar="INPUT=1,16", help="Pin an input's axes.")] = None
     target: Annotated[str, typer.Option(help="cpu, gpu, or ref for NumPy. Also --cpu, --gpu, --ref.")] = "cpu"
     cpu: Annotated[
         str | None, typer.Option(help="An instruction set, such as x86-64-v3. By default, this machine's.")
@@ -51,18 +50,25 @@ class Subject:
 
     @functools.cached_property
     def source(self) -> str:
+        """The file that the user named."""
         if self.model.lower().endswith(".mxr"):
             raise ModelError(f"{self.model} is MIGraphX's own format; give the ONNX model that it came from")
         return _download(self.model) if self.model.startswith("hf://") else self.model
 
     @functools.cached_property
     def path(self) -> str:
-        return self._quantized(self.source, self.quantize) if self.quantize else self.source
+        """The file to compile, which is another if it is to be quantised first."""
+        if self.quantize:
+            return self._quantized(self.source, self.quantize)
+        if self.calibration:
+            raise GraphkilnError("--calibration goes with --quantize")
+        return self.source
 
     def _quantized(self, path: str, mode: str) -> str:
         """A file of the same name, which lasts as long as this object."""
         from graphkiln.cli.feeds import Feeds
 
+        self._require_onnx()
         calibration: Any = self.calibration
         if mode == "int8" and calibration is None:
             typer.echo("warning: int8 ranges come from a generated input; give --calibration", err=True)
@@ -75,7 +81,7 @@ class Subject:
 
     @property
     def is_saved(self) -> bool:
-        return self.path.lower().endswith(".kiln")
+        return self.model.lower().endswith(".kiln")
 
     @property
     def shapes(self) -> dict[str, list[int]] | None:
@@ -89,9 +95,18 @@ class Subject:
 
     @property
     def onnx_path(self) -> str:
+        self._require_onnx()
+        return self.path
+
+    def _require_onnx(self) -> None:
         if self.is_saved:
             raise GraphkilnError(f"this needs an ONNX model, and {self.model} is a saved program")
-        return self.path
+
+    def check_outputs(self, *paths: Path | None) -> None:
+        """Refuses, before any work is done, to write over the model."""
+        for path in filter(None, paths):
+            if path.exists() and os.path.exists(self.source) and path.samefile(self.source):
+                raise GraphkilnError(f"{path} is the model itself; choose another output")
 
     def compile(self) -> Program:
         if not self.is_saved:

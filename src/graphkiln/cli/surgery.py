@@ -48,12 +48,9 @@ class Surgeon:
         self.outputs = {value.name for value in graph.output}
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
         self.variable: set[int] = set()  # the nodes that depend on an input
+        required = self._inputs.keys() - self._constants.keys()
         for index, node in enumerate(self.nodes):
-            names = reads_of(node)
-            if (
-                any(x in self._inputs and x not in self._constants for x in names)
-                or self.sources(names) & self.variable
-            ):
+            if required.intersection(reads_of(node)) or self.parents(index) & self.variable:
                 self.variable.add(index)
 
     def sources(self, names: Iterable[str]) -> set[int]:

@@ -9,7 +9,7 @@ import typer
 
 from graphkiln.cli.feeds import Feeds
 from graphkiln.cli.peers import PEERS
-from graphkiln.cli.reports import describe_inputs, print_json, print_table, type_of
+from graphkiln.cli.reports import describe_inputs, print_json, print_line, print_table, type_of
 from graphkiln.cli.subject import Json, Subject, with_option_groups
 from graphkiln.errors import GraphkilnError
 
@@ -42,6 +42,7 @@ def verify(
     is_engine = against in ("ref", *PEERS)
     if not (is_engine or Path(against).is_dir()):
         raise GraphkilnError(f"--against takes ref, {', '.join(PEERS)} or a folder, not {against!r}")
+    subject.check_outputs(reduce and reduce / "model.onnx")
     program, tolerance = subject.compile(), Tolerance(atol, rtol)
     if is_engine:
         inputs = feeds.for_program(program)
@@ -54,19 +55,19 @@ def verify(
     outcomes = tolerance.compare(actual, expected)
     wrong = [name for name, outcome in outcomes.items() if outcome.problem]
     if not json:
-        typer.echo(f"Inputs: {describe_inputs(inputs)}.")
+        print_line(f"Inputs: {describe_inputs(inputs)}.")
         print_table(
             (name, type_of(actual[name]), f"largest error {x.largest_error:.2g}", x.problem or "ok")
             for name, x in outcomes.items()
         )
-        typer.echo(f"{subject.target} {'differs from' if wrong else 'agrees with'} {against}.")
+        print_line(f"{subject.target} {'differs from' if wrong else 'agrees with'} {against}.")
     findings: dict[str, Any] = {}
     if wrong and not subject.is_saved:
         diagnosis = Diagnosis(subject, against if is_engine else "ref", inputs, tolerance)
         for key, finding, sentence in diagnosis.findings(wrong[0], bisect=bisect, reduce=reduce):
             findings[key] = finding
             if not json:
-                typer.echo(sentence)
+                print_line(sentence)
     if json:
         outputs = {name: outcome._asdict() for name, outcome in outcomes.items()}
         print_json({"agrees": not wrong, "against": against, "outputs": outputs} | findings)

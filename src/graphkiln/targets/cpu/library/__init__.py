@@ -17,7 +17,9 @@ from graphkiln.targets.cpu.llvm import compile_object
 
 def build_library(module: Module, options: Options, name: str) -> dict[str, list[bytes | memoryview]]:
     """The pieces of each file, by its extension. The functions' names start with `name`."""
-    prefix = re.sub(r"^(?![A-Za-z])", "model_", re.sub(r"[^A-Za-z0-9]", "_", name))
+    prefix = re.sub("[^A-Za-z0-9]", "_", name)
+    if not prefix[:1].isalpha():
+        prefix = f"model_{prefix}"
     module = prepare_native(module)
     program = write_program(module.graph, options)
     weights = gather_weights(program.layout.weight_offsets.items(), program.layout.weight_bytes).data

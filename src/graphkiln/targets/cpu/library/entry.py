@@ -7,6 +7,7 @@ from enum import IntEnum, auto
 
 import numpy as np
 
+from graphkiln.errors import GraphkilnError
 from graphkiln.ir import DType
 from graphkiln.runtime.abi import MAX_DETAILS, MAX_THREADS, Block, Context, Pool, Seat, Status
 from graphkiln.runtime.artifact import Message
@@ -15,7 +16,7 @@ from graphkiln.targets.cpu.driver import ProgramWriter
 from graphkiln.targets.cpu.native import memory, pool
 
 _SPINS = 10_000  # from 0.1 to 0.5 ms
-_MESSAGE_BYTES = 512
+_ALIGNMENT, _MESSAGE_BYTES = 128, 512
 _SEEK_END, _PROT_READ, _MAP_PRIVATE, _SC_NPROCESSORS_ONLN = 2, 1, 2, 84
 
 _COMMON_MESSAGES = {
@@ -63,14 +64,16 @@ class Entry:
         for write in (self._create, self._run, self._error, self._destroy):
             functions[prefix + write.__name__] = function = Function(self._unit)
             write(function)
+        if taken := functions.keys() & self._unit.declarations.keys():
+            raise GraphkilnError(f"the library cannot be named {prefix!r}, since {min(taken)} belongs to C")
         self._unit.publish(functions)
 
     def _create(self, f: Function) -> None:
         path, threads = f.pointer_parameter(), f.integer_parameter()
         threads = (threads > 0).select(threads, f.call("sysconf", f"i32 {_SC_NPROCESSORS_ONLN}"))
         weights = self._map_weights(f, path)
-        size = -(-self._words * 8 // 128) * 128
-        address = f.call("aligned_alloc", 128, size)
+        size = -(-self._words * 8 // _ALIGNMENT) * _ALIGNMENT
+        address = f.call("aligned_alloc", _ALIGNMENT, size)
         with f.if_(address.eq(0)):
             f.run("munmap", weights, self._weight_bytes)
             f.return_(0)
@@ -83,17 +86,21 @@ class Entry:
         for field, write in ((Pool.SLEEP, _sleep), (Pool.WAKE, _wake), (Pool.YIELD, _yield)):
             model[field] = f.symbol(self._unit.shared(write)).address
         model[Pool.SPINS] = _SPINS
-        for _ in f.range(1, threads.at_most(MAX_THREADS)):
+        self._start_workers(f, model, threads.at_most(MAX_THREADS))
+        context[Context.THREADS] = model[Pool.WORKERS] + 1
+        f.return_(address)
+
+    def _start_workers(self, f: Function, model: Pointer, threads: Val) -> None:
+        """As many as the system allows."""
+        for _ in f.range(1, threads):
             seat = model[Pool.WORKERS] + 1
             worker = _worker(model, seat)
-            worker[Worker.MODEL], worker[Worker.SEAT] = address, seat
+            worker[Worker.MODEL], worker[Worker.SEAT] = model.address, seat
             model[Pool.SEATS + Seat.SEMAPHORE + seat * int(Seat.WORDS)] = worker.address
             f.run("sem_init", worker, "i32 0", "i32 1")
             start = f.symbol(self._unit.shared(_start_worker))
             refused = f.call("pthread_create", worker + Worker.THREAD, 0, start, worker, returns=DType.INT32)
             model[Pool.WORKERS] = refused.eq(0).select(seat, seat - 1)
-        context[Context.THREADS] = model[Pool.WORKERS] + 1
-        f.return_(address)
 
     def _map_weights(self, f: Function, path: Pointer) -> Val:
         file = f.call("open", path, "i32 0", returns=DType.INT32)
@@ -210,9 +217,7 @@ def _saturating_product(f: Function, a: Val, b: Val) -> Val:
 
 def _printf_format(message: Message) -> bytes:
     """The fields of a template are its details, in order."""
-    parts = [
-        (message.where, None),
-        *((text, field) for text, field, _, _ in string.Formatter().parse(message.template)),
-    ]
-    text = "".join(text.replace("%", "%%") + ("" if field is None else "%ld") for text, field in parts)
+    text = message.where.replace("%", "%%")
+    for literal, field, _, _ in string.Formatter().parse(message.template):
+        text += literal.replace("%", "%%") + ("" if field is None else "%ld")
     return text.replace("\0", "").encode(errors="replace") + b"\0"

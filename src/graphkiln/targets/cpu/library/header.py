@@ -59,10 +59,8 @@ void {prefix}_destroy({prefix}_model *model);
 
 def write_header(prefix: str, module: Module, rank: int, cpu: str) -> str:
     upper = prefix.upper()
-    inputs, outputs = (
-        _positions(f"{upper}_INPUT", module.inputs),
-        _positions(f"{upper}_OUTPUT", module.outputs),
-    )
+    inputs = _positions(f"{upper}_INPUT", module.inputs)
+    outputs = _positions(f"{upper}_OUTPUT", module.outputs)
     return _HEADER.format(prefix=prefix, upper=upper, inputs=inputs, outputs=outputs, rank=rank, cpu=cpu)
 
 
@@ -73,6 +71,11 @@ def _positions(stem: str, specs: Mapping[str, Spec]) -> str:
         constant = f"{stem}_{re.sub('[^A-Z0-9]', '_', name.upper())}"
         while constant in lines:
             constant += "_"
-        comment = re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)", " ", json.dumps(f"{name}: {spec}")[1:-1])
-        lines[constant] = f"    {constant}, /* {comment} */"
+        lines[constant] = f"    {constant}, {_comment(f'{name}: {spec}')}"
     return "\n".join([*lines.values(), f"    {stem}S"])
+
+
+def _comment(text: str) -> str:
+    """One line of ASCII, in which nothing opens or closes a comment."""
+    escaped = json.dumps(text)[1:-1].replace("*/", "* /").replace("/*", "/ *")
+    return f"/* {escaped} */"
