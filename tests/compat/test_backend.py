@@ -31,3 +31,8 @@ def test_inputs_go_by_position_or_by_name():
 
 def test_a_node_runs_alone():
     assert backend.run_node(node("Add", "a a", "y"), [np.arange(3)] * 2)[0].tolist() == [0, 2, 4]
+
+
+def test_only_the_cpu_is_compatible():
+    proto = parse("(float[n] x) => (float[n] y) { y = Neg(x) }")
+    assert [backend.is_compatible(proto, device) for device in ("CPU", "CUDA")] == [True, False]

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import graphkiln.compat.migraphx as migraphx
-from graphkiln import ModelError
+from graphkiln import GraphkilnError, ModelError
 from graphkiln.compat.migraphx import op, shape
 from graphkiln.compat.migraphx._building import _SAME_NAMES
 from tests.onnx_models import assert_same, node_model, onnxruntime_outputs, parse, random
@@ -129,3 +129,28 @@ def test_refusals_name_the_cause():
         op("convolution")
     with pytest.raises(ModelError, match=r"concat: .*'axes'"):
         migraphx.program().get_main_module().add_instruction(op("concat", axes=1), [])
+
+
+@pytest.mark.parametrize("spelling", ["half", "half_type", shape.type_t.half_type, np.float16, np.dtype("e")])
+def test_an_element_type_has_several_spellings(spelling):
+    assert shape(type=spelling).type_string() == "half_type"
+
+
+def test_a_scalar_may_come_as_one_element():
+    program = migraphx.parse_onnx(parse("(float x) => (float y) { y = Neg(x) }"))
+    for x in (migraphx.fill_argument(program.get_parameter_shapes()["x"], 2), np.float32(2), [2.0]):
+        assert program.run({"x": x})[0].tolist() == [-2]
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        (lambda: shape(type=99), "no element type 99"),
+        (lambda: shape(lens=[2, 3], strides=[1]), "do not match"),
+        (lambda: migraphx.parse_onnx(NEGATE, map_input_dims={"x": [-1, 3]}), "map_dyn_input_dims"),
+        (lambda: migraphx.module().add_instruction(op("neg"), [np.ones(2)]), "add_literal"),
+    ],
+)
+def test_common_slips_are_explained(slip, message):
+    with pytest.raises(GraphkilnError, match=message):
+        slip()

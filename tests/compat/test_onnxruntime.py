@@ -7,7 +7,7 @@ import pytest
 from onnx import helper
 
 import graphkiln.compat.onnxruntime as ours
-from graphkiln import InputError
+from graphkiln import GraphkilnError, InputError
 from tests.onnx_models import assert_same, model, node, random, tensor
 
 
@@ -78,3 +78,16 @@ def test_install_serves_a_library_that_imports_onnxruntime():
         "assert InferenceSession is ours.InferenceSession and importlib.util.find_spec('onnxruntime')"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_common_slips_are_explained():
+    proto = model([node("Neg", "x", "out")], {"x": random(2)}, ["out"])
+    with pytest.raises(GraphkilnError, match="a path or bytes, not a ModelProto"):
+        ours.InferenceSession(proto)
+    with pytest.raises(GraphkilnError, match="`providers` by keyword"):
+        ours.InferenceSession(proto.SerializeToString(), ["CPUExecutionProvider"])
+    session = ours.InferenceSession(proto.SerializeToString(), providers="CPUExecutionProvider")
+    for outputs in ("out", session.get_outputs()):
+        with pytest.raises(InputError, match=r"a list of names from \['out'\]"):
+            session.run(outputs, {"x": random(2)})

@@ -12,9 +12,10 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 import graphkiln
 from graphkiln.errors import GraphkilnError, InputError
+from graphkiln.options import Options
 from graphkiln.runtime.program import Program
 
-__all__ = ["prepare", "run_model", "run_node", "supports_device"]
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 
 class _Prepared(BackendRep):
@@ -30,13 +31,16 @@ def supports_device(device: str) -> bool:
     return device.partition(":")[0] == "CPU"
 
 
+def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
+    """Any model may be tried. `prepare` says what is wrong with one that cannot run."""
+    return supports_device(device)
+
+
 def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
     """Of `options`, those of `graphkiln.compile` are used. ONNX's test runner passes its tolerances too."""
     if not supports_device(device):
         raise GraphkilnError(f"the backend runs on the device 'CPU', not {device!r}")
-    known = {
-        name: options[name] for name in options.keys() & {"target", "threads", "shapes", "cpu", "winograd"}
-    }
+    known = {name: options[name] for name in options.keys() & {"shapes", *Options._fields}}
     return _Prepared(graphkiln.compile(model, **known))
 
 
@@ -54,9 +58,8 @@ def run_node(
         for name, x in arrays.items()
     ]
     results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
-    latest = (
-        onnx.defs.onnx_ml_opset_version() if node.domain == "ai.onnx.ml" else onnx.defs.onnx_opset_version()
-    )
+    is_classical = node.domain == "ai.onnx.ml"
+    latest = onnx.defs.onnx_ml_opset_version() if is_classical else onnx.defs.onnx_opset_version()
     opset = helper.make_opsetid(node.domain, options.get("opset_version", latest))
     model = helper.make_model(helper.make_graph([node], "node", declared, results), opset_imports=[opset])
     return run_model(model, arrays, device, **options)

@@ -38,6 +38,7 @@ __version__ = "1.32.0"  # of the interface, for clients that test it
 
 _PROVIDER = "CPUExecutionProvider"
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
+_UNNAMED_AXIS = re.compile(r".*\[\d+\]")  # graphkiln calls one after its place, as in "x[0]"
 # Clients import these from ONNX Runtime's extension module, to catch them.
 _ERRORS = {
     "InvalidArgument": InputError,
@@ -136,6 +137,10 @@ class InferenceSession:
         provider_options: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> None:
+        if not isinstance(path_or_bytes, str | os.PathLike | bytes):
+            raise ModelError(f"a session takes a path or bytes, not a {type(path_or_bytes).__name__}")
+        if isinstance(sess_options, Sequence):
+            raise GraphkilnError("the second argument is a SessionOptions; give `providers` by keyword")
         self._options = sess_options or SessionOptions()
         self.set_providers(providers)
         self._program = graphkiln.compile(path_or_bytes, threads=self._options.intra_op_num_threads or None)
@@ -150,8 +155,10 @@ class InferenceSession:
         results = self._program.run(input_feed)
         try:
             return [results[name] for name in output_names or results]
-        except KeyError as error:
-            raise InputError(f"unknown output {error}; the model gives {list(results)}") from None
+        except (KeyError, TypeError):
+            known = list(results)
+            unknown = next(name for name in output_names or () if name not in known)
+            raise InputError(f"unknown output {unknown!r}; give a list of names from {known}") from None
 
     def get_inputs(self) -> list[NodeArg]:
         return [self._describe(*entry) for entry in self._program.inputs.items()]
@@ -160,10 +167,8 @@ class InferenceSession:
         return [self._describe(*entry) for entry in self._program.outputs.items()]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        needed = self._program.inputs
-        return [
-            self._describe(name, spec) for name, spec in self._program._inputs.items() if name not in needed
-        ]
+        needed, every = self._program.inputs, self._program._inputs
+        return [self._describe(name, spec) for name, spec in every.items() if name not in needed]
 
     def get_modelmeta(self) -> ModelMetadata:
         model = self._proto()
@@ -177,6 +182,7 @@ class InferenceSession:
         return {_PROVIDER: {}}
 
     def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
+        providers = [providers] if isinstance(providers, str) else providers
         names = [provider if isinstance(provider, str) else provider[0] for provider in providers or ()]
         if others := [name for name in names if name != _PROVIDER]:
             warnings.warn(f"{', '.join(others)} is not available, so the model runs on the CPU", stacklevel=2)
@@ -196,10 +202,8 @@ class InferenceSession:
             text = f"map({self._key_type(name)},{text})"
         for word, wrapper in (("sequence", "seq"), ("optional", "optional")):
             text = f"{wrapper}({text})" if word in spec.kind else text
-        unnamed = re.compile(r".*\[\d+\]")
-        return NodeArg(
-            name, text, [None if unnamed.fullmatch(str(axis)) else axis for axis in spec.shape or ()]
-        )
+        axes = [None if _UNNAMED_AXIS.fullmatch(str(axis)) else axis for axis in spec.shape or ()]
+        return NodeArg(name, text, axes)
 
     def _key_type(self, name: str) -> str:
         from onnx import TensorProto

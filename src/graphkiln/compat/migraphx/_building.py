@@ -31,9 +31,8 @@ class op:
 
     def __init__(self, name: str, /, **attributes: Any) -> None:
         if name not in _OPERATORS:
-            raise ModelError(
-                f"cannot build the operator {name!r}; choose from {', '.join(sorted(_OPERATORS))}"
-            )
+            known = ", ".join(sorted(_OPERATORS))
+            raise ModelError(f"cannot build the operator {name!r}; choose from {known}")
         self._name, self._attributes = name, attributes
 
     def name(self) -> str:
@@ -65,6 +64,8 @@ class module:
         return self._refer(self._constant(np.atleast_1d(data)))
 
     def add_instruction(self, op: op, args: Sequence[instruction_ref], mod_args: Any = ()) -> instruction_ref:
+        if not all(isinstance(argument, instruction_ref) for argument in args):
+            raise ModelError(f"{op._name} takes instructions; add_literal makes one from an array")
         write, values = _OPERATORS[op._name], [argument.value for argument in args]
         try:
             inspect.signature(write).bind(self, *values, **op._attributes)

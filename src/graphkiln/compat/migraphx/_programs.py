@@ -10,11 +10,11 @@ import numpy as np
 
 import graphkiln
 from graphkiln.compat.migraphx._building import module
-from graphkiln.compat.migraphx._values import DynamicDimension, argument, shape, shape_of
+from graphkiln.compat.migraphx._values import DynamicDimension, argument, shape, shape_of, shape_with
 from graphkiln.errors import GraphkilnError, ModelError
 from graphkiln.frontends.onnx import read_model
+from graphkiln.options import Options
 from graphkiln.runtime.program import Program
-from graphkiln.signature import Spec
 
 Path = str | os.PathLike[str]
 
@@ -24,9 +24,7 @@ class target(NamedTuple):
 
 
 def get_target(name: str) -> target:
-    if name not in ("cpu", "gpu", "ref"):
-        raise GraphkilnError(f"unknown target {name!r}; choose from cpu, gpu, ref")
-    return target(name)
+    return target(Options(name).checked().target)
 
 
 class program:
@@ -57,18 +55,17 @@ class program:
     ) -> None:
         """Without `fast_math`, convolutions do not use Winograd's method. A loaded program stays as it is."""
         if self._module or self._model:
-            self._compiled = graphkiln.compile(
-                self._source(), t.name, shapes=self._pinned, winograd=fast_math
-            )
+            source = self._source()
+            self._compiled = graphkiln.compile(source, t.name, shapes=self._pinned, winograd=fast_math)
 
     def is_compiled(self) -> bool:
         return self._compiled is not None
 
     def run(self, params: Mapping[str, Any]) -> list[argument]:
-        compiled, arrays = self._ready(), {name: np.asarray(value) for name, value in params.items()}
+        compiled, arrays = self._ready(), dict(params)
         for name, spec in compiled.inputs.items():
-            if spec.shape == () and name in arrays and arrays[name].size == 1:
-                arrays[name] = arrays[name].reshape(())
+            if spec.shape == () and np.shape(arrays.get(name, 0)) == (1,):  # MIGraphX has no rank 0
+                arrays[name] = arrays[name][0]
         return [argument(result) for result in compiled.run(arrays).values()]
 
     def _source(self) -> Any:
@@ -102,15 +99,15 @@ def parse_onnx(
     given = {name: list(map(_fixed, sizes)) for name, sizes in (map_input_dims or {}).items()}
     given |= {name: list(axes) for name, axes in (map_dyn_input_dims or {}).items()}
     specs = {name: spec for name, spec in read_model(filename, _sizes(given)).inputs.items() if spec.required}
-    ranges = {
-        name: given.get(name)
-        or [_fixed(x) if isinstance(x, int) else (dim_params or {}).get(x, default) for x in spec.shape or ()]
-        for name, spec in specs.items()
-    }
+
+    def range_of(axis: int | str) -> DynamicDimension:
+        return _fixed(axis) if isinstance(axis, int) else (dim_params or {}).get(axis, default)
+
+    ranges = {name: given.get(name) or list(map(range_of, spec.shape or ())) for name, spec in specs.items()}
     parsed = program()
     parsed._module, parsed._pinned = None, _sizes(ranges)
-    parsed._model = filename if isinstance(filename, bytes) else os.path.abspath(filename)
-    parsed._parameters = {name: _parameter_shape(specs[name], axes) for name, axes in ranges.items()}
+    parsed._model = os.path.abspath(filename) if isinstance(filename, str | os.PathLike) else filename
+    parsed._parameters = {name: shape_with(specs[name].dtype, axes) for name, axes in ranges.items()}
     return parsed
 
 
@@ -134,20 +131,14 @@ def load(filename: Path, format: str = "msgpack") -> program:
 
 def _refuse_mxr(filename: Path | bytes) -> None:
     if not isinstance(filename, bytes) and str(filename).lower().endswith(".mxr"):
-        raise ModelError(
-            f"{filename}: .mxr is MIGraphX's own format; parse the ONNX model, and save it as .kiln"
-        )
+        raise ModelError(f"{filename}: .mxr is MIGraphX's own format; use an ONNX model or a .kiln file")
 
 
 def _fixed(size: int) -> DynamicDimension:
+    if size < 0:
+        raise ModelError(f"a size cannot be {size}; an axis that varies goes in map_dyn_input_dims")
     return DynamicDimension(size, size)
 
 
 def _sizes(ranges: Mapping[str, Sequence[DynamicDimension]]) -> dict[str, list[int | None]]:
     return {name: [x.min if x.is_fixed() else None for x in axes] for name, axes in ranges.items()}
-
-
-def _parameter_shape(spec: Spec, axes: Sequence[DynamicDimension]) -> shape:
-    if all(axis.is_fixed() for axis in axes):
-        return shape_of(spec._replace(shape=tuple(axis.min for axis in axes)))
-    return shape(spec.dtype, dyn_dims=axes)

@@ -23,11 +23,11 @@ ElementType: Any = IntEnum("type_t", list(_DTYPES), start=0)  # type: ignore[mis
 
 def dtype_of(type: Any) -> np.dtype[Any]:
     """From a `type_t`, a name such as "float" or "float_type", or a NumPy type."""
-    name = ElementType(type).name if isinstance(type, int) else str(type)
     for known, dtype in _DTYPES.items():
-        if name in (known, known.removesuffix("_type"), dtype.name):
+        spellings = ElementType[known], known, known.removesuffix("_type"), dtype.name, dtype.type
+        if (type.name if isinstance(type, np.dtype) else type) in spellings:
             return dtype
-    raise InputError(f"MIGraphX has no element type {name!r}; choose from {', '.join(_DTYPES)}")
+    raise InputError(f"MIGraphX has no element type {type!r}; choose from {', '.join(_DTYPES)}")
 
 
 @dataclass
@@ -54,6 +54,8 @@ class shape:
         self._dtype, self._dyn_dims = dtype_of(type), list(dyn_dims)
         self._lens = [x.max for x in self._dyn_dims] or list(lens)
         self._strides = self._dense_strides() if strides is None else list(strides)
+        if len(self._strides) != len(self._lens):
+            raise InputError(f"the strides {self._strides} do not match the lens {self._lens}")
 
     def type(self) -> Any:
         return ElementType[self.type_string()]
@@ -92,9 +94,8 @@ class shape:
         return not self.dynamic() and self.bytes() == self.elements() * self.type_size()
 
     def transposed(self) -> bool:
-        steps = [
-            stride for size, stride in zip(self._lens, self._strides, strict=True) if size > 1 and stride
-        ]
+        axes = zip(self._lens, self._strides, strict=True)
+        steps = [stride for size, stride in axes if size > 1 and stride]
         return steps != sorted(steps, reverse=True)
 
     def broadcasted(self) -> bool:
@@ -118,15 +119,17 @@ class shape:
 
 
 def shape_of(spec: Spec) -> shape:
+    ranges = [(size, size) if isinstance(size, int) else (0, sys.maxsize) for size in spec.shape or ()]
+    return shape_with(spec.dtype, [DynamicDimension(*ends) for ends in ranges])
+
+
+def shape_with(dtype: np.dtype[Any], axes: Sequence[DynamicDimension]) -> shape:
     """MIGraphX has no rank 0: its scalar has one element and a stride of 0."""
-    if not spec.shape:
-        return shape(spec.dtype, [1], [0])
-    axes = [
-        DynamicDimension(x, x) if isinstance(x, int) else DynamicDimension(0, sys.maxsize) for x in spec.shape
-    ]
+    if not axes:
+        return shape(dtype, [1], [0])
     if all(axis.is_fixed() for axis in axes):
-        return shape(spec.dtype, [axis.min for axis in axes])
-    return shape(spec.dtype, dyn_dims=axes)
+        return shape(dtype, [axis.min for axis in axes])
+    return shape(dtype, dyn_dims=axes)
 
 
 class argument(np.ndarray[Any, Any]):
