@@ -11,7 +11,7 @@ import pytest
 
 import graphkiln
 from graphkiln.runtime.system import cgroup_quota
-from tests.onnx_models import assert_same, const, model, node, node_model, parse, random, tensor
+from tests.onnx_models import assert_same, const, graph, model, node, node_model, parse, random, tensor
 
 
 def network():
@@ -74,9 +74,20 @@ ENDLESS = """(float x) => (float y) {
 }"""
 
 
+def short_loops(depth):
+    """Nested, so that they take for ever, though none has many trips."""
+    inner = node("Neg", f"a{depth}", f"b{depth}")
+    for level in range(depth, 0, -1):
+        taken = {f"i{level}": tensor("q", []), f"go{level}": tensor(bool, []), f"a{level}": tensor("f", [])}
+        body = graph([inner], taken, [f"go{level}", f"b{level}"])
+        inner = node("Loop", ["trips", "", f"a{level - 1}"], f"b{level - 1}", body=body)
+    return model([node("Identity", "x", "a0"), inner], {"x": tensor("f", [])}, ["b0"], {"trips": 50})
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
-def test_a_run_releases_the_gil_and_an_endless_loop_can_be_interrupted():
-    program = graphkiln.compile(parse(ENDLESS))
+@pytest.mark.parametrize("proto", [parse(ENDLESS), short_loops(7)], ids=["one", "nested"])
+def test_a_run_releases_the_gil_and_an_endless_loop_can_be_interrupted(proto):
+    program = graphkiln.compile(proto)
     sender = threading.Thread(target=lambda: time.sleep(0.3) or os.kill(os.getpid(), signal.SIGINT))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
