@@ -126,10 +126,9 @@ def cast(g, x):
 @step(2)
 def cast_between_integers(g, x):
     """Whether the first of two casts can be skipped depends on all three types."""
-    x = g.suited(x, types=INTEGERS)
-    for dtype in g.choice(_SHORT_INTEGERS), g.choice(_SHORT_INTEGERS), g.choice(TYPES):
-        x = convert(g, x, dtype)
-    return x
+    source, between = g.sample(_SHORT_INTEGERS, 2)
+    codes = convert(g, x, source) if x.dtype.name in INTEGERS else g.fed([y.shape for y in x.arrays], source)
+    return g.add("Add", x, convert(g, convert(g, codes, between), x.dtype))
 
 
 @step()
