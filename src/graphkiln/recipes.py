@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import mmap
 import os
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from graphkiln.errors import GraphkilnError, ModelError
@@ -43,6 +44,16 @@ class Source(Protocol):
     def lower(self, example: Tensors | None = None) -> Module: ...
 
 
+@contextmanager
+def refusing_without_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        raise ModelError(f"there is not enough memory to compile it ({error!r})") from None
+
+
 class Recipe:
     """A subclass says how to read the source, and how to store it."""
 
@@ -54,6 +65,7 @@ class Recipe:
     def bundle(self) -> Bundle:
         raise NotImplementedError
 
+    @refusing_without_memory()
     def compile(self, slot: Slot | None = None) -> Program:
         """Or take the code from the cache's slot, if it is there."""
         if slot is None:
@@ -80,6 +92,7 @@ class Recipe:
         code = NativeExecutable(entry.artifact, self.options.threads)
         return Program(entry.declared_inputs, code.outputs, code, self.variant, self)
 
+    @refusing_without_memory()
     def variant(self, example: Tensors) -> Executable:
         from graphkiln.compiler import build
 

@@ -1,3 +1,5 @@
+import os
+import struct
 import subprocess
 import sys
 
@@ -66,10 +68,33 @@ def test_a_damaged_cache_is_ignored(folder, builds, tmp_path, damage):
     if damage in ("cut", "empty"):
         del contents[len(contents) // 2 if damage == "cut" else 0 :]
     else:
-        contents[{"weights": 3, "code": 6000, "footer": -38, "notes": 0}[damage]] ^= 0x40
+        contents[{"weights": 3, "code": 6000, "footer": -30, "notes": 0}[damage]] ^= 0x40
     entry.write_bytes(contents)
     assert_same(answer(tmp_path / "a.onnx"), expected)
     assert len(builds) == 2
+
+
+def test_code_is_checked_with_the_sizes_that_cut_it_up(folder, builds, tmp_path):
+    expected = save(tmp_path / "a.onnx")
+    answer(tmp_path / "a.onnx")
+    (entry,) = folder.glob("*.entry")
+    contents, status = bytearray(entry.read_bytes()), entry.stat()
+    program_bytes, support_bytes = struct.unpack_from("<2Q", contents, -24)
+    struct.pack_into("<2Q", contents, -24, program_bytes - 64, support_bytes + 64)
+    entry.write_bytes(contents)
+    os.utime(entry, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert_same(answer(tmp_path / "a.onnx"), expected)
+    assert len(builds) == 2
+
+
+def test_a_link_that_moves_to_the_same_graph_with_other_data_gets_that_data(folder, tmp_path):
+    link = tmp_path / "latest.onnx"
+    for seed in 0, 1:
+        (release := tmp_path / str(seed)).mkdir()
+        expected = save(release / "a.onnx", seed, save_as_external_data=True, location="weights")
+        link.unlink(missing_ok=True)
+        link.symlink_to(release / "a.onnx")
+        assert_same(answer(link), expected)
 
 
 def test_a_folder_that_cannot_be_written_is_skipped(tmp_path, monkeypatch):

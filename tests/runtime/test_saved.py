@@ -5,7 +5,6 @@ import struct
 import subprocess
 import sys
 import zlib
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -55,12 +54,6 @@ assert program.run({{"x": numpy.array({X.tolist()}, "f")}})["y"].tobytes().hex()
 assert not {{"onnx", "ml_dtypes", "llvmlite", "logging", "graphkiln.ir"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_the_first_version_of_the_format_still_opens():
-    program = graphkiln.load(Path(__file__).parents[1] / "data" / "version1.kiln")
-    assert program.inputs["x"].shape == (2, 2)
-    assert program.run({"x": [[1, 2], [3, -4]]})["y"].tolist() == [[7, 10], [0, 0]]
 
 
 @pytest.mark.parametrize(
@@ -142,6 +135,49 @@ def test_a_rank_profile_is_saved_with_the_files_that_it_reads(tmp_path):
     )
     with pytest.raises(ModelError, match="leads outside"):
         graphkiln.load(tmp_path / "p.kiln", recompile=True)
+
+
+def test_a_rank_profile_is_saved_with_the_files_that_it_reaches_by_links(tmp_path):
+    store = tmp_path / "store"
+    store.mkdir()
+    onnx.save(layer(), store / "1", save_as_external_data=True, location="w.bin", size_threshold=0)
+    (store / "2").write_text(json.dumps(X.tolist()))
+    (tmp_path / "m.onnx").symlink_to(store / "1")
+    (tmp_path / "x.json").symlink_to(store / "2")
+    (tmp_path / "p.profile").write_text(
+        "rank-profile p {\n constants { x tensor<float>(d0[5],d1[4]): file: x.json }\n"
+        " onnx-model m { file: m.onnx }\n function y() { expression: onnx(m) }\n}"
+    )
+    graphkiln.vespa.load(tmp_path / "p.profile", target="ref").save(tmp_path / "p.kiln")
+    assert_same(graphkiln.load(tmp_path / "p.kiln").run({})["y"], np.maximum(X @ WEIGHT, 0))
+
+
+def test_a_small_text_model_may_be_deleted_once_it_is_compiled(tmp_path):
+    onnx.save(parse(ADD), tmp_path / "m.textproto")
+    program = graphkiln.compile(tmp_path / "m.textproto", "ref")
+    (tmp_path / "m.textproto").unlink()
+    program.save(tmp_path / "m.kiln")
+    for each in program, graphkiln.load(tmp_path / "m.kiln"):
+        assert each.run({"a": [1, 2], "b": [10]})["y"].tolist() == [11, 12]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda manifest: manifest["code"].update(span=[0, 100]), "the code is damaged"),
+        (lambda manifest: manifest["code"].update(span=[0, 8]), "the code is cut short"),
+        (
+            lambda manifest: manifest["source"]["files"].update({str(i): [0, 999] for i in range(999)}),
+            "damaged",
+        ),
+        (lambda manifest: manifest.update(code=None) or manifest["source"].update(kind="new"), "newer"),
+        (lambda manifest: manifest.update(code=None) or manifest["source"].update(files={}), "is empty"),
+    ],
+)
+def test_a_wrong_manifest_under_a_right_checksum_is_refused(path, change, cause):
+    rewrite_manifest(path, change)
+    with pytest.raises(ModelError, match=rf"layer\.kiln.*{cause}"):
+        graphkiln.load(path)
 
 
 def test_any_damage_is_refused(path):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -13,7 +12,7 @@ from onnx import helper, numpy_helper, version_converter
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx import read_model
-from graphkiln.frontends.onnx.loading import load_file
+from graphkiln.frontends.onnx.loading import load_with_data
 from graphkiln.ir import Array
 
 STANDARD = ("", "ai.onnx")
@@ -46,8 +45,7 @@ def load(model: str | os.PathLike[str] | bytes | onnx.ModelProto, opset: int) ->
     read_model(model)  # explains what is wrong with a bad one
     proto = onnx.ModelProto()
     if isinstance(model, str | os.PathLike):
-        proto = load_file(Path(model))
-        onnx.load_external_data_for_model(proto, str(Path(model).parent))
+        proto = load_with_data(model)
     elif isinstance(model, onnx.ModelProto):
         proto.CopyFrom(model)
     else:

@@ -16,7 +16,7 @@ from graphkiln.errors import GraphkilnError, InputError, ModelError
 from graphkiln.frontends.vespa.profile import Profile
 from graphkiln.frontends.vespa.schema import read_declarations
 from graphkiln.ir import Module, Value
-from graphkiln.recipes import Shapes
+from graphkiln.recipes import Shapes, refusing_without_memory
 from graphkiln.targets.vespa.flatten import flatten
 from graphkiln.targets.vespa.folder import Package
 from graphkiln.targets.vespa.identifiers import Identifiers
@@ -47,6 +47,7 @@ class Export:
     warnings: list[str]
 
 
+@refusing_without_memory()
 def export(
     model: Model,
     folder: str | os.PathLike[str],

@@ -12,7 +12,7 @@ from graphkiln.frontends.vespa.paths import application_root, path_inside, recor
 from graphkiln.frontends.vespa.ranker import Ranker
 from graphkiln.ir import Module
 from graphkiln.options import Options
-from graphkiln.recipes import Recipe, require_unchanged
+from graphkiln.recipes import Recipe, refusing_without_memory, require_unchanged
 from graphkiln.runtime.digests import identity
 from graphkiln.runtime.program import Tensors
 from graphkiln.runtime.saved import Bundle
@@ -25,6 +25,7 @@ class Ranking:
     cacheable = True
     unpacked: tempfile.TemporaryDirectory[str]  # a saved program's files, which last as long as this does
 
+    @refusing_without_memory()
     def __init__(self, arguments: dict[str, Any], root: Path) -> None:
         with recording_files() as self._paths:
             self._ranker = _ranker(arguments, root)

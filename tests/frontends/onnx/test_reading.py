@@ -1,5 +1,7 @@
 """Model files, as people bring them."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 import graphkiln
 from graphkiln import ModelError
 from graphkiln.frontends.onnx import read_model
+from graphkiln.frontends.onnx.loading import load_with_data
 from tests.onnx_models import check, model, node, random, run, tensor
 
 X, WEIGHT = random(4), random(4, seed=1)
@@ -69,6 +72,23 @@ def test_a_file_that_is_no_model(tmp_path, contents, cause):
         read_model(write(tmp_path / "bad.onnx", contents))
 
 
+def test_names_that_are_not_utf8(target):
+    proto = model([node("Neg", "caf@", "th@")], {"caf@": X}, ["th@"])
+    program = graphkiln.compile(proto.SerializeToString().replace(b"@", b"\xe9"), target)
+    assert program.run({r"caf\xe9": X})[r"th\xe9"].tolist() == (-X).tolist()
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="a pipe has no path")
+def test_a_model_from_a_pipe_can_be_saved(tmp_path):
+    source, sink = os.pipe()
+    os.write(sink, scaling().SerializeToString())
+    os.close(sink)
+    program = graphkiln.compile(f"/dev/fd/{source}", "ref")
+    os.close(source)
+    program.save(tmp_path / "m.kiln")
+    assert graphkiln.load(tmp_path / "m.kiln").run({"x": X})["y"].tolist() == (X * WEIGHT).tolist()
+
+
 def test_a_missing_file_and_a_folder(tmp_path):
     for path in tmp_path / "absent.onnx", tmp_path:
         with pytest.raises(ModelError, match=path.name):
@@ -95,7 +115,9 @@ def test_the_hugging_face_cache_links_a_model_and_its_data_into_one_store(tmp_pa
     snapshot.mkdir(parents=True)
     (snapshot / "model.onnx").symlink_to(write(tmp_path / "blobs" / "1", with_external_weight("w.bin")))
     (snapshot / "w.bin").symlink_to(write(tmp_path / "blobs" / "2", WEIGHT.tobytes()))
-    assert_scales(snapshot / "model.onnx")
+    for _ in "compiled", "cached":
+        check("cpu", snapshot / "model.onnx", {"x": X}, X * WEIGHT)
+    assert_scales(load_with_data(snapshot / "model.onnx"))
 
 
 def test_a_link_to_the_model_alone_finds_the_data_beside_its_target(tmp_path):

@@ -1,10 +1,11 @@
 import json
+import os
 
 import lz4.frame
 import numpy as np
 import pytest
 
-from graphkiln import ModelError, vespa
+from graphkiln import GraphkilnError, ModelError, vespa
 from tests import onnx_models
 from tests.vespa_models import application
 
@@ -181,6 +182,46 @@ def test_a_link_cannot_lead_out_of_the_application(tmp_path):
         vespa.load(path)
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="there are no named pipes")
+def test_a_pipe_is_refused_before_it_is_opened(tmp_path):
+    os.mkfifo(tmp_path / "c.json")
+    with pytest.raises(ModelError, match=r"c\.json.*a pipe"):
+        vespa.load(profile(tmp_path, "constants { c tensor(x[1]): file: c.json }"), ["constant(c)"])
+
+
+def test_a_schemas_name_cannot_lead_out_of_the_application(tmp_path):
+    application(tmp_path, {"other.profile": "rank-profile other { first-phase { expression: 1 } }"})
+    with pytest.raises(ModelError, match="leads outside"):
+        vespa.load(application(tmp_path / "app", {"s.sd": "schema .. {}"}))
+
+
+def test_a_variant_reads_the_same_constants_or_none(tmp_path, monkeypatch):
+    body = "inputs { a: 1 }\nconstants { c double: file: c.json }\nfirst-phase { expression: $a * c }"
+    profile(tmp_path / "app", body, **{"c.json": "2"})
+    monkeypatch.chdir(tmp_path / "app")
+    first, second = (vespa.load("p.profile", target="ref") for _ in range(2))
+    monkeypatch.chdir(tmp_path)
+    assert first.run({"query(a)": 3}) == {"first-phase": 6}
+    (tmp_path / "app/c.json").write_text("20")
+    with pytest.raises(ModelError, match=r"c\.json .* has changed"):
+        second.run({"query(a)": 3})
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: vespa.compile("a", ["a"]),
+        lambda: vespa.compile("1", batch=[["a"]]),
+        lambda: vespa.compile(["a"]),
+        lambda: vespa.format(None),
+        lambda: vespa.load(None),
+    ],
+)
+def test_an_argument_of_the_wrong_kind(call):
+    with pytest.raises(GraphkilnError, match=" not "):
+        call()
+
+
 def test_functions_that_double_at_each_level_are_refused_before_they_expand(tmp_path):
     levels = [f"function f{i + 1}(x) {{ expression: f{i}(x) + f{i}(x + 1) }}" for i in range(60)]
     path = profile(tmp_path, "\n".join(["function f0(x) { expression: x }", *levels]))
@@ -211,6 +252,10 @@ def constant_from(folder, name, content, cell="float"):
         ("float", [[0, 1], [2, 3]]),
         ("float", {"cells": CELLS}),
         ("double", CELLS),
+        (
+            "double",
+            [{"address": {"x": x, "y": y}, "value": str(2 * x + y)} for x in (0.0, 1.0) for y in (0, 1)],
+        ),
         ("int8", {"values": "00010203"}),
         ("bfloat16", {"values": "00003F8040004040"}),
         ("float", {"values": "000000003f8000004000000040400000"}),

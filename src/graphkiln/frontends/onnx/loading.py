@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 
 import onnx
 from google.protobuf import json_format, message, text_format
 
 from graphkiln.errors import ModelError
 from graphkiln.files import map_file
-from graphkiln.frontends.onnx.tensors import is_lfs_pointer
+from graphkiln.frontends.onnx.tensors import TensorReader, is_lfs_pointer
 
 BINARY = "protobuf"
 
@@ -25,6 +26,25 @@ _DAMAGE = (
 
 def load_file(path: str | os.PathLike[str]) -> onnx.ModelProto:
     return load_bytes(map_file(path), str(path), form_of(path))
+
+
+def load_with_data(path: str | os.PathLike[str]) -> onnx.ModelProto:
+    """With its external data inside it. The `onnx` package would not follow the links of a cache."""
+    model, reader = load_file(path), TensorReader(path)
+    for tensor in _tensors_in(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(reader.dense(tensor), tensor.name))
+    return model
+
+
+def _tensors_in(part: message.Message) -> Iterator[onnx.TensorProto]:
+    if isinstance(part, onnx.TensorProto):
+        yield part
+        return
+    for field, value in part.ListFields():
+        if field.message_type:
+            for inner in [value] if isinstance(value, message.Message) else value:
+                yield from _tensors_in(inner)
 
 
 def form_of(path: str | os.PathLike[str]) -> str:

@@ -33,7 +33,7 @@ from graphkiln.ir import Array, DType, TensorType
 from graphkiln.ops import Builder
 from graphkiln.ops.opaque import Stateful, interpret
 
-MAX_LITERAL_CELLS = 2**26
+MAX_LITERAL_CELLS = 2**24
 
 Names: TypeAlias = Sequence[str]
 Function = TypeVar("Function", bound=Callable[..., Tensor])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -20,7 +19,9 @@ from graphkiln.frontends.vespa.syntax import Call, Expression, Literal, Operatio
 from graphkiln.frontends.vespa.types import Type, written_dimensions
 
 MAX_NESTING = 50_000
+MAX_CHAIN = 100_000  # operators in a row, each of which is a level of the tree too
 
+_MARK = re.compile(r"(?P<opening>[(\[{])|(?P<closing>[)\]}])|(?P<comma>,)|[-+*/%^<>=~&|]+")
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
 _parsing: ContextVar[Span] = ContextVar("parsing")  # lark shares one transformer between all parses
@@ -45,9 +46,8 @@ def parse_text(text: str, name: str = "") -> Expression:
 
 def parse(span: Span) -> Expression:
     text = span.whole[span.start : span.end].rstrip()
-    depths = itertools.accumulate(1 if mark in "([{" else -1 for mark in re.findall("[][(){}]", text))
-    if max(depths, default=0) > MAX_NESTING:
-        raise span.error(f"brackets are nested more than {MAX_NESTING} deep")
+    with span.blamed():
+        _require_shallow(text)
     outer = _parsing.set(span)
     try:
         tree: Any = _parser().parse(text)
@@ -61,6 +61,25 @@ def parse(span: Span) -> Expression:
     finally:
         _parsing.reset(outer)
     return tree
+
+
+def _require_shallow(text: str) -> None:
+    """A scan refuses much sooner than a parse would."""
+    chains = [0]  # the operators so far, in each bracket that is open
+    for mark in _MARK.finditer(text):
+        match mark.lastgroup:
+            case "opening":
+                chains.append(0)
+            case "closing" if len(chains) > 1:
+                chains.pop()
+            case "comma":
+                chains[-1] = 0
+            case _:
+                chains[-1] += 1
+        if len(chains) > MAX_NESTING + 1:
+            raise ModelError(f"brackets are nested more than {MAX_NESTING} deep")
+        if chains[-1] > MAX_CHAIN:
+            raise ModelError(f"it has more than the limit of {MAX_CHAIN} operators in a row; bracket some")
 
 
 def literal_index(node: Expression, name: str, type: Type) -> int:

@@ -95,14 +95,14 @@ def _longest_json(type: Type | None) -> int:
     return min(_CHUNK_BYTES + cell * math.prod(type.shape), MAX_UNPACKED_BYTES)
 
 
-def _unpacked(path: Path, limit: int) -> bytearray:
-    text = bytearray()
+def _unpacked(path: Path, limit: int) -> bytes:
+    """It is measured first, so that refusing it takes no memory."""
     with lz4.frame.open(path) as stream:
-        while chunk := stream.read(_CHUNK_BYTES):
-            text += chunk
-            if len(text) > limit:
+        while stream.read(_CHUNK_BYTES):
+            if stream.tell() > limit:
                 raise ValueError(f"it unpacks to more than the limit of {limit} bytes")
-    return text
+        stream.seek(0)
+        return stream.read()
 
 
 def _from_values(values: Any, type: Type) -> Array:
