@@ -49,7 +49,7 @@ def test_matmul_of_bytes_through_views(dtype):
 @pytest.mark.parametrize(
     ("kind", "parameters", "expected"),
     [
-        (MatMul, {"shape": (1, 6), "shifted": False}, "int8"),
+        (DequantizingMatMul, {"shape": (1, 6), "shifted": False}, "int8"),
         (DequantizingMatMul, {"shape": (1, 6)}, "int8"),
         (DequantizingMatMul, {"shape": (3, 6), "block": 4}, "int8"),
         (MatMul, {"shape": (10, 1)}, "float32"),

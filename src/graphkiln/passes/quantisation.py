@@ -29,7 +29,6 @@ from graphkiln.ops.quantisation import (
     IntegerConv,
     centred_weights,
     integer_product,
-    shifts,
 )
 from graphkiln.passes.engine import rewrite
 from graphkiln.passes.matching import scaling, uniform
@@ -119,8 +118,6 @@ def keep_weights_narrow(g: Builder, node: Node) -> Value | None:
     if not isinstance(depth, int) or dims.product(b.x.shape[:-2]) != 1 or b.x.tensor.size == 0:
         return None
     if b.is_uniform_but_for(-1):
-        if b.x.dtype is DType.INT8 and not shifts(b.zero):
-            return _scaled(g, g.matmul(a, b.x, DType.FLOAT32), node, b.scale)
         block = depth
     elif b.op.axis == b.x.rank - 2 and b.op.block > 1:
         block = min(b.op.block, depth)

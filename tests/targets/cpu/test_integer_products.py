@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from graphkiln.ir import DType
+from graphkiln.ir import DType, run_graph
 from graphkiln.ops.quantisation import Dequantize, IntegerConv
 from graphkiln.options import Options
 from graphkiln.runtime.system import runnable_cpus
@@ -16,7 +16,7 @@ from graphkiln.targets.cpu.code import Val
 from graphkiln.targets.cpu.kernels.dot import ByteDot
 from graphkiln.targets.cpu.llvm import compile_assembly
 from graphkiln.targets.cpu.machine import MACHINES
-from tests.graphs import agrees, compiled, kinds, module_of, normal, run
+from tests.graphs import agrees, assert_close, compiled, kinds, module_of, normal, run
 from tests.targets.cpu.test_other_cpus import needs_qemu, run_on_arm
 from tests.targets.cpu.test_products import window
 
@@ -158,6 +158,50 @@ def test_weights_stay_narrow(cpu, dtype, depth, block, has_zeros):
     assert code.artifact.weights.nbytes < 3 * weights.size
     assert set(kinds(code)) <= {"Product", "Map"}
     assert kinds(code).count("Map") == 2 * (depth in (100, 30, 600, 200))  # to pad the input
+
+
+def large_layer(dtype, block, has_zeros, depth=4224):
+    weights, blocks = integers(dtype, depth, 130), depth // block
+    zeros = integers(dtype, blocks, 130) if has_zeros else np.zeros((1, 1), dtype)
+    op = Dequantize(DType.FLOAT32, 0, block if blocks > 1 else 1)
+    return lambda g, x: x @ g.emit(op, *map(g.constant, (weights, normal(blocks, 130), zeros)))
+
+
+LARGE_LAYERS = [
+    (ml_dtypes.int4, 32, False),
+    (ml_dtypes.uint4, 16, True),
+    (np.int8, 4224, False),
+    (np.uint8, 48, True),
+]
+
+
+@pytest.mark.parametrize(("dtype", "block", "has_zeros"), LARGE_LAYERS)
+def test_a_lone_row_in_digits_is_as_accurate_as_floats(cpu, dtype, block, has_zeros):
+    module = module_of(large_layer(dtype, block, has_zeros), ("m", 4224))
+    code, x, machine = compiled(module, cpu=cpu), normal(1, 4224), MACHINES[cpu]
+    in_digits = machine.dot_bytes or (machine.has_pmaddubsw and DType.of(dtype).bits == 4)
+    assert ("Digits" in kinds(code)) == bool(in_digits)
+    special = [np.where(np.arange(4224) == 77, value, x).astype("f") for value in (np.inf, np.nan, 1e4)]
+    just_below_two = np.full_like(x, np.nextafter(np.float32(2), 0))
+    for row in [
+        x,
+        x * (np.arange(4224) > 99),
+        x * 1e-34,
+        x * 1e31,
+        just_below_two,
+        normal(3, 4224),
+        *special,
+    ]:
+        assert_close(run(code, row)[0], run_graph(module.graph, [row])[0], 4e-6)
+
+
+@needs_qemu
+@pytest.mark.parametrize(("dtype", "block", "has_zeros"), LARGE_LAYERS[1:3])
+def test_digits_on_arm(dtype, block, has_zeros, tmp_path):
+    x = normal(1, 4224)
+    module = module_of(large_layer(dtype, block, has_zeros), x)
+    (expected,) = run_graph(module.graph, [x])
+    assert_close(run_on_arm(module, "armv8.2-a-dotprod", x, expected, tmp_path), expected, 4e-6)
 
 
 def test_a_zero_point_may_be_a_fraction(cpu):

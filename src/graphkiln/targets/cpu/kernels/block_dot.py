@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from graphkiln.ir import DType
-from graphkiln.targets.cpu.code import Function, Int, Pointer, Val
-from graphkiln.targets.cpu.code.function import Variable
+from graphkiln.targets.cpu.code import Function, Int, Val
 from graphkiln.targets.cpu.kernels.dot import Dot, PanelRows
 
 _FLOAT = DType.FLOAT32
 _HALF_WORD = 16  # bits: the codes in the low half of a word lie within a float's mantissa
-_LONE_ROW_SUMS = 4  # fewer would wait on each other
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,6 @@ class BlockDot(Dot):
     block: int
     bits: int
     zero: int | None
-    scales_sums: bool = False  # once for a block, in place of each weight
 
     @property
     def words(self) -> int:
@@ -40,41 +37,22 @@ class BlockDot(Dot):
 
     @property
     def rows(self) -> int:
-        return self._parameter_rows + -(-self.block // self.codes_in_word)
+        return self.parameter_rows + -(-self.block // self.codes_in_word)
 
     @property
-    def _parameter_rows(self) -> int:
+    def parameter_rows(self) -> int:
         return 2 if self.zero is None else 1
 
-    def for_lone_row(self) -> Dot:
-        return replace(self, scales_sums=True)
-
     def terms(self, panel: PanelRows, dtype: DType) -> Iterator[tuple[Int, list[Val]]]:
-        scales = _floats(panel, 0)
+        scales = floats(panel, 0)
         for word, codes in self._centred_codes(panel):
             yield word, list(map(Val.__mul__, codes, scales))
 
-    def step(self, rows: Sequence[Pointer], panel: PanelRows, totals: Sequence[Sequence[Variable]]) -> None:
-        if not self.scales_sums:
-            super().step(rows, panel, totals)
-            return
-        f, (row,), (row_totals,) = panel.start.f, rows, totals
-        chains = [
-            [f.variable(0, _FLOAT, panel.lanes) for _ in row_totals]
-            for _ in range(-(-_LONE_ROW_SUMS // panel.vectors))
-        ]
-        for count, (word, codes) in enumerate(self._centred_codes(panel)):
-            for partial, code in zip(chains[count % len(chains)], codes, strict=True):
-                partial.value = code.fma(row[word], partial.value)
-        for chain in chains:
-            for total, partial, scale in zip(row_totals, chain, _floats(panel, 0), strict=True):
-                total.value = partial.value.fma(scale, total.value)
-
     def _centred_codes(self, panel: PanelRows) -> Iterator[tuple[Int, list[Val]]]:
-        zeros = _floats(panel, 1) if self.zero is None else None
+        zeros = floats(panel, 1) if self.zero is None else None
 
         def unpack(row: Int, count: int) -> Iterator[tuple[Int, list[Val]]]:
-            packed = panel.load(row + self._parameter_rows)
+            packed = panel.load(row + self.parameter_rows)
             for place in range(count):
                 codes = [self._code(word, place) for word in packed]
                 yield (
@@ -95,7 +73,7 @@ class BlockDot(Dot):
         return (field | int(base.view(np.uint32))).bits_as(_FLOAT) - (float(base) + (self.zero or 0))
 
 
-def _floats(panel: PanelRows, row: int) -> list[Val]:
+def floats(panel: PanelRows, row: int) -> list[Val]:
     return [word.bits_as(_FLOAT) for word in panel.load(row)]
 
 

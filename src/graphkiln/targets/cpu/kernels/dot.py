@@ -76,10 +76,6 @@ class Dot:
                 for total, vector in zip(row_totals, vectors, strict=True):
                     total.value = self.add(total.value, element, vector)
 
-    def for_lone_row(self) -> Dot:
-        """One that may round differently, to be quicker when a product has a single row."""
-        return self
-
     def add(self, total: Val, left: Val, right: Val) -> Val:
         return left.fma(right, total)
 

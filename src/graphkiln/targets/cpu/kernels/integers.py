@@ -70,8 +70,7 @@ def _byte_dot(machine: Machine, weights: Formula) -> Dot | None:
         return None
     if machine.dot_bytes:
         return ByteDot()
-    has_pmaddubsw = machine.architecture == "x86_64" and machine.vector_bytes >= 32
-    return SmallByteDot() if has_pmaddubsw and not _could_saturate(array) else None
+    return SmallByteDot() if machine.has_pmaddubsw and not _could_saturate(array) else None
 
 
 def _could_saturate(weights: Array) -> bool:

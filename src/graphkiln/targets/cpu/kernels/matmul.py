@@ -7,6 +7,7 @@ from graphkiln.ops import MatMul, Reshape
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.strides import order_of
+from graphkiln.targets.cpu.kernels.digits import DigitDot, converted_row
 from graphkiln.targets.cpu.kernels.dot import PLAIN_DOT, Dot
 from graphkiln.targets.cpu.kernels.integers import SMALL_INTEGERS, integer_operand
 from graphkiln.targets.cpu.kernels.packing import Panels, lengthened, pack
@@ -34,12 +35,22 @@ def _lower_matmul(s: Scheduler, node: Node) -> Formula:
     return multiplied(s, left, pack(s, right, wide), shape).cast(node.output.dtype)
 
 
-def multiplied(s: Scheduler, left: Formula, panels: Panels, shape: Shape, dot: Dot = PLAIN_DOT) -> Formula:
+def multiplied(
+    s: Scheduler,
+    left: Formula,
+    panels: Panels,
+    shape: Shape,
+    dot: Dot = PLAIN_DOT,
+    lone: DigitDot | None = None,
+) -> Formula:
     *batch, count, depth, width = panels.formula.shape
     per_row = panels.formula.viewed((*batch, 1, count, depth, width))
     result = s.allocate(dot.sum_type(left.dtype), shape)
-    operands = left.broadcast((*shape[:-1], left.shape[-1])), against(per_row, shape[:-1])
-    s.launch(Product(panels.vectors, dims.product(shape[:-1]), dot=dot), operands, result)
+    rows = dims.product(shape[:-1])
+    operands = [left.broadcast((*shape[:-1], left.shape[-1])), against(per_row, shape[:-1])]
+    if lone:
+        operands.append(converted_row(s, left, rows, lone))
+    s.launch(Product(panels.vectors, rows, dot=dot, lone_dot=lone), operands, result)
     return result
 
 

@@ -38,8 +38,8 @@ _TILES_IN_LARGE_BLOCK = 48
 _TILES_IN_SMALL_BLOCK = 4
 _SHALLOW_DEPTH = 128
 _UNROLLED_EPILOGUE_CYCLES = 24
-_MOST_NARROW_ROWS = 4  # with more, weights that are scaled by block are widened once, into a slab
 _STREAMING_DISTANCE = 4096  # bytes ahead, when each weight is used once
+_MOST_NARROW_ROWS = 4  # with more, weights that are scaled by block are widened once, into a slab
 
 
 @dataclass
@@ -52,6 +52,7 @@ class Product(CpuRoutine):
     all_rows: Dim  # of the whole product, where this kernel may be given only a band
     window: tuple[TapAxis, ...] = ()
     dot: Dot = PLAIN_DOT
+    lone_dot: Dot | None = None  # for a single row, which a last operand holds in the form that this needs
     fuses_along = -1
 
     def write(self, k: Writer, kernel: Kernel) -> Work:
@@ -69,7 +70,8 @@ class _Place(NamedTuple):
 
 class _ProductWriter:
     def __init__(self, k: Writer, routine: Product, kernel: Kernel) -> None:
-        left, panels, *padding = kernel.operands
+        left, panels, *padding = kernel.operands[: -1 if routine.lone_dot else None]
+        self.lone_dot, self.converted_row = routine.lone_dot, kernel.operands[-1]
         result, epilogue = with_epilogue(kernel)
         self.k, self.window, self.vectors = k, routine.window, routine.vectors
         self.dot, self.columns, self.panel_dtype = routine.dot, result.shape[-1], panels.dtype
@@ -184,28 +186,41 @@ class _ProductWriter:
                         self._write_results(place, sums)
 
     def _multiply(
-        self, height: Val, left: Left, slab: Pointer, sums: Pointer, accumulates: Int, ahead: Prefetch | None
+        self, height: Val, left: Left, slab: Pointer, sums: Pointer, first_step: Int, ahead: Prefetch | None
     ) -> None:
         """Only a lone row may round differently, so that no result depends on the tile that it falls in."""
-        k, lone_dot = self.k, self.dot.for_lone_row()
+        k = self.k
         possible = [n for n in heights(self.rows) if n <= _MOST_NARROW_ROWS or not self.may_widen]
         for rows in k.switch(height, possible) if possible else ():
-            gains = rows == 1 and (self.vectors < MIN_ACCUMULATORS or lone_dot != self.dot)
-            is_lone = dims.equal(self.all_rows, 1) if gains else 0
-            for alone in k.either(bool(is_lone) if isinstance(is_lone, int) else k.opaque(is_lone).ne(0)):
-                tile = Tile(rows, self.vectors, self.dtype, self.panel_dtype, alone, self.dot)
-                multiply(
-                    k, tile._replace(dot=lone_dot) if alone else tile, left, slab, sums, accumulates, ahead
-                )
+            tile = Tile(rows, self.vectors, self.dtype, self.panel_dtype, dot=self.dot)
+            # Prefetching every line, or in bursts, gets in the way of the hardware's own.
+            is_in_the_way = self.dot.rows > 1 or (rows == 1 and self.panel_dtype.itemsize < 4)
+            prefetch = None if is_in_the_way else ahead
+            for is_lone in k.either(rows == 1 and self._has_lone_row()):
+                if is_lone and self.lone_dot:
+                    self.table.start[0] = (k.start_of(self.converted_row) + 1).address
+                    converted = left._replace(skip=first_step * self.lone_dot.words)
+                    multiply(k, tile._replace(dot=self.lone_dot), converted, slab, sums, first_step)
+                else:
+                    multiply(k, tile._replace(splits_sums=is_lone), left, slab, sums, first_step, prefetch)
+
+    def _has_lone_row(self) -> Val | bool:
+        """Whether the whole product has one row, and a tile that is quicker for it."""
+        if self.lone_dot:
+            return self.k.start_of(self.converted_row)[0].ne(0)
+        is_lone = (
+            dims.equal(self.all_rows, 1) if self.vectors < MIN_ACCUMULATORS and self.dot.rows == 1 else 0
+        )
+        return bool(is_lone) if isinstance(is_lone, int) else self.k.opaque(is_lone).ne(0)
 
     def _multiply_widened(
-        self, height: Val, left: Left, _: Pointer, sums: Pointer, accumulates: Int, ahead: Prefetch | None
+        self, height: Val, left: Left, _: Pointer, sums: Pointer, first_step: Int, ahead: Prefetch | None
     ) -> None:
         left = left._replace(depth=left.depth * self.dot.words)
         ahead = ahead and ahead._replace(step=ahead.step * self.dot.rows // self.dot.words)
         for rows in self.k.switch(height, heights(self.rows)):
             tile = Tile(rows, self.vectors, self.dtype, self.dtype)
-            multiply(self.k, tile, left, self.wide_slab, sums, accumulates, ahead)
+            multiply(self.k, tile, left, self.wide_slab, sums, first_step, ahead)
 
     def _prefetch(self, slab: Pointer, elements: Val, tile: Int, tiles: Val) -> Prefetch | None:
         """Each tile of a block fetches its share of the next slab. A lone tile runs ahead in its own."""

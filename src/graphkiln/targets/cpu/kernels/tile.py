@@ -123,10 +123,10 @@ class Accumulators:
         # In AVX2's small, quick tile, the loop's own instructions would crowd out the arithmetic.
         is_quick = f.machine.vector_bytes == 32 and self._tile.rows == TILE_ROWS and dot == PLAIN_DOT
         unrolled = 4 if is_quick else chains
-        unrolled, pitch = (unrolled if dot.rows == 1 else 1), self.width * dot.rows
+        pitch = self.width * dot.rows
         bulk = depth - depth % unrolled
         for index in f.range(0, bulk, unrolled):
-            self._fetch_ahead(unrolled * dot.rows)
+            self._fetch_ahead(unrolled)
             moved, weights = [row + index * dot.words for row in rows], panel + index * pitch
             for part in range(unrolled):
                 self.add_outer([row + part * dot.words for row in moved], weights + part * pitch, part)
@@ -140,11 +140,10 @@ class Accumulators:
         tile.dot.step(elements, panel, self._chains[chain % len(self._chains)])
 
     def _fetch_ahead(self, steps: int) -> None:
-        """The hardware fetches the lines between, unless arithmetic keeps it from running ahead."""
+        """At most every other line of what these steps read, since tiles share the work."""
         if self._prefetch:
             ahead, pace = self._prefetch
-            spacing = CACHE_LINE * (2 if self._tile.dot.rows == 1 else 1)
-            count = max(1, steps * self.width * self._tile.panel_dtype.itemsize // spacing)
+            count = max(1, steps * self.width * self._tile.panel_dtype.itemsize // (2 * CACHE_LINE))
             for _ in range(count):
                 self._f.pointer(ahead.value).prefetch()
                 ahead.value += pace * steps // count
