@@ -21,7 +21,7 @@ class Fault(NamedTuple):
     file: str
     right: str
     wrong: str
-    first_seed: int = 0  # one that catches it saves time, but a change to the generator moves them all
+    first_seed: int  # one that catches it saves time, but a change to the generator moves them all
 
 
 FAULTS = [
@@ -30,60 +30,70 @@ FAULTS = [
         "passes/casts.py",
         "lowest <= low and high <= highest",
         "high <= highest",
+        first_seed=5,
     ),
     Fault(
         "A max pool ignores padding with zeros",
         "passes/padding.py",
         "fill == 0 and never_negative(x)",
         "fill == 0",
+        first_seed=1553,
     ),
     Fault(
         "A mean over other axes passes for a layer normalisation's",
         "passes/normalisation.py",
         "_as_mean(centre) == (uncentred, mean.axes)",
         "_as_mean(centre) and _as_mean(centre).of is uncentred",
+        first_seed=601,
     ),
     Fault(
         "A slice runs one element past its part of a concat",
         "passes/concats.py",
         "known_le(high + 1,",
         "known_le(high,",
+        first_seed=233,
     ),
     Fault(
         "A mask of positions takes < for <=",
         "passes/indices.py",
         'int(node.op.function == "lt")',
         "0",
+        first_seed=843,
     ),
     Fault(
         "A buffer is reused by the last kernel that reads it",
         "schedule/liveness.py",
         "for time in range(now, first):",
         "for time in range(now, first + 1):",
+        first_seed=0,
     ),
     Fault(
         "A band of an image lacks its last row",
         "targets/cpu/chains.py",
         "(rows - 1) * stride + span,",
         "(rows - 1) * stride + span - 1,",
+        first_seed=127,
     ),
     Fault(
         "The spare lanes of a reduction count as zeros",
         "targets/cpu/kernels/reduction.py",
         "select(value, neutral)",
         "select(value, 0)",
+        first_seed=56,
     ),
     Fault(
         "An integer convolution pads with 0, and not its zero point",
         "targets/cpu/kernels/convolution.py",
         "fill = fill or Formula.filled(",
         "fill = Formula.filled(",
+        first_seed=727,
     ),
     Fault(
         "Attention does not rescale its total when a later block has a larger score",
         "targets/cpu/kernels/attention.py",
         "total.value *= decay",
         "pass",
+        first_seed=823,
     ),
 ]
 

@@ -128,6 +128,8 @@ def cast_between_integers(g, x):
     """Whether the first of two casts can be skipped depends on all three types."""
     source, between = g.sample(_SHORT_INTEGERS, 2)
     codes = convert(g, x, source) if x.dtype.name in INTEGERS else g.fed([y.shape for y in x.arrays], source)
+    if g.chance(0.5):  # text is interpreted, and splits the native code in two
+        codes = convert(g, convert(g, codes, object), source)
     return g.add("Add", x, convert(g, convert(g, codes, between), x.dtype))
 
 
