@@ -17,6 +17,7 @@ test-gpu: .venv/.gpu
 
 fuzz: .venv/.development
 	$(BIN)/python -m tests.fuzz 20000
+	$(BIN)/python -m tests.fuzz.files 100000
 
 lint: .venv/.development
 	$(BIN)/ruff check .
