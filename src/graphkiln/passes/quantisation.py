@@ -34,6 +34,7 @@ from graphkiln.passes.engine import rewrite
 from graphkiln.passes.matching import scaling, uniform
 from graphkiln.passes.padding import fold_padding
 from graphkiln.passes.requantisation import rounding_of
+from graphkiln.passes.tables import tabulate
 from graphkiln.passes.views import axis_groups
 
 _MAX_VIEWS = 6
@@ -226,4 +227,5 @@ RULES = (
     widen_weights_in_registers,
     gather_before_dequantising,
     pool_before_dequantising,
+    tabulate,
 )

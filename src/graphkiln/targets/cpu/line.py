@@ -8,11 +8,12 @@ from functools import partial
 from graphkiln.ir import Dim, DType, Origin
 from graphkiln.ops.indexing import OUT_OF_RANGE
 from graphkiln.ops.rules import with_item
-from graphkiln.schedule.expressions import Apply, Expression, Literal, Load, Result, loads, walk
+from graphkiln.schedule.expressions import Apply, Expression, Literal, Load, Lookup, Result, loads, walk
 from graphkiln.schedule.formulas import Formula
 from graphkiln.targets.cpu.code import SCALAR, Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.code.conversions import cast, decode, encode, memory_type, register_type
 from graphkiln.targets.cpu.code.elementwise import ELEMENTWISE, INSTRUCTIONS
+from graphkiln.targets.cpu.code.tables import look_up_bytes
 from graphkiln.targets.cpu.machine import CACHE_LINE
 from graphkiln.targets.cpu.writer import Writer
 
@@ -104,6 +105,8 @@ class Line:
         varying = [lookup for lookup in load.lookups if lookup.index not in self._fixed]
         if load.buffer and not varying and stride in (0, 1):
             return self.pointer(load, index).load(lanes if stride == 1 else SCALAR)
+        if stride == 0 and len(varying) == 1 and _is_byte_table(load, varying[0]):
+            return look_up_bytes(self.pointer(load, index), values[varying[0].index])
         offsets = k.lane_numbers(lanes.width) * k.size(stride)
         for lookup in varying:
             chosen = checked_index(k, values[lookup.index], lookup.size, lookup.origin, lanes)
@@ -137,6 +140,14 @@ class Output:
             address.store(raw, lanes)
         else:
             address.scatter(self._k.lane_numbers(lanes.width) * self._k.size(self._stride), raw, lanes)
+
+
+def _is_byte_table(load: Load, lookup: Lookup) -> bool:
+    return load.dtype.itemsize == 1 and (lookup.index.dtype, lookup.size, lookup.stride) == (
+        DType.UINT8,
+        256,
+        1,
+    )
 
 
 def _is_clipped_to_fit(x: Expression, dtype: DType) -> bool:

@@ -201,8 +201,14 @@ def transposed(rows: Sequence[Val]) -> list[Val]:
 
 def interleaved(vectors: Sequence[Val]) -> Val:
     """Lane 0 of each vector, then lane 1 of each, and so on."""
-    lanes, joined = vectors[0].lanes, list(vectors)
-    while len(joined) > 1:
-        pairs = zip(joined[::2], [*joined[1::2], joined[-1]], strict=False)
-        joined = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
-    return joined[0].shuffle(part * lanes + lane for lane in range(lanes) for part in range(len(vectors)))
+    lanes = vectors[0].lanes
+    return joined(vectors).shuffle(part * lanes + n for n in range(lanes) for part in range(len(vectors)))
+
+
+def joined(vectors: Sequence[Val]) -> Val:
+    """One after another, as one wide vector."""
+    parts = list(vectors)
+    while len(parts) > 1:
+        pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+        parts = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
+    return parts[0].shuffle(range(len(vectors) * vectors[0].lanes))
