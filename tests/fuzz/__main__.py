@@ -11,6 +11,7 @@ import traceback
 
 from tests.fuzz.generator import random_case
 from tests.fuzz.oracle import check
+from tests.onnx_models import check_node
 
 _BATCH = 100  # models for each child process
 _CPU_SECONDS, _WALL_SECONDS = 60, 900  # after which a model counts as hung
@@ -55,7 +56,7 @@ def main():
     parser.add_argument("first_seed", type=int, nargs="?", default=0)
     parser.add_argument("--stop", action="store_true", help="at the first failure, and do not shrink it")
     arguments = parser.parse_args()
-    check(random_case(0), 0)  # so that no child has to import the compiler
+    check_node("cpu", "Neg", [[1.0]])  # so that no child has to import the compiler or ONNX Runtime
     gc.freeze()
     gc.set_threshold(50_000)
     waiting = range(arguments.first_seed, arguments.first_seed + arguments.count)
