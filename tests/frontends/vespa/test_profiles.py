@@ -277,10 +277,11 @@ def test_each_form_of_a_constant_file(tmp_path, cell, document):
         ('{"type": "tensor<float>(x[4])", "values": [0, 1, 2, 3]}', "its type is"),
         ('{"cells": [{"address": {"x": 0, "y": -1}, "value": 1}]}', "a cell at"),
         ('{"cells": [{"address": {"x": 0, "y": 0}}]}', "no 'value'"),
+        ('{"cells": [{"address": {"x": 0, "y": 0}, "value": null}]}', "null at"),
         ('{"values": [0, 1', "as JSON"),
         ("[" * 100_000, "as JSON"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_constant_file_is_named(tmp_path, text, message):
     with pytest.raises(ModelError, match=rf"constant\(c\).*c\.json.*{message}"):

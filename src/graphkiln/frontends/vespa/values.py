@@ -124,6 +124,8 @@ def _from_cells(cells: list[dict[str, Any]], type: Type) -> Array:
         is_inside = all(x.is_integer() and 0 <= x < size for x, size in zip(labels, type.shape, strict=True))
         if len(address) != len(labels) or not is_inside:
             raise ValueError(f"it has a cell at {address}")
+        if cell["value"] is None:
+            raise ValueError(f"it holds null at {address}")
         array[tuple(map(int, labels))] = float(cell["value"])
     return _narrowed(array, type)
 

@@ -66,12 +66,12 @@ def cellwise(formula: str, operands: Sequence[Placed], cell: str) -> Placed:
 
 
 def _applied(formula: str, operands: Sequence[Placed], axes: Axes) -> list[Part]:
+    """The formula written on the tensors themselves, or else as the lambda of a map or a join."""
     named = dict(zip("ab", operands, strict=False))
     # Java mishandles a scalar to the left of a tensor, and simplifies a product with 0 to a scalar.
-    is_safe = (operands[0].term.dimensions or not present(axes)) and not (
-        "*" in formula and _has_zero(operands)
-    )
-    if is_safe and _ONE_OPERATION.fullmatch(formula):
+    is_scalar_first = not operands[0].term.dimensions and present(axes)
+    is_times_zero = "*" in formula and any(x.term.number == 0 for x in operands)
+    if not (is_scalar_first or is_times_zero) and _ONE_OPERATION.fullmatch(formula):
         return [named[piece].use(axes) if piece in named else piece for piece in _PARAMETER.split(formula)]
     numbers = {name: number_text(x.term.number) for name, x in named.items() if x.term.number is not None}
     if len(numbers) == len(named):
@@ -81,10 +81,6 @@ def _applied(formula: str, operands: Sequence[Placed], axes: Axes) -> list[Part]
     arguments = [part for name in free for part in (named[name].use(axes), ", ")]
     body = body if body.startswith("(") else f"({body})"
     return ["map(" if len(free) == 1 else "join(", *arguments, f"f({','.join(free)}){body})"]
-
-
-def _has_zero(operands: Sequence[Placed]) -> bool:
-    return any(x.term.number == 0 for x in operands)
 
 
 def select(condition: Placed, a: Placed, b: Placed, cell: str) -> Placed:
@@ -103,9 +99,8 @@ def reduce(aggregator: str, x: Placed, shape: Sequence[int], reduced: Sequence[i
     inner = present(own[axis] for axis in reduced)
     axes = tuple(None if axis in reduced else dimension for axis, dimension in enumerate(own))
     names = [part for dimension in inner for part in (", ", dimension)]
-    return Placed(
-        Term(["reduce(", x.use(own), f", {aggregator}", *names, ")"], present(axes), cell, inner), axes
-    )
+    parts: list[Part] = ["reduce(", x.use(own), f", {aggregator}", *names, ")"]
+    return Placed(Term(parts, present(axes), cell, inner), axes)
 
 
 def matmul(a: Placed, b: Placed, depth: int, cell: str) -> Placed:
@@ -120,9 +115,8 @@ def matmul(a: Placed, b: Placed, depth: int, cell: str) -> Placed:
         return Placed(product.term, product.axes[:-1])
     work = math.prod(dimension.size for dimension in present(own))
     orders = [Precedes(dimension, inner, work) for dimension in present(axes)]
-    orders += [
-        Precedes(*pair, work // 2) for pair in itertools.product(present(axes[:-2]), present(axes[-2:]))
-    ]
+    batch_first = itertools.product(present(axes[:-2]), present(axes[-2:]))
+    orders += [Precedes(*pair, work // 2) for pair in batch_first]
     parts: list[Part] = ["reduce(", *_applied("(a * b)", [a, b], own), ", sum, ", inner, ")"]
     return Placed(Term(parts, present(axes), cell, [inner], orders), tuple(axes))
 
@@ -130,9 +124,8 @@ def matmul(a: Placed, b: Placed, depth: int, cell: str) -> Placed:
 def concat(operands: Sequence[Placed], lengths: Sequence[int], axis: int, cell: str) -> Placed:
     """Folds left. Every axis is tied, not only the one that is joined."""
     ones = (1,) * len(operands[0].axes)
-    result, *others = (
-        filled(x, with_item(ones, axis, n), cell) for x, n in zip(operands, lengths, strict=True)
-    )
+    pairs = zip(operands, lengths, strict=True)
+    result, *others = (filled(x, with_item(ones, axis, length), cell) for x, length in pairs)
     for start in range(0, len(others), _CONCATS_IN_A_TERM):
         group = others[start : start + _CONCATS_IN_A_TERM]
         joined = Dimension(sum(lengths[: start + len(group) + 1]))

@@ -42,18 +42,16 @@ def _patches(g: Builder, window: Window, x: Value, fill: float) -> Value:
 
 def _conv(op: Conv, g: Builder, x: Value, weights: Value) -> Value:
     batch, outputs, depth = x.shape[0], weights.shape[0], dims.product(weights.shape[1:])
-    patches = g.reshape(
-        _patches(g, op.window, x, 0), (batch, op.groups, depth, dims.product(op.window.output))
-    )
+    places = dims.product(op.window.output)
+    patches = g.reshape(_patches(g, op.window, x, 0), (batch, op.groups, depth, places))
     product = g.matmul(g.reshape(weights, (op.groups, outputs // op.groups, depth)), patches, op.dtype)
     return g.reshape(product, (batch, outputs, *op.window.output))
 
 
 def _pool(op: Pool, g: Builder, x: Value) -> Value:
     taps = range(2, 2 + op.window.rank)
-    return g.squeeze(
-        g.reduce(op.combine, _patches(g, op.window, x, identity_of(op.combine, x.dtype)), taps), taps
-    )
+    patches = _patches(g, op.window, x, identity_of(op.combine, x.dtype))
+    return g.squeeze(g.reduce(op.combine, patches, taps), taps)
 
 
 def _pad(op: Pad, g: Builder, x: Value, fill: Value) -> Value:

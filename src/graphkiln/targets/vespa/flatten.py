@@ -39,7 +39,7 @@ class _Flattener:
         self.g = Builder()
         self.sizes: Bindings = {}
         self.folded: dict[Hashable, list[Value]] = {}
-        self.budget = MAX_OPERATIONS
+        self.budget = MAX_OPERATIONS  # that loops may still unroll to
 
     def run(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
         self._bind(graph.binds, graph.inputs, inputs)
@@ -73,9 +73,9 @@ class _Flattener:
         if isinstance(op, Loop):
             return self._unroll(node)
         is_sized = op.uses <= self.sizes.keys()
-        if (isinstance(op, ReadSizes) and not is_constant) or (
-            isinstance(op, Require) and not is_sized and not op.guard
-        ):
+        reads_data = isinstance(op, ReadSizes) and not is_constant
+        checks_data = isinstance(op, Require) and not is_sized and not op.guard
+        if reads_data or checks_data:  # it is refused only if another node needs the sizes
             self.sizes = {symbol: size for symbol, size in self.sizes.items() if symbol not in op.defines}
             return ()
         if not is_sized or (op.defines and not is_constant):
@@ -105,20 +105,18 @@ class _Flattener:
             arrays = run_node(node, [value.data for value in node.inputs], self.sizes)
         except GraphkilnError as error:
             raise ModelError(str(error)) from None
-        self.folded[key] = [
-            self.g.constant(a, old.dtype) for a, old in zip(arrays, node.outputs, strict=True)
-        ]
-        for value in self.folded[key] if node.inputs else ():
+        results = [self.g.constant(array, old.dtype) for array, old in zip(arrays, node.outputs, strict=True)]
+        for value in results if node.inputs else ():
             value.name = value.name or node.inputs[0].name
-        return self.folded[key]
+        self.folded[key] = results
+        return results
 
     def _branch(self, node: Node) -> list[Value]:
         condition, *captures = node.inputs
         if condition.data is not None:
             return self.run(node.op.then if condition.data else node.op.otherwise, captures)
-        pairs = list(
-            zip(self.run(node.op.then, captures), self.run(node.op.otherwise, captures), strict=True)
-        )
+        then, otherwise = self.run(node.op.then, captures), self.run(node.op.otherwise, captures)
+        pairs = list(zip(then, otherwise, strict=True))
         if any(a.type != b.type for a, b in pairs):
             raise Refusal(node, "a size depends on which branch the data selects")
         return [self.g.where(condition, a, b) for a, b in pairs]
@@ -134,7 +132,8 @@ class _Flattener:
             if not condition.data:
                 break
             cost = len(body.nodes) + 1
-            ahead = int(limit.data) - len(trips) if body.outputs[0].data else 1
+            never_breaks = body.outputs[0].data
+            ahead = int(limit.data) - len(trips) if never_breaks else 1
             if ahead * cost > self.budget:
                 raise Refusal(node, f"unrolled, it is past the limit of {MAX_OPERATIONS} operations")
             self.budget -= cost

@@ -6,6 +6,8 @@ Every operator is bracketed, as Vespa's two parsers disagree about precedence. `
 
 from __future__ import annotations
 
+import math
+
 from graphkiln.errors import ModelError
 from graphkiln.ir import DType
 
@@ -57,7 +59,7 @@ def formula(function: str, dtype: DType, b: float | None = None) -> str:
     """`b` is the second operand, if that is a number."""
     if function == "max" and b == 0:
         return "relu(a)"
-    if function in _WITHOUT_NAN and b is not None and b == b:
+    if function in _WITHOUT_NAN and b is not None and not math.isnan(b):
         return _WITHOUT_NAN[function]
     special = _FOR_BOOLS if dtype is DType.BOOL else _FOR_INTEGERS if dtype.is_integer else {}
     if text := special.get(function) or _FOR_FLOATS.get(function):

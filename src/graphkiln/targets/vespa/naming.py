@@ -16,12 +16,16 @@ import graphlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 from graphkiln.targets.vespa.terms import Dimension, Term, Use
 
 _LARGE_CONSTANT = 4096  # cells; a smaller one is stored again under other names, rather than cause a rename
 _MAX_SEARCH = 256  # an order that takes more steps to prove free of cycles is dropped
-_PINS = -1
+_PINS = -1  # stands for a term that has every pinned dimension, so that no two are tied
+_AT_PIN = -1  # the number of the pinned name that starts a gap
+
+_Place: TypeAlias = tuple[int, int]  # a gap between pinned names, and a number in it
 
 
 def solve(terms: Sequence[Term]) -> dict[Dimension, str]:
@@ -31,15 +35,20 @@ def solve(terms: Sequence[Term]) -> dict[Dimension, str]:
     small = [use for _, use in uses if use.term.data is not None and use.term.size < _LARGE_CONSTANT]
     computed = [use for _, use in uses if use.term.data is None]
     by_size = sorted(computed, key=lambda use: -use.term.size)
-    attempts = []
-    for sequence in sorted(by_size, key=_touches_pins), by_size, computed, computed[::-1]:
-        classes = _Classes(terms)
-        failed = [use for use in (*large, *sequence, *small) if not classes.tie(use.mapping or {})]
-        renamed = [use.term.size for use in failed if use.term.data is None]
-        attempts.append(((len(renamed), sum(renamed)), classes))
-    classes = min(attempts, key=lambda attempt: attempt[0])[1]
-    names = _names(classes, _granted_orders(classes, terms))
+    # A greedy result depends on the order, so several are tried.
+    orders = sorted(by_size, key=_touches_pins), by_size, computed, computed[::-1]
+    attempts = (_tied(terms, [*large, *order, *small]) for order in orders)
+    _, classes = min(attempts, key=lambda attempt: attempt[0])
+    names = _names(_places(classes, _granted_orders(classes, terms)), sorted(classes.pins))
     return {each: names[classes.find(each)] for term in terms for each in (*term.dimensions, *term.inner)}
+
+
+def _tied(terms: Sequence[Term], uses: Iterable[Use]) -> tuple[tuple[int, int], _Classes]:
+    """Grants what it can, in this order. The cost is the number of renames left, and then their cells."""
+    classes = _Classes(terms)
+    failed = [use for use in uses if not classes.tie(use.mapping or {})]
+    renamed = [use.term.size for use in failed if use.term.data is None]
+    return (len(renamed), sum(renamed)), classes
 
 
 def _touches_pins(use: Use) -> bool:
@@ -100,36 +109,42 @@ def _granted_orders(classes: _Classes, terms: Sequence[Term]) -> dict[Dimension,
 def _may_reach(edges: Mapping[Dimension, Iterable[Dimension]], start: Dimension, goal: Dimension) -> bool:
     seen, pending = {start}, [start]
     while pending and goal not in seen and len(seen) < _MAX_SEARCH:
-        pending += (found := [each for each in edges[pending.pop(0)] if each not in seen])
+        found = [each for each in edges[pending.pop(0)] if each not in seen]
+        pending += found
         seen.update(found)
     return bool(pending)
 
 
-def _names(classes: _Classes, earlier: Mapping[Dimension, Sequence[Dimension]]) -> dict[Dimension, str]:
+def _places(classes: _Classes, earlier: Mapping[Dimension, Sequence[Dimension]]) -> dict[Dimension, _Place]:
     """The pinned names cut the alphabet into gaps. Each other set gets a gap, and a number within it."""
     pins = sorted(classes.pins)
     order = list(graphlib.TopologicalSorter(earlier).static_order())
-    places = {classes.find(classes.pins[name]): (gap, -1) for gap, name in enumerate(pins, 1)}
-    names = {root: pins[gap - 1] for root, (gap, _) in places.items()}
+    places = {classes.find(classes.pins[name]): (gap, _AT_PIN) for gap, name in enumerate(pins, 1)}
     before_a_pin = set(places)
     for root in reversed(order):
         if root in before_a_pin:
             before_a_pin.update(earlier[root])
-    taken: dict[int, set[tuple[int, int]]] = defaultdict(set)
-    for root in (root for root in order if root not in names):
-        lowest = (0 if root in before_a_pin else len(pins), -1)
+    taken: dict[int, set[_Place]] = defaultdict(set)  # in each term
+    for root in [root for root in order if root not in places]:
+        lowest = (0 if root in before_a_pin else len(pins), _AT_PIN)
         gap, number = max([lowest, *(places[each] for each in earlier[root])])
         used = set().union(*(taken[term] for term in classes.terms[root]))
         places[root] = next((gap, n) for n in itertools.count(number + 1) if (gap, n) not in used)
         for term in classes.terms[root]:
             taken[term].add(places[root])
+    return places
+
+
+def _names(places: Mapping[Dimension, _Place], pins: Sequence[str]) -> dict[Dimension, str]:
+    """Names that sort as the places do. `pins` are in order."""
     width = len(str(max((number for _, number in places.values()), default=0)))
     stems = ["c" if min(pins, default="d") >= "d" else "A", *(f"{name}_" for name in pins)]
     if max(pins, default="d") < "e":
         stems[-1] = "e"
+    names = {}
     for root, (gap, number) in places.items():
         name = f"{stems[gap]}{number:0{width}}"
         while name in pins:
             name += "_"
-        names.setdefault(root, name)
+        names[root] = pins[gap - 1] if number == _AT_PIN else name
     return names

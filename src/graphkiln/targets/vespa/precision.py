@@ -31,9 +31,8 @@ def precision_warnings(graph: Graph) -> list[str]:
         listed = ", ".join(inexact[:4]) + (f" and {len(inexact) - 4} more" if len(inexact) > 4 else "")
         warnings.append(f"integers may pass 2^24, where float cells stop being exact, in {listed}")
     if narrow := {str(v.dtype) for node in graph.nodes for v in node.outputs if v.dtype.wide is not v.dtype}:
-        warnings.append(
-            f"{' and '.join(sorted(narrow))} values are computed as floats, with no rounding between steps"
-        )
+        types = " and ".join(sorted(narrow))
+        warnings.append(f"{types} values are computed as floats, with no rounding between steps")
     return warnings
 
 
@@ -70,6 +69,7 @@ def _limit(dtype: DType) -> float:
 
 
 def _magnitude(node: Node, operands: list[float]) -> float:
+    """A bound on a node's result, given bounds on its operands."""
     op, data = node.op, node.output.data
     if data is not None:
         return max(-int(data.min()), int(data.max())) if data.size else 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -51,6 +51,10 @@ def write_script(
     return writer.script, {name: names[term] for name, term in outputs.items()}
 
 
+def _name_list(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"({', '.join(names)})"
+
+
 class _Text(NamedTuple):
     text: str
     nesting: int  # 0 for a name or a number
@@ -64,11 +68,12 @@ class _Writer:
         self._copies: dict[tuple[Term, tuple[str, ...]], str] = {}
 
     def add(self, term: Term, name: str | None, *, is_shared: bool) -> None:
+        """A term becomes a function if it has a name, is read twice or nests deeply."""
         pieces = [self._part(part) for part in term.parts]
         is_alias = len(pieces) == len(term.uses) == 1
-        nesting = max((piece.nesting for piece in pieces), default=0) + (
-            not is_alias and not term.is_reference
-        )
+        nesting = max((piece.nesting for piece in pieces), default=0)
+        if not (is_alias or term.is_reference):
+            nesting += 1
         written = _Text("".join(piece.text for piece in pieces), nesting)
         if name or (is_shared and nesting) or nesting > _MAX_NESTING:
             name = name or self.identifiers.new(term.label or "step", self.prefix)
@@ -94,9 +99,7 @@ class _Writer:
             return _Text(self._copies[key], 0)
         text, nesting = self._texts[term]
         if changes := sorted((old, new) for old, new in zip(own, wanted, strict=True) if old != new):
-            old, new = (
-                side[0] if len(side) == 1 else f"({', '.join(side)})" for side in zip(*changes, strict=True)
-            )
+            old, new = map(_name_list, zip(*changes, strict=True))
             return _Text(f"rename({text}, {old}, {new})", nesting + 1)
         return _Text(text, nesting)
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from graphkiln.ir import Array, Dim, DType, Symbol
+
+T = TypeVar("T")
 
 
 class Dimension(Symbol):
@@ -60,11 +62,9 @@ class Term:
     inner: Sequence[Dimension] = ()  # those that it reduces or slices away
     orders: Sequence[Precedes] = ()
     data: Array | None = None  # of a constant, with an axis for each dimension
-    view: tuple[Term, Mapping[Dimension, Dim]] | None = (
-        None  # the term and the address that each cell repeats
-    )
+    view: tuple[Term, Mapping[Dimension, Dim]] | None = None  # the term and address that a cell reads
     is_reference: bool = False  # it costs nothing to write twice
-    label: str = field(default="", kw_only=True)
+    label: str = ""  # what to name its function or constant after
 
     @property
     def uses(self) -> list[Use]:
@@ -93,6 +93,10 @@ class Placed:
         """As the operand of a term that has these dimensions for its axes."""
         pairs = zip(self.axes, own, strict=True)
         return Use(self.term, {old: new for old, new in pairs if old is not None and new is not None})
+
+    def address(self, indices: Iterable[T]) -> dict[Dimension, T]:
+        """Given an index for each axis, that for each of the term's dimensions."""
+        return {axis: index for axis, index in zip(self.axes, indices, strict=True) if axis is not None}
 
 
 def present(axes: Iterable[Dimension | None]) -> list[Dimension]:

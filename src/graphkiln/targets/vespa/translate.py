@@ -40,9 +40,8 @@ def axis_names(rank: int) -> list[str]:
 
 def require_numbers(dtype: DType) -> None:
     if dtype.kind in ("string", "complex"):
-        raise ModelError(
-            f"Vespa's tensors cannot hold {'strings' if dtype is DType.STRING else 'complex numbers'}"
-        )
+        what = "strings" if dtype is DType.STRING else "complex numbers"
+        raise ModelError(f"Vespa's tensors cannot hold {what}")
 
 
 def translate(graph: Graph, sources: Mapping[str, Source]) -> list[Term]:
@@ -122,9 +121,8 @@ def _term(node: Node, *operands: Placed) -> Placed:
         case ops.MatMul():
             return _wrapped(algebra.matmul(x, operands[1], source[-1], cell), dtype)
         case ops.Concat():
-            return algebra.concat(
-                operands, concrete([part.shape[op.axis] for part in node.inputs]), op.axis, cell
-            )
+            lengths = concrete([part.shape[op.axis] for part in node.inputs])
+            return algebra.concat(operands, lengths, op.axis, cell)
         case ops.Transpose():
             return Placed(x.term, tuple(x.axes[axis] for axis in op.order))
         case ops.Broadcast():
@@ -133,9 +131,8 @@ def _term(node: Node, *operands: Placed) -> Placed:
             return views.reshape(x, source, shape, cell)
         case ops.Slice():
             own = views.new_indices(shape)
-            return views.view(
-                x, own, [a + b * i for a, b, i in zip(op.starts, op.steps, own, strict=True)], cell
-            )
+            along = zip(op.starts, op.steps, own, strict=True)
+            return views.view(x, own, [start + step * index for start, step, index in along], cell)
         case Patches():
             own = views.new_indices(shape)
             return views.view(x, own, [*own[:2], *op.positions(*own[2:])], cell)
@@ -177,10 +174,8 @@ def _wrapped(x: Placed, dtype: DType) -> Placed:
 def _gather(node: Node, x: Placed, operands: Sequence[Placed]) -> Placed:
     axis, own = node.op.axis, views.new_indices(concrete(node.output.shape))
     end = axis + node.inputs[1].rank
-    indices = []
-    for value, index, size in zip(
-        node.inputs[1:], operands, concrete(node.inputs[0].shape[axis:]), strict=False
-    ):
+    indices, sizes = [], concrete(node.inputs[0].shape[axis:])
+    for value, index, size in zip(node.inputs[1:], operands, sizes, strict=False):
         if value.data is None:
             index = algebra.cellwise(f"if(a < 0, a + {size}, a)", [index], "float")
         elif (outside := value.data[(value.data < -size) | (value.data >= size)]).size:

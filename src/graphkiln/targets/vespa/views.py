@@ -48,9 +48,7 @@ def reshape(x: Placed, old: Sequence[int], new: Sequence[int], cell: str) -> Pla
 
 def index_from(x: Placed, own: Sequence[Dim]) -> Index:
     """The cell of `x` at these indices, as arithmetic on them where `x` is a constant that counts evenly."""
-    address = {
-        dimension: index for dimension, index in zip(x.axes, own, strict=True) if dimension is not None
-    }
+    address = x.address(own)
     if (data := x.term.data) is not None:
         start = int(data.flat[0])
         steps = [int(data.take(1, axis).flat[0]) - start for axis in range(data.ndim)]
@@ -62,17 +60,13 @@ def index_from(x: Placed, own: Sequence[Dim]) -> Index:
 
 def view(x: Placed, own: Sequence[Dim], indices: Sequence[Index], cell: str) -> Placed:
     """The tensor that has, at the indices from `new_indices`, the cell of `x` at `indices`."""
-    source = x.term
-    address = {
-        dimension: index for dimension, index in zip(x.axes, indices, strict=True) if dimension is not None
-    }
+    source, address = x.term, x.address(indices)
     arithmetic = {dimension: index for dimension, index in address.items() if not isinstance(index, Lookup)}
     if source.view and len(arithmetic) == len(address):
-        composed = {
-            key: dims.substitute(index, dict(arithmetic.items())) for key, index in source.view[1].items()
-        }
+        viewed, inner = source.view  # a view of a view reads the first tensor directly
+        composed = {key: dims.substitute(index, dict(arithmetic.items())) for key, index in inner.items()}
         if len(_address_parts(composed)) <= _MAX_COMPOSED_PARTS:
-            source, address, arithmetic = source.view[0], {**composed}, composed
+            source, address, arithmetic = viewed, {**composed}, composed
     read = {symbol for index in address.values() for symbol in _symbols(index)}
     axes = tuple(index if isinstance(index, Dimension) and index in read else None for index in own)
     kept = {old: new for old, new in address.items() if isinstance(new, Dimension) and new.size == old.size}
@@ -122,7 +116,10 @@ def _arithmetic(index: Dim) -> list[Part]:
     """A sum of multiples of indices and of their quotients. Both parsers group sums from the left."""
     parts: list[Part] = []
     for monomial, factor in sorted(dims.terms_of(index).items(), key=lambda term: term[1] < 0):
-        parts.append((" + " if parts else "") if factor >= 0 else " - " if parts else "0 - ")
+        if factor < 0:
+            parts.append(" - " if parts else "0 - ")
+        elif parts:
+            parts.append(" + ")
         atoms = [part for atom in monomial for part in _atom(atom)]
         if not atoms or abs(factor) == 1:
             parts += atoms or [str(abs(factor))]
@@ -136,8 +133,6 @@ def _atom(atom: dims.Atom) -> list[Part]:
         return [atom]
     assert isinstance(atom, dims.Call) and atom.function is dims.floor_div
     dividend = _arithmetic(atom.a)
-    return [
-        "floor(",
-        *(dividend if isinstance(atom.a, dims.Atom) else ["(", *dividend, ")"]),
-        f" / {atom.b})",
-    ]
+    if not isinstance(atom.a, dims.Atom):
+        dividend = ["(", *dividend, ")"]
+    return ["floor(", *dividend, f" / {atom.b})"]
