@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from graphkiln.ir import Dim, DType, Origin, Symbol, dims
+from graphkiln.ir import Dim, DType, Symbol, dims
+from graphkiln.ir.graph import where
 from graphkiln.runtime.abi import Block, Context, Status
 from graphkiln.runtime.artifact import KernelInfo, Message
 from graphkiln.schedule.expressions import Buffer, loads
@@ -216,7 +217,7 @@ class _Steps:
 
     def _check(self, step: Check, is_outermost: bool) -> None:
         condition = step.condition
-        status = self.program.number_message(Message(_where(step.origin), condition.message, condition.guard))
+        status = self.program.number_message(Message(where(step.origin), condition.message, condition.guard))
         if is_outermost and not any(symbol.late for symbol in condition.uses):
             self.program.plan.check(condition, status)
         else:
@@ -307,10 +308,6 @@ def _batches(steps: Sequence[Step]) -> Iterator[list[Step]]:
         batch.append(step)
         length += count
     yield batch
-
-
-def _where(origin: Origin) -> str:
-    return f"{origin[0]}: " if origin else ""
 
 
 def _traffic(kernel: Kernel) -> Dim:

@@ -8,15 +8,11 @@ from typing import Any
 import torch
 
 from graphkiln.errors import InputError
-from graphkiln.ir import Origin
+from graphkiln.ir.graph import where
 from graphkiln.targets.gpu.device import Device
 from graphkiln.targets.gpu.writer import Fault
 
 _ROW_BYTES = 16  # two words
-
-
-def where(origin: Origin) -> str:
-    return f"{origin[0]}: " if origin else ""
 
 
 class Faults:

@@ -7,6 +7,7 @@ from typing import Any
 
 from graphkiln.errors import InputError
 from graphkiln.ir import Dim, Symbol, dims
+from graphkiln.ir.graph import where
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.steps import (
     Assign,
@@ -20,7 +21,7 @@ from graphkiln.schedule.steps import (
     Swap,
 )
 from graphkiln.targets.gpu.device import Action, Device
-from graphkiln.targets.gpu.faults import Faults, where
+from graphkiln.targets.gpu.faults import Faults
 from graphkiln.targets.gpu.launches import Launch
 from graphkiln.targets.gpu.memory import Memory
 from graphkiln.targets.gpu.writer import Argument, Fault
