@@ -72,11 +72,20 @@ def _maybe_requantised(g, x, channel):
     return x
 
 
+def _layer(g, x):
+    """A layer's input and width. Now and then it is a decoder's: a few long rows, with all their digits."""
+    if not (g.is_young and g.chance(0.4)):
+        return g.suited(x, types=_SOURCES), g.choice(WIDTHS)
+    depth = g.choice([96, 128, 200, 256, 520])
+    x = g.fed([(rows, depth) for rows in g.size([1, 1, 1, 3, 7])], "float32")
+    return g.add("Sin", x) if g.flag() else x, g.choice([64, 100, 129])
+
+
 @step(4)
 def multiply_dequantised(g, x):
-    x = g.suited(x, types=_SOURCES)
-    x = _round_trip(g, x, _parameters(g)) if g.chance(0.6) else x
-    shape = x.shape[-1], g.choice(WIDTHS)
+    x, width = _layer(g, x)
+    x = _round_trip(g, x, _parameters(g)) if x.is_exact and g.chance(0.6) else x
+    shape = x.shape[-1], width
     if x.rank > 1 and g.chance(0.2):
         other = g.swap_last_axes(_round_trip(g, g.twin(x), _parameters(g)))
     elif g.chance(0.25):
@@ -102,11 +111,19 @@ def pool_dequantised(g, x):
     return g.add("MaxPool", x, **window(g, x))
 
 
+def _activate(g, x):
+    """A function of each byte alone, which can become a table."""
+    return g.add("Mul", x, g.add(g.choice(["Abs", "Floor", "Sign"]), x))
+
+
 @step(2)
 def requantise(g, x):
     x, parameters = g.suited(x, types=_SOURCES), _parameters(g)
-    moved = g.choice([transpose, reshape, cut, pad, look_up])(g, _round_trip(g, x, parameters))
-    return _round_trip(g, moved, g.usually(parameters, _parameters(g), (_scale(g), parameters[1])))
+    x = _round_trip(g, x, parameters)
+    for _ in range(g.choice([1, 1, 2])):
+        between = g.choice([transpose, reshape, cut, pad, look_up, _activate, _activate, _activate])(g, x)
+        x = _round_trip(g, between, g.usually(parameters, _parameters(g), (_scale(g), parameters[1])))
+    return x
 
 
 @step()
@@ -149,8 +166,8 @@ def convolve_integers(g, x):
 
 @step(2)
 def multiply_by_packed_weights(g, x):
-    x = g.suited(x, [2, 3], _SOURCES)
-    depth, width, block, bits = x.shape[-1], g.choice(WIDTHS), g.choice([16, 32, 128]), g.usually(4, 8)
+    x, width = _layer(g, x)
+    depth, block, bits = x.shape[-1], g.choice([16, 32, 128]), g.usually(4, 8)
     need(isinstance(depth, int) and depth)
     blocks = -(-depth // block)
     codes = _codes(g, (width, blocks, block * bits // 8), "uint8")
