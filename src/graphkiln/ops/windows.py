@@ -16,6 +16,8 @@ from graphkiln.ops.composite import Composite
 from graphkiln.ops.reductions import identity_of
 from graphkiln.ops.rules import common_dtype, with_item
 
+MAX_SPREAD = 1 << 20  # of a transposed convolution, whose weights are laid out with a zero for each gap
+
 
 @dataclass(frozen=True)
 class Window:
@@ -95,6 +97,14 @@ class ConvTranspose(Composite):
         self.window.check(x)
         if weights.shape[2:] != self.window.kernel or x.shape[1] != weights.shape[0]:
             raise ModelError(f"weights {weights} do not suit {x}")
+        fields = zip(self.window.kernel, self.window.dilations, self.window.strides, strict=True)
+        if (
+            math.prod(max((size - 1) * dilation + 1, stride) for size, dilation, stride in fields)
+            > MAX_SPREAD
+        ):
+            raise ModelError(
+                f"its strides and dilated kernel cover more than the limit of {MAX_SPREAD} places"
+            )
         shape = (x.shape[0], weights.shape[1] * self.groups, *self.window.output)
         return TensorType(common_dtype(x, weights), shape)
 

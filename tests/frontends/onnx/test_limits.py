@@ -62,6 +62,13 @@ def test_a_vast_input_cannot_be_a_list_of_sizes(call):
         read_model(parse(f"(float[2] x, int64[{2**40}] k) => (y) {{ y = {call} }}")).lower()
 
 
+@pytest.mark.parametrize("attribute", ["strides", "dilations"])
+def test_a_transposed_convolution_has_a_limit_on_its_spread(attribute):
+    body = f"y = ConvTranspose<{attribute} = [{2**31}]>(x, w)"
+    with pytest.raises(ModelError, match=r"ConvTranspose 'y': .* the limit of 1048576 places"):
+        read_model(parse(f"(float[1, 1, 2] x, float[1, 1, 2] w) => (y) {{ {body} }}")).lower()
+
+
 def test_sparse_tensors_are_limited_together(monkeypatch):
     monkeypatch.setattr(tensors, "MAX_SPARSE_BYTES", 1000)
     proto = parse("() => (y) { y = Add(a, b) }")
