@@ -94,7 +94,7 @@ def export(
         if check:
             verify(module, staging / package.profile_path, bindings, functions)
     for note in notes:
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(note, stacklevel=3)  # past the decorator
     sources = {key: source.text for key, source in bindings.sources.items()}
     return Export(folder / package.profile_path, sources, functions, [folder / path for path in files], notes)
 

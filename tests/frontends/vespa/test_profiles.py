@@ -191,7 +191,7 @@ def test_a_pipe_is_refused_before_it_is_opened(tmp_path):
 
 def test_a_schemas_name_cannot_lead_out_of_the_application(tmp_path):
     application(tmp_path, {"other.profile": "rank-profile other { first-phase { expression: 1 } }"})
-    with pytest.raises(ModelError, match="leads outside"):
+    with pytest.raises(ModelError, match="has no rank profile"):
         vespa.load(application(tmp_path / "app", {"s.sd": "schema .. {}"}))
 
 

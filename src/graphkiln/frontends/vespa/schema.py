@@ -10,7 +10,7 @@ from pathlib import Path
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.blocks import Statement, statements
 from graphkiln.frontends.vespa.members import header, read_member
-from graphkiln.frontends.vespa.paths import application_root, path_inside, schema_folder
+from graphkiln.frontends.vespa.paths import application_root, schema_folder
 from graphkiln.frontends.vespa.profile import Profile
 from graphkiln.frontends.vespa.source import Span
 
@@ -51,7 +51,7 @@ def read_declarations(path: Path) -> Profile:
 
 class _Schema:
     def __init__(self, root: Path) -> None:
-        self.root, self.shared = root, Profile(root)
+        self.shared = Profile(root)
         self.profiles: dict[str, Statement] = {}
         self.profile_files: dict[str, Path] = {}  # that are not yet read, by their stems
 
@@ -69,9 +69,9 @@ class _Schema:
                 for name in (name for each in (schema, *documents) for name in header(each).parents):
                     if os.path.isfile(parent := file.with_name(f"{name}.sd")) and parent not in lineage:
                         lineage.append(parent)
-                with schema.head.blamed():
-                    folder = path_inside(self.root, header(schema).name, file.parent)
-                self.add_profile_files(sorted(folder.rglob("*.profile")))
+                folder = file.parent / header(schema).name
+                if folder.name != ".." and os.path.isdir(folder):
+                    self.add_profile_files(sorted(folder.rglob("*.profile")))
         for member in (member for group in reversed(members) for member in group):
             if member.keyword == "rank-profile":
                 self.profiles[header(member).name] = member
