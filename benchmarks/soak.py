@@ -20,7 +20,7 @@ import psutil
 
 import graphkiln
 
-MOST_GROWTH_MIB = 2
+MOST_GROWTH_MIB = 4  # the heap comes and goes by a huge page, which is 2
 MOST_IDLE_SHARE = 0.001
 WIDTH, LONGEST = 32, 100
 
