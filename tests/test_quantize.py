@@ -10,6 +10,7 @@ import graphkiln
 from graphkiln import GraphkilnError, InputError, ModelError
 from graphkiln.cli import main
 from graphkiln.compat import migraphx
+from graphkiln.quantizer import protos
 from tests.onnx_models import model, node, onnxruntime_outputs, parse, random, run, tensor
 
 BOUNDS = {
@@ -94,6 +95,28 @@ def test_each_mode_gives_a_smaller_standard_model_that_is_close(mode):
     assert set(reports[0].layers) == {"w1", "w2", "w3", "table"}
 
 
+@pytest.mark.parametrize("mode", ["int4-weights", "int8-dynamic", "float16"])
+def test_weights_that_branches_read_stay_narrow_inside_them(mode):
+    original = parse(
+        """(bool first, float[n, 256] x) => (float[n, 256] y) {
+            y = If(first) <
+                then_branch = a () => (float[n, 256] z) { h = MatMul(x, w) z = Relu(h) },
+                else_branch = b () => (float[n, 256] z) { h = MatMul(x, w) z = Neg(h) }
+            >
+        }""",
+        opset=17,
+    )
+    original.graph.initializer.append(onnx.numpy_helper.from_array(random(256, 256), "w"))
+    result = graphkiln.quantize(original, mode)
+    onnx.checker.check_model(result, full_check=True)
+    assert [x.op_type for x in result.graph.node] == ["If"]
+    program = graphkiln.compile(result)
+    for first in (True, False):
+        feeds = {"first": np.array(first), "x": random(3, 256)}
+        assert 0 < error(program.run(feeds)["y"], run("ref", original, feeds)[0]) < BOUNDS[mode]
+        assert max(kernel.bytes for kernel in program.profile(feeds, 1).kernels) < 256 * 256 * 4
+
+
 def test_max_error_keeps_the_costliest_layers_in_float():
     reports = []
     graphkiln.quantize(network(), "int4-weights", samples(), max_error=0.03, report=reports.append)
@@ -159,6 +182,14 @@ def test_the_command(folder, capsys):
     assert stored_types(onnx.load("net.int8.onnx")) == {"INT8"}
     assert "layer w3" in command(capsys, "quantize net.onnx --bf16 -o half.onnx").out
     assert stored_types(onnx.load("half.onnx")) == {"BFLOAT16"}
+
+
+def test_a_result_too_large_for_one_file_gets_external_data(folder, capsys, monkeypatch):
+    monkeypatch.setattr(protos, "_MOST_INLINE_BYTES", 100)
+    assert "half.onnx.data" in command(capsys, "quantize net.onnx float16 -o half.onnx").out
+    (feeds,) = samples(1)
+    (expected,) = run("ref", graphkiln.quantize("net.onnx", "float16"), feeds)
+    np.testing.assert_array_equal(run("ref", onnx.load("half.onnx"), feeds)[0], expected)
 
 
 @pytest.mark.parametrize("name", ["quantize", "compile"])

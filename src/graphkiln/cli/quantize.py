@@ -34,7 +34,8 @@ def quantize(
     json: Json = False,
 ) -> None:
     """Write a standard ONNX model of lower precision, and report its error."""
-    from graphkiln.cli.outputs import write_file
+    from graphkiln.cli.outputs import write_files
+    from graphkiln.quantizer.protos import as_files
 
     reports: list[Report] = []
     subject = Subject(model)
@@ -44,9 +45,13 @@ def quantize(
     result = graphkiln.quantize(
         source, mode, calibration, percentile=percentile, max_error=max_error, report=reports.append
     )
-    write_file(output, result.SerializeToString())
+    files = as_files(result, output)
+    subject.check_outputs(*files)
+    write_files(files)
     if json:
-        print_json({"output": output, "bytes": output.stat().st_size, **asdict(reports[0])})
+        print_json(
+            {"output": output, "bytes": sum(file.stat().st_size for file in files), **asdict(reports[0])}
+        )
     else:
         print_lines(str(reports[0]))
-        print_written(output)
+        print_written(*files)

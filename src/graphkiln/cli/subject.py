@@ -67,6 +67,8 @@ class Subject:
     def _quantized(self, path: str, mode: str) -> str:
         """A file of the same name, which lasts as long as this object."""
         from graphkiln.cli.feeds import Feeds
+        from graphkiln.cli.outputs import write_files
+        from graphkiln.quantizer.protos import as_files
 
         self._require_onnx()
         calibration: Any = self.calibration
@@ -76,7 +78,7 @@ class Subject:
         model = graphkiln.quantize(path, mode, calibration)
         self._folder = tempfile.TemporaryDirectory(prefix="graphkiln-")
         file = Path(self._folder.name, f"{Path(path).stem}.onnx")
-        file.write_bytes(model.SerializeToString())
+        write_files(as_files(model, file))
         return str(file)
 
     @property

@@ -15,7 +15,8 @@ from graphkiln.api import compile
 from graphkiln.errors import GraphkilnError, InputError, ModelError
 from graphkiln.quantizer.activations import activations_of
 from graphkiln.quantizer.calibration import Calibration, Samples, measure_ranges
-from graphkiln.quantizer.layers import find_weights, load
+from graphkiln.quantizer.layers import find_weights
+from graphkiln.quantizer.protos import load
 from graphkiln.quantizer.report import Report, layer_costs, output_errors
 from graphkiln.quantizer.rewriting import rewritten
 from graphkiln.quantizer.weights import OPSETS

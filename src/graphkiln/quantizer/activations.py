@@ -9,7 +9,8 @@ from typing import NamedTuple
 import onnx
 from onnx import numpy_helper
 
-from graphkiln.quantizer.layers import Weight, attribute
+from graphkiln.quantizer.layers import Weight
+from graphkiln.quantizer.protos import attribute
 
 
 class Activation(NamedTuple):

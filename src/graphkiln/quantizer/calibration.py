@@ -16,6 +16,7 @@ from graphkiln.api import compile
 from graphkiln.errors import InputError
 from graphkiln.ir import Array
 from graphkiln.progress import showing_progress
+from graphkiln.quantizer.protos import replaced
 from graphkiln.runtime.program import Program, Tensors
 
 Calibration: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -85,8 +86,7 @@ def measure_ranges(
     """One pass finds the extremes, and a second fills a histogram between them."""
     if not names:
         return {}
-    probed = onnx.ModelProto()
-    probed.CopyFrom(model)
+    probed = replaced(model)
     del probed.graph.output[:]
     probed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     program, extremes = compile(probed), dict.fromkeys(names, (0.0, 0.0))

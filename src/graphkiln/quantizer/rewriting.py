@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from onnx import helper, numpy_helper
 from graphkiln.ir import Array
 from graphkiln.quantizer.activations import activations_of
 from graphkiln.quantizer.calibration import Range
-from graphkiln.quantizer.layers import Weight, attribute
+from graphkiln.quantizer.layers import Weight
+from graphkiln.quantizer.protos import all_graphs, attribute, replaced, subgraphs
 from graphkiln.quantizer.weights import rounded
 
 _FLOAT = onnx.TensorProto.FLOAT
@@ -26,9 +27,7 @@ def rewritten(
         writer.add_weight(each, mode)
     layers = {layer.output[0]: weight for weight in weights for layer in weight.layers}
     activations = activations_of(model.graph, weights) if mode == "int8" else {}
-    for original in model.graph.node:
-        node = onnx.NodeProto()
-        node.CopyFrom(original)
+    for node in map(replaced, model.graph.node):
         weight = layers.get(node.output[0]) if node.output else None
         if weight and mode == "int8-dynamic" and _is_plain_product(node):
             writer.add_dynamic_product(node, weight)
@@ -38,18 +37,18 @@ def rewritten(
                 activation.everywhere or (weight and position == 0)
             ):
                 node.input[position] = writer.through_bytes(name, ranges[activation.range_from])
+        for graph in subgraphs(node):
+            writer.widen_inside(graph)
         writer.nodes.append(node)
 
-    result, replaced = onnx.ModelProto(), {weight.name for weight in weights}
-    result.CopyFrom(model)
-    read = {*_names_read(writer.nodes), *(value.name for value in model.graph.output)}
-    nodes = [node for node in writer.nodes if not (set(node.output) <= replaced - read)]
-    del result.graph.node[:], result.graph.initializer[:]
-    result.graph.node.extend(nodes)
-    result.graph.initializer.extend(x for x in model.graph.initializer if x.name not in replaced)
-    needed = set(_names_read(nodes))
-    result.graph.initializer.extend(x for x in writer.constants if x.name in needed)
-    return result
+    read = _names_read(onnx.GraphProto(node=writer.nodes, output=model.graph.output))
+    widening = [node for name, node in writer.widenings.items() if name in read]
+    read.update(name for node in widening for name in node.input)
+    kept = (x for x in model.graph.initializer if x.name not in writer.widenings)
+    constants = [*kept, *(x for x in writer.constants if x.name in read)]
+    return replaced(
+        model, graph=replaced(model.graph, node=[*widening, *writer.nodes], initializer=constants)
+    )
 
 
 def _is_plain_product(node: onnx.NodeProto) -> bool:
@@ -57,39 +56,49 @@ def _is_plain_product(node: onnx.NodeProto) -> bool:
     return node.op_type != "Conv" and settings == [1, 1, 0]
 
 
-def _all_nodes(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for field in node.attribute:
-            yield from _all_nodes(field.g.node)
-
-
-def _names_read(nodes: Sequence[onnx.NodeProto]) -> Iterator[str]:
-    return (name for node in _all_nodes(nodes) for name in node.input)
+def _names_read(main: onnx.GraphProto) -> set[str]:
+    graphs = list(all_graphs(main))
+    outputs = {value.name for graph in graphs for value in graph.output}
+    return outputs.union(*(node.input for graph in graphs for node in graph.node))
 
 
 class _Writer:
-    def __init__(self, graph: onnx.GraphProto) -> None:
+    def __init__(self, main: onnx.GraphProto) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
-        self._taken = {name for node in _all_nodes(graph.node) for name in (*node.input, *node.output)}
-        self._taken |= {x.name for x in (*graph.input, *graph.initializer)}
+        self.widenings: dict[str, onnx.NodeProto] = {}  # the node that now gives each float32 weight
+        self._taken = _names_read(main)
+        for graph in all_graphs(main):
+            self._taken.update(
+                (x.name for x in (*graph.input, *graph.initializer)), *(x.output for x in graph.node)
+            )
         self._stand_ins: dict[str, list[str]] = {}  # what has been made of a weight or an activation
 
     def add_weight(self, weight: Weight, mode: str) -> None:
-        """The float32 tensor keeps its name, as the result of a node."""
         narrow = rounded(weight, mode)
         stored = self._constant(f"{weight.name}_narrow", narrow.stored)
         if narrow.scale is None:
-            self.nodes.append(helper.make_node("Cast", [stored], [weight.name], to=_FLOAT))
+            self.widenings[weight.name] = helper.make_node("Cast", [stored], [weight.name], to=_FLOAT)
             return
         parts = self._stand_ins[weight.name] = [stored, self._constant(f"{weight.name}_scale", narrow.scale)]
         if not narrow.block:  # ONNX Runtime's optimisers go wrong without a zero point
             parts.append(self._constant(f"{weight.name}_zero", np.zeros_like(narrow.scale, np.int8)))
         blocks: dict[str, Any] = {"block_size": narrow.block} if narrow.block else {}
-        self.nodes.append(
-            helper.make_node("DequantizeLinear", parts, [weight.name], axis=narrow.axis, **blocks)
+        self.widenings[weight.name] = helper.make_node(
+            "DequantizeLinear", parts, [weight.name], axis=narrow.axis, **blocks
         )
+
+    def widen_inside(self, graph: onnx.GraphProto) -> None:
+        """A branch or a body widens the weights that it reads, or it would be handed them as floats."""
+        names: dict[str, str] = {}
+        for node in graph.node:
+            for position, name in enumerate(node.input):
+                if name in self.widenings:
+                    node.input[position] = names[name] = names.get(name) or self._fresh(name)
+            for inner in subgraphs(node):
+                self.widen_inside(inner)
+        for name, own in names.items():
+            graph.node.insert(0, replaced(self.widenings[name], output=[own]))
 
     def through_bytes(self, name: str, limits: Range) -> str:
         if name not in self._stand_ins:
