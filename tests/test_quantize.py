@@ -150,7 +150,7 @@ def test_a_percentile_leaves_an_outlier_out():
         ([{"x": np.full((1, 3, 6, 6), np.nan, np.float32), "ids": np.zeros(1, np.int64)}], "NaN"),
         ("absent", "absent is missing"),
         (".", "has no .npz files"),
-        ("data", r"1\.npz: it is not an \.npz file"),
+        ("data", r"1\.npz is not a \.npy or \.npz file"),
     ],
 )
 def test_bad_calibration_data_is_explained(folder, calibration, message):

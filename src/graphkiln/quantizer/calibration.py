@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -14,6 +13,7 @@ import onnx
 
 from graphkiln.api import compile
 from graphkiln.errors import InputError
+from graphkiln.files import read_arrays
 from graphkiln.ir import Array
 from graphkiln.progress import showing_progress
 from graphkiln.quantizer.protos import replaced
@@ -54,22 +54,19 @@ class Samples:
         """For each sample, what each program makes of it."""
         with showing_progress(f"{activity} on {len(self._files)} samples"):
             for file in self._files:
+                sample = pickle.loads(file.read_bytes()) if self._is_spooled else _read(file)
                 try:
-                    sample = pickle.loads(file.read_bytes()) if self._is_spooled else _read(file)
                     results = [program.run(sample) for program in programs]
                 except InputError as error:
-                    raise InputError(
-                        f"calibration sample {file.name if self._is_spooled else file}: {error}"
-                    ) from None
+                    name = file.name if self._is_spooled else file
+                    raise InputError(f"calibration sample {name}: {error}") from None
                 yield results
 
 
 def _read(file: Path) -> Tensors:
-    try:
-        with file.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
-            return dict(archive)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
-        raise InputError("it is not an .npz file of plain arrays, or is damaged") from None
+    if not isinstance(arrays := read_arrays(str(file)), dict):
+        raise InputError(f"{file} holds one array with no name; calibration needs .npz files")
+    return arrays
 
 
 class Range(NamedTuple):

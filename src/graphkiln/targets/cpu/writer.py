@@ -79,6 +79,10 @@ class Writer(Function):
     def size(self, dim: Dim) -> Int:
         return dim if isinstance(dim, int) else self._shared_argument(None, dim)
 
+    def holds(self, truth: Dim) -> Val | bool:
+        """A condition on sizes, for `either`."""
+        return bool(truth) if isinstance(truth, int) else self._shared_argument(None, truth).ne(0)
+
     def start_of(self, source: Formula | Load) -> Pointer:
         """The address of the first element of a stored tensor."""
         load = source.load if isinstance(source, Formula) else source

@@ -10,18 +10,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
 
-from graphkiln.ir import Dim, DType, Node, dims
+from graphkiln.ir import Dim, Node, dims
 from graphkiln.ops import Attention
 from graphkiln.schedule.expressions import Result
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel
 from graphkiln.schedule.strides import nominal
-from graphkiln.targets.cpu.code import Function, Int, Lanes, Pointer, Val, Variable
+from graphkiln.targets.cpu.code import Int, Lanes, Pointer, Val, Variable
 from graphkiln.targets.cpu.code.transcendental import exp_of_negative
-from graphkiln.targets.cpu.code.values import transposed
 from graphkiln.targets.cpu.kernels.tile import (
     TABLE_WIDTH,
     TILE_ROWS,
@@ -33,6 +31,7 @@ from graphkiln.targets.cpu.kernels.tile import (
     multiply_transposed,
     point_at_rows,
 )
+from graphkiln.targets.cpu.kernels.transposition import Matrix, transpose
 from graphkiln.targets.cpu.line import Line
 from graphkiln.targets.cpu.machine import CACHE_LINE
 from graphkiln.targets.cpu.policy import lowers
@@ -41,30 +40,6 @@ from graphkiln.targets.cpu.writer import CpuRoutine, Work, Writer, is_multiple
 _KEYS_IN_BLOCK = 22 * TILE_ROWS
 _FEW_QUERIES = 3
 _MAX_FEATURES = 512
-
-
-def _turn(f: Function, dtype: DType) -> None:
-    """Transpose a matrix. The destination's rows are written only as far as the source has rows."""
-    source, source_pitch = f.pointer_parameter(dtype), f.integer_parameter()
-    destination, pitch = f.pointer_parameter(dtype), f.integer_parameter()
-    rows, columns, side = f.integer_parameter(), f.integer_parameter(), f.machine.lanes(dtype)
-    block = f.stack(side * side, dtype)
-    for top in f.range(0, rows, side):
-        height = (rows - top).at_most(side)
-        for left in f.range(0, columns, side):
-            width = (columns - left).at_most(side)
-            along, down, corner = (
-                f.first_lanes(width, side),
-                f.first_lanes(height, side),
-                source + top * source_pitch + left,
-            )
-            vectors = [(corner + (height - 1).at_most(row) * source_pitch).load(along) for row in range(side)]
-            for row, vector in enumerate(transposed(vectors)):
-                (block + row * side).store(vector)
-            for line in f.range(width):
-                (destination + (left + line) * pitch + top).store(
-                    (block + line * side).load(Lanes(side)), down
-                )
 
 
 @dataclass
@@ -92,9 +67,7 @@ class _AttentionWriter:
         k, panels = self.k, dims.ceil_div(self.query_count, self.width)
         queries, is_few = k.size(self.query_count), dims.less(self.query_count, _FEW_QUERIES + 1)
         for *head, panel in k.units([*self.batch, panels]):
-            for few in k.either(
-                bool(is_few) if isinstance(is_few, int) else k.number(queries) <= _FEW_QUERIES
-            ):
+            for few in k.either(k.holds(is_few)):
                 if few:
                     for query in k.range(queries):
                         self._one_query(head, query)
@@ -134,42 +107,28 @@ class _AttentionWriter:
     def _panel(self, head: Sequence[Int], first: Int, count: Int) -> None:
         k, step, most = self.k, self.lanes.width, self.k.machine.tile_vectors
         if isinstance(total := self.query_count, int):
-            cases = sorted(
-                {-(-part // step) for part in (min(total, self.width), total % self.width) if part}
-            )
+            first_and_last = min(total, self.width), total % self.width
+            cases = sorted({math.ceil(queries / step) for queries in first_and_last if queries})
         else:
             cases = sorted({1, 2, most})
         queries, sums = (k.scratch(rows * self.width, self.dtype) for rows in (self.depth, self.features))
-        needed, turn = k.number((count + step - 1) // step), k.unit.shared(_turn, self.dtype)
-        pitch = reduce(
-            lambda rest, case: needed.eq(case).select(case * step, rest),
-            cases[:-1],
-            k.number(cases[-1] * step),
-        )
+        needed, pitch = k.number((count + step - 1) // step), k.number(cases[-1] * step)
+        for case in cases[:-1]:
+            pitch = needed.eq(case).select(case * step, pitch)
+
+        def rows_of(x: Formula) -> Matrix:
+            return Matrix(k.address(x, [*head, first]), k.size(x.strides[-2]))
+
         self._prefetch(head, first, count)
         with k.if_(pitch > count):  # the unused lanes must hold numbers that are quick to multiply
             for index in k.range(0, self.depth * pitch, step):
                 (queries + index).store(k.number(0, self.dtype), self.lanes)
-        k.call(
-            turn,
-            k.address(self.q, [*head, first]),
-            k.size(self.q.strides[-2]),
-            queries,
-            pitch,
-            count,
-            self.depth,
-        )
+        transpose(k, rows_of(self.q), Matrix(queries, pitch), count, self.depth)
+        is_full = isinstance(self.query_count, int) and is_multiple(self.query_count, step)
         for vectors in k.switch(needed, cases):
-            is_full = is_multiple(self.query_count, step) and isinstance(self.query_count, int)
-            self._attend(
-                head,
-                first,
-                k.first_lanes(vectors * step if is_full else count, vectors * step),
-                queries,
-                sums,
-            )
-        rows = k.address(self.result, [*head, first])
-        k.call(turn, sums, pitch, rows, k.size(self.result.strides[-2]), self.features, count)
+            used = k.first_lanes(vectors * step if is_full else count, vectors * step)
+            self._attend(head, first, used, queries, sums)
+        transpose(k, Matrix(sums, pitch), rows_of(self.result), self.features, count)
 
     def _prefetch(self, head: Sequence[Int], first: Int, count: Int) -> None:
         """Short rows that lie far apart would otherwise miss the cache one after another."""
@@ -219,11 +178,9 @@ class _AttentionWriter:
         """One cache line of each of the next keys; lines past their last are those of the values."""
         k, item = self.k, self.dtype.itemsize
         key_lines, value_lines = (-(-size * item // CACHE_LINE) for size in (self.depth, self.features))
-        is_key, keys, values = (
-            line < key_lines,
-            k.address(self.keys, position),
-            k.address(self.values, position),
-        )
+        is_key = line < key_lines
+        keys = k.address(self.keys, position)
+        values = k.address(self.values, position)
         start = is_key.select(keys.address, values.address - key_lines * CACHE_LINE)
         pace = is_key.select(*(k.size(x.strides[-2] * item) for x in (self.keys, self.values)))
         return Prefetch(k.pointer(start + line.at_most(key_lines + value_lines - 1) * CACHE_LINE), pace)

@@ -79,11 +79,9 @@ def floats(panel: PanelRows, row: int) -> list[Val]:
 
 def widen(f: Function, dot: BlockDot, vectors: int) -> None:
     """Writes some blocks of a panel as a panel of float32, for many rows to share."""
-    panel, wide, blocks = (
-        f.pointer_parameter(DType.UINT32),
-        f.pointer_parameter(_FLOAT),
-        f.integer_parameter(),
-    )
+    panel = f.pointer_parameter(DType.UINT32)
+    wide = f.pointer_parameter(_FLOAT)
+    blocks = f.integer_parameter()
     lanes = f.machine.lanes()
     for block in f.range(blocks):
         rows = PanelRows(panel + block * (dot.rows * vectors * lanes), DType.UINT32, lanes, vectors)

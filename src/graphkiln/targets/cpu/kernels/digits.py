@@ -16,9 +16,8 @@ from graphkiln.ir import Dim, DType
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel
-from graphkiln.targets.cpu.code import Function, Lanes, Pointer, Val
+from graphkiln.targets.cpu.code import Function, Lanes, Pointer, Val, Variable
 from graphkiln.targets.cpu.code.conversions import nearest_int32
-from graphkiln.targets.cpu.code.function import Variable
 from graphkiln.targets.cpu.kernels.block_dot import BlockDot, floats
 from graphkiln.targets.cpu.kernels.dot import ByteDot, Dot, PanelRows, SmallByteDot
 from graphkiln.targets.cpu.machine import Machine

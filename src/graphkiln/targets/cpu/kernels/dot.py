@@ -13,9 +13,8 @@ import numpy as np
 
 from graphkiln.ir import Array, DType
 from graphkiln.schedule.formulas import Formula, apply
-from graphkiln.targets.cpu.code import Int, Lanes, Pointer, Val
+from graphkiln.targets.cpu.code import Int, Lanes, Pointer, Val, Variable
 from graphkiln.targets.cpu.code.conversions import decode
-from graphkiln.targets.cpu.code.function import Variable
 
 _PMADDWD = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 _PMADDUBSW = {32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}

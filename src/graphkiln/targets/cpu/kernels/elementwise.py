@@ -18,26 +18,20 @@ _MAX_INTERLEAVED = 4
 
 
 def cycles_per_vector(formula: Formula) -> int:
-    costs = (
-        3 if isinstance(x, Load) else 1 if not isinstance(x, Apply) or x.function in CHEAP_FUNCTIONS else 12
-        for x in formula.parts
-    )
-    return 3 + sum(costs)
+    return 3 + sum(3 if isinstance(x, Load) else 12 if _is_costly(x) else 1 for x in formula.parts)
+
+
+def _is_costly(part: Expression) -> bool:
+    return isinstance(part, Apply) and part.function not in CHEAP_FUNCTIONS
 
 
 def interleaved_width(k: Writer, formula: Formula, width: int) -> int:
     """Several vectors as one, where a long chain of dependent instructions would leave the core waiting."""
-    length = formula.shape[-1]
-    if width == 1 or all(not isinstance(x, Apply) or x.function in CHEAP_FUNCTIONS for x in formula.parts):
-        return width
-    return next(
-        (
-            n * width
-            for n in range(k.machine.tile_vectors, 1, -1)
-            if is_multiple(length, n * width) and _CHUNK % n == 0
-        ),
-        width,
-    )
+    if width > 1 and any(map(_is_costly, formula.parts)):
+        for count in range(k.machine.tile_vectors, 1, -1):
+            if is_multiple(formula.shape[-1], count * width) and _CHUNK % count == 0:
+                return count * width
+    return width
 
 
 def write_map(k: Writer, kernel: Kernel) -> Work:
@@ -76,11 +70,8 @@ def _short_rows(k: Writer, result: Formula, formula: Formula) -> Work:
         for index, lanes in k.sweep(start, stop, width, whole=is_multiple(rows, width)):
             columns = [output.compute(index, lanes) for output in outputs]
             if result.strides[-2:] == (length, 1):
-                mask = (
-                    None
-                    if lanes.mask is None
-                    else lanes.mask.shuffle(n // length for n in range(width * length))
-                )
+                owners = [n // length for n in range(width * length)]
+                mask = None if lanes.mask is None else lanes.mask.shuffle(owners)
                 k.address(result, [*position, index]).store(interleaved(columns), Lanes(width * length, mask))
             else:
                 for output, column in zip(outputs, columns, strict=True):

@@ -50,11 +50,9 @@ def _is_above(a: tuple[Val, Val], b: tuple[Val, Val]) -> Val:
 
 def _sink(f: Function) -> None:
     """Put a pair in a vacant place, or below it if its children are larger."""
-    heap, size, place = (
-        Heap(f, f.pointer_parameter()),
-        f.integer_parameter(),
-        f.variable(f.integer_parameter()),
-    )
+    heap = Heap(f, f.pointer_parameter())
+    size = f.integer_parameter()
+    place = f.variable(f.integer_parameter())
     pair = f.integer_parameter(), f.integer_parameter()
     with f.while_(lambda: 2 * place.value + 1 < size):
         left = 2 * place.value + 1

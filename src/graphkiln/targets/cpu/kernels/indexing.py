@@ -41,10 +41,8 @@ class ScatterInPlace(CpuRoutine):
                         raw = line.stored_form(updates.expression, column, lanes)
                     else:
                         old = decode((row + column).load(lanes), result.dtype)
-                        raw = encode(
-                            ELEMENTWISE[self.combine](old, line.value(updates.expression, column, lanes)),
-                            result.dtype,
-                        )
+                        update = line.value(updates.expression, column, lanes)
+                        raw = encode(ELEMENTWISE[self.combine](old, update), result.dtype)
                     (row + column).store(raw, lanes)
         rows = dims.product(middle)
         return Work(outer, rows * (5 + dims.ceil_div(inner, width) * 4)).unless_empty(rows * inner)

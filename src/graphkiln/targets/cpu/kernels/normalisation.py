@@ -85,10 +85,8 @@ class RowNormalize(CpuRoutine):
     def _write_row(self, k: Writer, x: Formula, output: Output, position: list[Int]) -> None:
         length, wide = x.shape[-1], x.dtype.wide
         width, size = k.machine.lanes(wide), k.size(length)
-        read, share = (
-            Line(k, [*position, 0], len(position), x.expression).reader(x.expression),
-            1 / k.number(size).to(wide),
-        )
+        read = Line(k, [*position, 0], len(position), x.expression).reader(x.expression)
+        share = 1 / k.number(size).to(wide)
         mean = reduce_line(k, "add", wide, 0, size, length, read) * share if self.op.centred else None
 
         def deviation(index: Int, lanes: Lanes) -> Val:
@@ -98,9 +96,8 @@ class RowNormalize(CpuRoutine):
             value = deviation(index, lanes)
             return value * value
 
-        scale = 1 / reduce_line(k, "add", wide, 0, size, length, square).fma(
-            share, self.op.epsilon
-        ).intrinsic("sqrt")
+        variance = reduce_line(k, "add", wide, 0, size, length, square).fma(share, self.op.epsilon)
+        scale = 1 / variance.intrinsic("sqrt")
         for index, lanes in k.sweep(0, size, width, whole=is_multiple(length, width)):
             output.put(index, lanes, deviation(index, lanes) * scale)
 

@@ -33,10 +33,8 @@ class Selection(CpuRoutine):
             return ~ascending if self.descending else ascending
 
         for position in k.units(outer):
-            line, heap = (
-                Line(k, [*position, 0], len(outer), x.expression),
-                Heap(k, k.address(pairs, position)),
-            )
+            line = Line(k, [*position, 0], len(outer), x.expression)
+            heap = Heap(k, k.address(pairs, position))
             for index in k.range(kept):
                 heap[index] = key(line, index), index
             heap.arrange(kept)

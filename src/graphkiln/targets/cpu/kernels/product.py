@@ -97,10 +97,8 @@ class _ProductWriter:
             [result, epilogue], [groups, rows, [last]]
         )
 
-        self.tiles, self.panel_count = (
-            dims.ceil_div(self.rows, TILE_ROWS),
-            dims.ceil_div(self.columns, self.width),
-        )
+        self.tiles = dims.ceil_div(self.rows, TILE_ROWS)
+        self.panel_count = dims.ceil_div(self.columns, self.width)
         row_bytes = self.pitch * self.panel_dtype.itemsize
         weight_bytes = self.taps * self.depth * row_bytes * self.panel_count
         self.weights_stay_cached = dims.known_le(weight_bytes, k.machine.l2_bytes // 4)
@@ -208,10 +206,8 @@ class _ProductWriter:
         """Whether the whole product has one row, and a tile that is quicker for it."""
         if self.lone_dot:
             return self.k.start_of(self.converted_row)[0].ne(0)
-        is_lone = (
-            dims.equal(self.all_rows, 1) if self.vectors < MIN_ACCUMULATORS and self.dot.rows == 1 else 0
-        )
-        return bool(is_lone) if isinstance(is_lone, int) else self.k.opaque(is_lone).ne(0)
+        sums_would_wait = self.vectors < MIN_ACCUMULATORS and self.dot.rows == 1
+        return sums_would_wait and self.k.holds(dims.equal(self.all_rows, 1))
 
     def _multiply_widened(
         self, height: Val, left: Left, _: Pointer, sums: Pointer, first_step: Int, ahead: Prefetch | None

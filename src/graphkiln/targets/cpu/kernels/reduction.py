@@ -52,9 +52,8 @@ def reduce_line(
     if chains == 1 or not is_multiple(length, step):
         for index, lanes in k.sweep(start, stop, width, whole=is_multiple(length, width)):
             value = term(index, lanes)
-            totals[0].value = function(
-                totals[0].value, value if lanes.mask is None else lanes.mask.select(value, neutral)
-            )
+            value = value if lanes.mask is None else lanes.mask.select(value, neutral)
+            totals[0].value = function(totals[0].value, value)
     return reduce(function, (total.value for total in totals)).fold(function)
 
 
@@ -71,42 +70,46 @@ class Reduction(CpuRoutine):
         self.fuses_along = self.vector_axis
 
     def write(self, k: Writer, kernel: Kernel) -> Work:
-        (x,), (result, epilogue) = kernel.operands, with_epilogue(kernel)
-        length, width, wide = x.shape[self.axis], k.machine.lanes(x.dtype), x.dtype.wide
-        span = length if self.block is None else dims.minimum(length, self.block)
+        write = self._along_vectors if self.vector_axis == self.axis else self._across_vectors
+        return write(k, kernel.operands[0], *with_epilogue(kernel))
 
-        def limits(position: list[Int]) -> tuple[Int, Int]:
-            start = position[self.axis] * (self.block or 0)
-            return start, k.minimum(start + self.block, k.size(length)) if self.block else k.size(length)
+    def _along_vectors(self, k: Writer, x: Formula, result: Formula, epilogue: Formula) -> Work:
+        for position in k.units(result.shape):
+            read = Line(k, position, self.axis, x.expression).reader(x.expression)
+            start, stop = self._limits(k, x, position)
+            total = reduce_line(k, self.combine, x.dtype.wide, start, stop, x.shape[self.axis], read)
+            Output(k, result, epilogue, position, self.axis).put(position[self.axis], SCALAR, total)
+        vectors = dims.ceil_div(self._span(x), k.machine.lanes(x.dtype))
+        return Work(dims.product(result.shape), 15 + vectors * cycles_per_vector(x))
 
-        if self.vector_axis == self.axis:
-            for position in k.units(result.shape):
-                line = Line(k, position, self.axis, x.expression)
-                total = reduce_line(
-                    k, self.combine, wide, *limits(position), length, line.reader(x.expression)
-                )
-                Output(k, result, epilogue, position, self.axis).put(position[self.axis], SCALAR, total)
-            return Work(dims.product(result.shape), 15 + dims.ceil_div(span, width) * cycles_per_vector(x))
-
-        across = x.shape[self.vector_axis]
+    def _across_vectors(self, k: Writer, x: Formula, result: Formula, epilogue: Formula) -> Work:
+        across, width, wide = x.shape[self.vector_axis], k.machine.lanes(x.dtype), x.dtype.wide
         vectors = next((n for n in (_CHAINS, 3, 2) if is_multiple(across, n * width)), 1)
         grid = with_item(result.shape, self.vector_axis, dims.ceil_div(across, vectors * width))
+        neutral = identity_of(self.combine, wide)
         for position in k.units(grid):
             first = position[self.vector_axis] * (vectors * width)
             lanes = k.first_lanes(width if is_multiple(across, width) else k.size(across) - first, width)
-            totals = [
-                k.variable(identity_of(self.combine, wide), register_type(wide), width)
-                for _ in range(vectors)
-            ]
-            for index in k.range(*limits(position)):
+            totals = [k.variable(neutral, register_type(wide), width) for _ in range(vectors)]
+            for index in k.range(*self._limits(k, x, position)):
                 line = Line(k, with_item(position, self.axis, index), self.vector_axis, x.expression)
-                for vector, accumulator in enumerate(totals):
+                for vector, total in enumerate(totals):
                     term = line.value(x.expression, first + vector * width, lanes)
-                    accumulator.value = ELEMENTWISE[self.combine](accumulator.value, term)
+                    total.value = ELEMENTWISE[self.combine](total.value, term)
             output = Output(k, result, epilogue, position, self.vector_axis)
-            for vector, accumulator in enumerate(totals):
-                output.put(first + vector * width, lanes, accumulator.value)
-        return Work(dims.product(grid), 10 + span * vectors * cycles_per_vector(x))
+            for vector, total in enumerate(totals):
+                output.put(first + vector * width, lanes, total.value)
+        return Work(dims.product(grid), 10 + self._span(x) * vectors * cycles_per_vector(x))
+
+    def _span(self, x: Formula) -> Dim:
+        return x.shape[self.axis] if self.block is None else dims.minimum(x.shape[self.axis], self.block)
+
+    def _limits(self, k: Writer, x: Formula, position: list[Int]) -> tuple[Int, Int]:
+        length = k.size(x.shape[self.axis])
+        if self.block is None:
+            return 0, length
+        start = position[self.axis] * self.block
+        return start, k.minimum(start + self.block, length)
 
 
 def reduced(s: Scheduler, combine: Combiner, x: Formula, axes: Iterable[int]) -> Formula:

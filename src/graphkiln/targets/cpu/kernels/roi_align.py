@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from graphkiln.ir import Dim, DType, Node, dims
 from graphkiln.ops.detection import BAD_BATCH_INDEX, BAD_BOX, MAX_SAMPLES, RoiAlign
@@ -20,6 +20,14 @@ from graphkiln.targets.cpu.policy import lowers
 from graphkiln.targets.cpu.writer import CpuRoutine, Work, Writer, is_multiple
 
 _COUNT, _HAS_ZERO, _PIXELS = range(3)  # the words that describe a bin along one axis
+
+
+class _Listing(NamedTuple):
+    """Where one bin's description goes, with room for this many pixels."""
+
+    words: Pointer
+    weights: Pointer
+    room: Int
 
 
 @dataclass
@@ -39,56 +47,32 @@ class RoiSamples(CpuRoutine):
                 count = self.op.samples or step.intrinsic("ceil").at_least(0).to(DType.INT64)
                 for index in k.range(bins):
                     here = [box, axis * self.op.bins[0] + index]
-                    first = start + k.number(index).to(step.dtype) * step
-                    room = k.size(weights.shape[-1])
-                    self._list(
-                        k,
-                        first,
-                        step,
-                        count,
-                        self.space[axis],
-                        k.address(words, here),
-                        k.address(weights, here),
-                        room,
+                    listing = _Listing(
+                        k.address(words, here), k.address(weights, here), k.size(weights.shape[-1])
                     )
+                    first = start + k.number(index).to(step.dtype) * step
+                    self._list(k, listing, first, step, k.number(count), self.space[axis])
         return Work(boxes.shape[0], 60 * sum(self.op.bins))
 
-    def _list(
-        self,
-        k: Writer,
-        first: Val,
-        step: Val,
-        count: Int,
-        size: Dim,
-        words: Pointer,
-        weights: Pointer,
-        room: Int,
-    ) -> None:
-        samples, last = k.number(count).to(step.dtype), k.number(k.size(size) - 1)
-        listed, has_zero = k.variable(0), k.variable(k.number(count).eq(0))
+    def _list(self, k: Writer, listing: _Listing, first: Val, step: Val, count: Val, size: Dim) -> None:
+        samples, last = count.to(step.dtype), k.number(k.size(size) - 1)
+        listed, has_zero = k.variable(0), k.variable(count.eq(0))
         for sample in k.range(count):
             at = first + (k.number(sample).to(step.dtype) + 0.5) * step / samples
             is_inside = (at >= -1) & (at <= (last + 1).to(step.dtype)) & (last >= 0)
             has_zero.value |= ~is_inside
-            with k.if_(is_inside & (listed.value + 2 <= room)):
+            with k.if_(is_inside & (listed.value + 2 <= listing.room)):
                 at = at.at_least(0).at_most(last.to(step.dtype))
                 low, part = at.to(DType.INT64).at_most(last), at - at.intrinsic("floor")
                 for pixel, weight in ((low, 1 - part), ((low + 1).at_most(last), part)):
                     self._add(
-                        k,
-                        words + _PIXELS,
-                        weights,
-                        listed,
-                        pixel,
-                        weight / samples if self.op.mode == "avg" else weight,
+                        k, listing, listed, pixel, weight / samples if self.op.mode == "avg" else weight
                     )
-        words[_COUNT], words[_HAS_ZERO] = listed.value, has_zero.value.to(DType.INT64)
+        listing.words[_COUNT], listing.words[_HAS_ZERO] = listed.value, has_zero.value.to(DType.INT64)
 
-    def _add(
-        self, k: Writer, pixels: Pointer, weights: Pointer, listed: Variable, pixel: Val, weight: Val
-    ) -> None:
+    def _add(self, k: Writer, listing: _Listing, listed: Variable, pixel: Val, weight: Val) -> None:
         """Neighbouring samples share pixels, and an average can add up their weights."""
-        place = k.variable(listed.value)
+        pixels, weights, place = listing.words + _PIXELS, listing.weights, k.variable(listed.value)
         pixels[place.value], weights[place.value] = pixel, 0
         for back in (1, 2) if self.op.mode == "avg" else ():
             earlier = (listed.value - back).at_least(0)
@@ -112,27 +96,13 @@ class RoiPooling(CpuRoutine):
             k.fail_if(~image.is_index_below(batch), kernel.origin, BAD_BATCH_INDEX, image, batch)
             for column in k.range(k.size(columns)):
                 for channel in k.range(0, k.size(channels), vectors * width):
-                    lanes = k.first_lanes(
-                        width if is_multiple(channels, width) else k.size(channels) - channel, width
-                    )
-                    self._pool(
-                        k,
-                        kernel,
-                        image,
-                        [box, row, column],
-                        [channel + n * width for n in range(vectors)],
-                        lanes,
-                    )
+                    used = width if is_multiple(channels, width) else k.size(channels) - channel
+                    starts = [channel + n * width for n in range(vectors)]
+                    self._pool(k, kernel, image, [box, row, column], starts, k.first_lanes(used, width))
         return Work(boxes * rows, columns * dims.ceil_div(channels, width) * 20)
 
     def _pool(
-        self,
-        k: Writer,
-        kernel: Kernel,
-        image: Val,
-        position: Sequence[Int],
-        channels: Sequence[Int],
-        lanes: Lanes,
+        self, k: Writer, kernel: Kernel, image: Val, position: list[Int], channels: list[Int], lanes: Lanes
     ) -> None:
         (x, _, words, weights), (result, epilogue) = kernel.operands, with_epilogue(kernel)
         box, row, column = position
@@ -150,11 +120,10 @@ class RoiPooling(CpuRoutine):
                 weight = row_weights[i] * column_weights[j]
                 for total, channel in zip(totals, channels, strict=True):
                     value = decode((pixel + channel).load(lanes), x.dtype)
-                    total.value = (
-                        value.fma(weight, total.value)
-                        if self.mode == "avg"
-                        else ELEMENTWISE["max"](total.value, value * weight)
-                    )
+                    if self.mode == "avg":
+                        total.value = value.fma(weight, total.value)
+                    else:
+                        total.value = ELEMENTWISE["max"](total.value, value * weight)
         output = Output(k, result, epilogue, [*position, 0], 3)
         for total, channel in zip(totals, channels, strict=True):
             output.put(channel, lanes, total.value)

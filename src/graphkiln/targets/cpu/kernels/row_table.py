@@ -83,10 +83,8 @@ class RowTable:
         for index in k.range(axis.taps):
             within, rest = inside, coordinates
             if axis.limit is not None:
-                fits, rest = (
-                    (coordinates[0] + index * axis.dilation).is_index_below(k.size(axis.limit)),
-                    coordinates[1:],
-                )
+                fits = (coordinates[0] + index * axis.dilation).is_index_below(k.size(axis.limit))
+                rest = coordinates[1:]
                 within = fits if inside is None else inside & fits
             moved = addresses + index * k.size(axis.stride * self.left.dtype.itemsize)
             self._fill_taps(inner, tap * axis.taps + index, moved, rest, within)

@@ -141,10 +141,8 @@ class _SlidingWriter:
 
     def _input_row(self, position: Sequence[Int], taps: Sequence[Int], channel: Int) -> tuple[Pointer, Int]:
         """Its start, and the distance between its pixels. A row of padding is one vector, over and over."""
-        k, coordinates = (
-            self.k,
-            [self._coordinate(axis, position[1 + axis], tap) for axis, tap in enumerate(taps)],
-        )
+        k = self.k
+        coordinates = [self._coordinate(axis, position[1 + axis], tap) for axis, tap in enumerate(taps)]
         row, step = k.address(self.x, [position[0], *coordinates]) + channel, k.size(self.x.strides[-2])
         tests = [
             at.is_index_below(k.size(self.x.shape[1 + axis]))

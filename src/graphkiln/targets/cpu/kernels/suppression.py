@@ -51,12 +51,9 @@ def _is_suppressed(k: Writer, box: list[Val], columns: list[Pointer], kept: Int,
     with k.while_(lambda: (start.value < kept) & ~found.value):
         lanes = k.first_lanes(kept - start.value, width)
         others = [(column + start.value).load(lanes) for column in columns]
-        height, breadth = (
-            (ELEMENTWISE["min"](others[2 + n], box[2 + n]) - ELEMENTWISE["max"](others[n], box[n])).at_least(
-                0
-            )
-            for n in range(2)
-        )
+        starts = map(ELEMENTWISE["max"], others[:2], box[:2])
+        ends = map(ELEMENTWISE["min"], others[2:], box[2:])
+        height, breadth = ((end - begin).at_least(0) for begin, end in zip(starts, ends, strict=True))
         shared = height * breadth
         assert lanes.mask is not None
         found.value = ((shared / (area(others) + area(box) - shared) > overlap) & lanes.mask).any()

@@ -11,9 +11,8 @@ from functools import reduce
 from typing import NamedTuple
 
 from graphkiln.ir import Dim, DType
-from graphkiln.targets.cpu.code import Function, Int, Lanes, Pointer, Val
+from graphkiln.targets.cpu.code import Function, Int, Lanes, Pointer, Val, Variable
 from graphkiln.targets.cpu.code.conversions import memory_type
-from graphkiln.targets.cpu.code.function import Variable
 from graphkiln.targets.cpu.kernels.dot import PLAIN_DOT, Dot, PanelRows
 from graphkiln.targets.cpu.machine import CACHE_LINE
 
@@ -165,11 +164,9 @@ def _tile(f: Function, tile: Tile, prefetches: bool) -> None:
 
 
 def _transposed_tile(f: Function, tile: Tile) -> None:
-    panel, sums, accumulates = (
-        f.pointer_parameter(tile.dtype),
-        f.pointer_parameter(tile.dtype),
-        f.integer_parameter(),
-    )
+    panel = f.pointer_parameter(tile.dtype)
+    sums = f.pointer_parameter(tile.dtype)
+    accumulates = f.integer_parameter()
     left, pitch, depth = f.pointer_parameter(tile.dtype), f.integer_parameter(), f.integer_parameter()
     ahead, pace = f.pointer_parameter(DType.UINT8), f.integer_parameter()
     totals = Accumulators(f, tile)

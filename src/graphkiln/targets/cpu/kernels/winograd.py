@@ -87,12 +87,10 @@ def _along_each_axis(
 
 
 def _transform_input(f: Function, rank: int, side: int, is_ragged: bool) -> None:
-    pixels, channels, points, pitch = (
-        f.pointer_parameter(),
-        f.integer_parameter(),
-        f.pointer_parameter(F32),
-        f.integer_parameter(),
-    )
+    pixels = f.pointer_parameter()
+    channels = f.integer_parameter()
+    points = f.pointer_parameter(F32)
+    pitch = f.integer_parameter()
     width = f.machine.lanes()
 
     def one_vector(channel: Int) -> None:
