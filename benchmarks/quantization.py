@@ -21,7 +21,7 @@ import graphkiln
 from graphkiln.cli.peers import PEERS, open_peer
 
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket")
-TURNS, TURN_SECONDS = 3, 0.15
+TURNS, TURN_SECONDS = 8, 0.15
 
 
 def prose():
@@ -104,6 +104,11 @@ def shortest_times(runners):
     return best
 
 
+def largest_difference(outputs, ours):
+    """The norm of the difference between two engines' outputs, over the norm of ours."""
+    return max(np.linalg.norm(outputs[name] - x) / np.linalg.norm(x) for name, x in ours.items())
+
+
 def resident_megabytes(saved, inputs):
     """What loading and running add to a fresh process."""
 
@@ -135,7 +140,9 @@ def measure(name, folder, scratch, threads):
         program.save(saved)
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             memory = pool.apply(resident_megabytes, (saved, timed))
-        cells = [name, mode, *(f"{t * 1e3:.2f}" for t in times), f"{float32 / times[0]:.2f}", f"{memory:.0f}"]
+        notes = ["", *(f" ({largest_difference(peer(), program.run(timed)):.1%})" for peer in peers)]
+        durations = (f"{seconds * 1e3:.2f}{note}" for seconds, note in zip(times, notes, strict=True))
+        cells = [name, mode, *durations, f"{float32 / times[0]:.2f}", f"{memory:.0f}"]
         print("|", " | ".join([*cells, summarise(observed, expected)]), "|", flush=True)
 
 
