@@ -24,6 +24,7 @@ def is_float(dtype):
 
 
 def _wide_floats(dtype):
+    """Narrow floats always go as float32, so that rounding them is one step that can be seen."""
     return DType.of(dtype).wide.numpy
 
 
@@ -35,7 +36,8 @@ class Peer:
     """`runs` holds the node's inputs for each run. `results` holds its outputs, perhaps in wider types."""
 
     def __init__(self, node, runs, constants):
-        for self._widen in (_wide_floats, _plainest):
+        for widen in (_wide_floats, _plainest):
+            self._widen = widen
             try:
                 self._open(node, runs[0], constants)
                 self.results = list(map(self.run, runs))

@@ -22,6 +22,14 @@ def evaluate(build, *arrays, late=False, example=True):
     return run_graph(graph, arrays)[0]
 
 
+@pytest.mark.parametrize(("divisor", "expected"), [(3, 2), (0, 0)])
+def test_the_remainder_of_two_sizes_is_that_of_two_integers(divisor, expected):
+    def remainder(g, x, y):
+        return g.constant(x.shape) % g.constant(y.shape)
+
+    assert evaluate(remainder, np.zeros(5), np.zeros(divisor)).tolist() == [expected]
+
+
 @pytest.mark.parametrize("length", [0, 1, 5])
 def test_slices_clamp_as_pythons_do(length):
     x, bounds = np.arange(length), [None, -5, -2, 0, 1, 9]

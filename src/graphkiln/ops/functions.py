@@ -68,6 +68,11 @@ def _divide_dims(a: Dim, b: Dim) -> Dim:
     return signs * dims.floor_div(_magnitude(a), _magnitude(b))
 
 
+def _remainder_of_dims(a: Dim, b: Dim) -> Dim:
+    """0 for a divisor of 0, as for tensors."""
+    return 0 if b == 0 else a % b * (1 - dims.equal(b, 0))
+
+
 def _on_truths(function: Callable[..., Dim]) -> Callable[..., Dim | None]:
     def guarded(*truths: Dim) -> Dim | None:
         return function(*truths) if all(dims.known_le(0, x) and dims.known_le(x, 1) for x in truths) else None
@@ -95,7 +100,7 @@ FUNCTIONS: dict[str, Function] = {
     "sub": Function(2, NUMBERS, np.subtract, operator.sub),
     "mul": Function(2, NUMBERS, np.multiply, operator.mul),
     "div": Function(2, NUMBERS, _divide, _divide_dims),
-    "mod": Function(2, NUMBERS, np.mod, lambda a, b: None if b == 0 else a % b),  # the divisor's sign
+    "mod": Function(2, NUMBERS, np.mod, _remainder_of_dims),  # the divisor's sign
     "fmod": Function(2, NUMBERS, np.fmod),  # the dividend's sign
     "pow": Function(2, NUMBERS, _power),
     "max": Function(2, ORDERED, np.maximum, dims.maximum),  # NaN wins
