@@ -99,6 +99,15 @@ def test_group_normalisation_keeps_channels_apart_from_space():
     assert (node.op.axes, node.output.shape) == ((2, 3, 4), (N, 2, 3, M, 4))
 
 
+def test_group_normalisation_is_found_between_casts():
+    def exported(g, x):
+        rounded = g.cast(g.cast(g.reshape(x, (N, 2, 3 * M * 4)), DType.FLOAT16), DType.FLOAT32)
+        return g.reshape(g.cast(g.emit(Normalize((2,), EPSILON), rounded), DType.FLOAT64), x.shape)
+
+    graph = optimised(exported, tensor(N, 6, M, 4))
+    assert [node.op.axes for node in graph.nodes if isinstance(node.op, Normalize)] == [(2, 3, 4)]
+
+
 def cubic(g, x):
     return math.sqrt(2 / math.pi) * (x + 0.044715 * g.apply("pow", x, 3))
 

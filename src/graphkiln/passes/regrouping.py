@@ -6,13 +6,14 @@ old softmax as an operator on a matrix. On the original axes, they fuse with the
 
 from __future__ import annotations
 
-from graphkiln.ir import Dim, Node, Shape, Value, dims
-from graphkiln.ops import Elementwise, MatMul, Normalize, Reshape, Softmax
+from graphkiln.ir import Dim, Node, Op, Shape, Value, dims
+from graphkiln.ops import Cast, Elementwise, MatMul, Normalize, Reshape, Softmax
+from graphkiln.ops.quantisation import Dequantize
 from graphkiln.passes.engine import Rewriter, rewrite
 from graphkiln.passes.matching import input_of
 from graphkiln.passes.views import axis_groups, reshape_operand, reshaped
 
-_MAX_STEPS = 4  # of elementwise work between the operator and the reshape after it
+_MAX_STEPS = 12  # of elementwise work between the operator and a reshape: enough to quantise and back
 
 
 @rewrite(Reshape)
@@ -23,20 +24,27 @@ def compute_on_original_axes(g: Rewriter, node: Node) -> Value | None:
     if not isinstance(core.op, MatMul | Normalize | Softmax) or g.is_shared(value) or value.shape != merged:
         return None
     shape = _finest_shape(merged, node.op.shape)
-    if shape is None or len(shape) <= len(merged) or input_of(core.inputs[0], Reshape) is None:
+    if shape is None or len(shape) <= len(merged) or (result := _on_axes(g, core, shape)) is None:
         return None
-    if (result := _on_axes(g, core, shape)) is None:
-        return None
+    return reshaped(g, _repeated(g, steps, result, merged), node.op.shape)
+
+
+def _repeated(g: Rewriter, steps: list[Node], x: Value, merged: Shape) -> Value:
+    """The same steps, on a tensor whose axes are split."""
     for step in reversed(steps):
-        operands = (result if x.data is None else reshape_operand(g, x, merged, shape) for x in step.inputs)
-        result = g.emit(step.op, *operands)
-    return reshaped(g, result, node.op.shape)
+        operands = (x if y.data is None else reshape_operand(g, y, merged, x.shape) for y in step.inputs)
+        x = g.emit(step.op, *operands)
+    return x
+
+
+def _is_elementwise(op: Op) -> bool:
+    return isinstance(op, Elementwise | Cast) or (isinstance(op, Dequantize) and op.block == 1)
 
 
 def _before_elementwise(g: Rewriter, value: Value) -> tuple[Value, list[Node]]:
     """What a few unshared steps with constants make `value` from, and those steps, last first."""
     steps: list[Node] = []
-    while isinstance(value.producer.op, Elementwise) and not g.is_shared(value) and len(steps) < _MAX_STEPS:
+    while _is_elementwise(value.producer.op) and not g.is_shared(value) and len(steps) < _MAX_STEPS:
         varying = {operand for operand in value.producer.inputs if operand.data is None}
         if len(varying) != 1:
             break
@@ -49,9 +57,16 @@ def _on_axes(g: Rewriter, node: Node, shape: Shape) -> Value | None:
     """What `node` computes, with the axes of its result split to `shape`."""
     x, op, merged = node.inputs[0], node.op, node.output.shape
     if isinstance(op, Normalize):
+        x, steps = _before_elementwise(g, x)
         groups = axis_groups(merged, shape) or []
         axes = tuple(axis for old, new in groups if old[0] in op.axes for axis in new)
-        return g.emit(Normalize(axes, op.epsilon, op.centred), reshaped(g, x, shape)) if axes else None
+        if not axes or x.shape != merged or input_of(x, Reshape) is None:
+            return None
+        return g.emit(
+            Normalize(axes, op.epsilon, op.centred), _repeated(g, steps, reshaped(g, x, shape), merged)
+        )
+    if input_of(x, Reshape) is None:
+        return None
     original = x.producer.inputs[0].shape
     if shape[-1] != merged[-1] or x.shape[:-1] != merged[:-1] or original[: len(shape) - 1] != shape[:-1]:
         return None

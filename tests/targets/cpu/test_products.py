@@ -109,6 +109,15 @@ def test_winograd_along_a_line(cpu, taps, dilation, outputs):
     assert "Winograd" in kinds(agrees(build, ("n", 64, "length"), sizes=sizes, cpu=cpu))
 
 
+@pytest.mark.parametrize(("channels", "transforms"), [(64, True), (272, False)])
+def test_narrow_weights_are_transformed_only_if_they_stay_small(channels, transforms):
+    def build(g, x):
+        weights = g.constant(normal(channels, channels, 3, 3, dtype=np.float16))
+        return g.emit(Conv(window(x, (3, 3), pad=1), 1, DType.FLOAT32), x, weights)
+
+    assert ("Winograd" in kinds(agrees(build, (1, channels, 16, 16)))) == transforms
+
+
 def test_winograd_takes_small_tiles_for_small_images_and_can_be_turned_off():
     def build(g, x):
         return conv(g, x, normal(128, 128, 3, 3), pad=1)

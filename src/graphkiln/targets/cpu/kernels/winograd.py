@@ -40,6 +40,7 @@ F32 = DType.FLOAT32
 _BLOCK = 3 * TILE_ROWS  # tiles
 _TRANSFORM_CYCLES = 7  # for each point of a tile, and each vector of channels in or out
 _MEMORY_BYTES_PER_CYCLE = 5
+_MAX_WIDENED_WEIGHTS = 1 << 20  # transformed weights are float32, so a large narrow layer goes without
 _MAX_PIECED_DEPTH = 2048  # more would push a block's points out of the cache
 
 _WEIGHT_TRANSFORMS = {
@@ -294,7 +295,7 @@ def best_tile_size(target: Target, x: Formula, window: Window, weights: Formula)
         and channels % lanes == 0
         and depth <= _MAX_PIECED_DEPTH
     )
-    if not (target.winograd and (is_square or is_line) and x.dtype is F32 and weights.dtype is F32):
+    if not (target.winograd and (is_square or is_line) and x.dtype is F32):
         return None
     typical = replace(window, output=tuple(nominal(size) for size in window.output))
 
@@ -311,6 +312,7 @@ def best_tile_size(target: Target, x: Formula, window: Window, weights: Formula)
         **{
             n: cycles(_tile_grid(typical, n), (n + 2) ** window.rank, depth, _TRANSFORM_CYCLES)
             for n in (2, 4)
+            if weights.dtype is F32 or (n + 2) ** window.rank * depth * outputs <= _MAX_WIDENED_WEIGHTS
         },
     }
     return min(costs, key=costs.__getitem__)
@@ -323,7 +325,9 @@ def winograd(s: Scheduler, x: Formula, window: Window, weights: Array, size: int
         whole_pieces = np.pad(weights, [(0, -len(weights) % 3), (0, 0), (0, 0)])
         weights = whole_pieces.reshape(-1, 3, channels, outputs).swapaxes(0, 1)
     transform = reduce(np.kron, [_WEIGHT_TRANSFORMS[size]] * window.rank).astype(np.float32)
-    points = np.einsum("pt,tw->pw", transform, weights.reshape(3**window.rank, -1))
+    points = np.einsum(
+        "pt,tw->pw", transform, weights.astype(np.float32, copy=False).reshape(3**window.rank, -1)
+    )
     width = panel_vectors(s.target.machine, F32, outputs) * s.target.machine.lanes()
     panels = np.swapaxes(packed_array(points.reshape(len(points), -1, outputs), width), 0, 1)
     operands = (
