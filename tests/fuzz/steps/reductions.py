@@ -93,6 +93,12 @@ def normalise_groups(g, x):
     need(x.is_filled)
     groups = split_axis(g, x, 1).shape[1]
     merged = g.add("Reshape", x, [0, groups, -1])
+    if g.chance(0.3):
+        merged = g.add("Mul", merged, g.weights(x, groups, 1))
+    if x.is_exact and g.chance(0.3):
+        merged = g.add(
+            "DequantizeLinear", g.add("QuantizeLinear", merged, g.number(x, 0.5)), g.number(x, 0.5)
+        )
     normal = g.add("InstanceNormalization", merged, g.weights(x, groups), g.weights(x, groups), epsilon=0.5)
     return g.add("Reshape", normal, g.add("Shape", g.usually(x, g.swap_last_axes(x))))
 
