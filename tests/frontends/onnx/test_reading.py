@@ -189,6 +189,12 @@ def test_a_damaged_initializer_is_named(fields):
         read_model(proto)
 
 
+def test_strings_have_no_raw_form():
+    stored = TensorProto(dims=[1], data_type=TensorProto.STRING, raw_data=bytes(8))
+    with pytest.raises(ModelError, match="strings cannot be stored as raw"):
+        read_model(model([node("Constant", "", "y", value=stored)], {}, ["y"]))
+
+
 def sparse_model(indices, shape):
     proto = model([node("Neg", "w", "y")], {}, ["y"])
     values, indices = (

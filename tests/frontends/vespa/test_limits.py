@@ -5,6 +5,8 @@ import pytest
 
 from graphkiln import ModelError, vespa
 from graphkiln.frontends.vespa import forests
+from tests.onnx_models import model, node, tensor
+from tests.tree_models import forest
 from tests.vespa_models import application, evaluate
 
 
@@ -52,3 +54,9 @@ def test_a_profile_has_a_limit_on_its_ancestors(tmp_path):
     assert vespa.load(path, profile="p256", target="ref").run({}) == {"first-phase": 1}
     with pytest.raises(ModelError, match="limit of 256 ancestors"):
         vespa.load(path, profile="p257")
+
+
+def test_trees_are_not_written_out_for_a_vast_batch(tmp_path):
+    trees = node("TreeEnsembleRegressor", "x", "y", n_targets=1, **forest("target", 2))
+    with pytest.raises(ModelError, match=r"TreeEnsembleRegressor 'y'.*limit of 10000 scores"):
+        vespa.export(model([trees], {"x": tensor("f", [2**31, 5])}, ["y"]), tmp_path)

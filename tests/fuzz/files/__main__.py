@@ -44,10 +44,12 @@ def work(trials, progress, end):
             fail(progress, "took too much memory")
         progress.stage = stage.encode()
         progress.on_cpu += stage == "open on cpu"
+        faulthandler.unregister(signal.SIGVTALRM)
+        if not stage.startswith("run"):  # show where it hangs
+            faulthandler.register(signal.SIGVTALRM, all_threads=False, chain=True)
         signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS.get(stage, _OTHER_SECONDS))
 
     resource.setrlimit(resource.RLIMIT_AS, (_MAX_ADDRESS_SPACE, _MAX_ADDRESS_SPACE))
-    faulthandler.register(signal.SIGVTALRM, all_threads=False, chain=True)
     trials.enter, progress.stage = enter, b""
     start = peak_kilobytes()
     while progress.seed < end and peak_kilobytes() < start + _MAX_GROWTH_KILOBYTES:
@@ -55,7 +57,7 @@ def work(trials, progress, end):
         try:
             refusal = trials.attempt(progress.seed)
             progress.accepted += refusal is None
-            if progress.stage.startswith(b"open") and "memory" in str(refusal).lower():
+            if progress.stage.startswith(b"open") and "MemoryError" in str(refusal):
                 fail(progress, f"ran out of memory: {refusal}")
         except Exception:
             fail(progress, f"raised\n{traceback.format_exc(limit=-4)}")

@@ -68,6 +68,8 @@ class TensorReader:
             raw = self._external({entry.key: entry.value for entry in tensor.external_data}, needed)
         elif not (raw := tensor.raw_data):
             return numpy_helper.to_array(tensor).astype(dtype.numpy, copy=False)
+        if dtype is DType.STRING:
+            raise ValueError("strings cannot be stored as raw or external data")
         if len(raw) != needed:
             raise ValueError(f"{dtype}{list(shape)} takes {needed} bytes, but it has {len(raw)}")
         if dtype.bits < 8:

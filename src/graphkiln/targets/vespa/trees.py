@@ -8,11 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from graphkiln.errors import ModelError
 from graphkiln.ir import DType
 from graphkiln.ops.reductions import identity_of
 from graphkiln.ops.trees import Forest, TreeEnsemble
 from graphkiln.targets.vespa import algebra, views
 from graphkiln.targets.vespa.terms import Part, Placed, Term, Use, number_text
+
+MAX_SCORES = 10_000
 
 _MAX_DEPTH = 64  # a subtree that starts deeper is a function of its own
 
@@ -20,6 +23,10 @@ _MAX_DEPTH = 64  # a subtree that starts deeper is a function of its own
 def ensemble(op: TreeEnsemble, x: Placed, rows: int, cell: str) -> Placed:
     """The trees are written out for each row and each target."""
     forest, scores = op.forest, []
+    if rows * forest.targets > MAX_SCORES:
+        raise ModelError(
+            f"{rows} row(s) of {forest.targets} target(s) are past the limit of {MAX_SCORES} scores"
+        )
     layout = _Layout(forest)
     for row in range(rows):
         features = {}
