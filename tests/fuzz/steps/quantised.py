@@ -146,6 +146,7 @@ def multiply_integers(g, x):
     x_zero = g.case.value([_zero(g, (), x.dtype)] * len(x.arrays), is_constant=g.chance(0.6))
     if g.chance(0.6):
         return g.add("MatMulInteger", x, weights, x_zero, _zero(g, sizes, dtype))
+    need(x.shape[-1])  # ONNX Runtime leaves an empty sum unwritten, where it is the zero point
     right, result = (_scale(g, sizes), _zero(g, sizes, dtype)), (_scale(g, smallest=-5), x_zero)
     return g.add("QLinearMatMul", x, _scale(g), x_zero, weights, *right, *result)
 

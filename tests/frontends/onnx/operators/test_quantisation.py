@@ -49,6 +49,13 @@ def test_quantised_matmul(target):
     check_node(target, "QLinearMatMul", [*a, *b, const(0.1), const(101, np.uint8)])
 
 
+def test_an_empty_quantised_sum_is_the_zero_point(target):
+    a, b = [codes(2, 0), const(0.5), codes()], [const(codes(0, 5)), const(0.5), codes()]
+    check_node(
+        target, "QLinearMatMul", [*a, *b, const(0.5), const(7, np.uint8)], np.full((2, 5), 7, np.uint8)
+    )
+
+
 def test_integer_convolution_pads_with_the_zero_point(target):
     inputs = [codes(1, 4, 5, 5), const(codes(6, 2, 3, 3)), np.uint8(77), const(9, np.uint8)]
     check_node(target, "ConvInteger", inputs, pads=[1, 2, 0, 1], group=2, dynamic=True)
