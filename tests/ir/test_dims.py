@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from graphkiln.errors import ModelError
 from graphkiln.ir import Symbol, dims
 
 n, m, signed = Symbol("n", 0, 40), Symbol("m", 0, 40), Symbol("s", -20, 20)
@@ -102,3 +103,8 @@ def test_only_unsteady_late_symbols_depend_on_data():
     count, scaled = Symbol("count", late=True), Symbol("scaled", late=True, steady=True)
     assert [dims.is_late(size + n) for size in (m, scaled, count)] == [False, True, True]
     assert [dims.depends_on_data(size + n) for size in (m, scaled, count)] == [False, False, True]
+
+
+def test_a_product_of_very_many_sums_is_refused():
+    with pytest.raises(ModelError, match="more than 1024 terms"):
+        dims.product(Symbol("n") + 1 for _ in range(32))

@@ -7,7 +7,7 @@ import pytest
 
 from graphkiln.errors import GuardFailed, InputError, ModelError
 from graphkiln.ir import DType, Symbol, TensorType, check, run_graph
-from graphkiln.ops import Builder, Sort
+from graphkiln.ops import Builder, Pad, Sort
 from graphkiln.ops.opaque import OpenTensor, interpret
 from tests.onnx_models import assert_same, random
 
@@ -95,3 +95,28 @@ def test_a_python_function_may_choose_only_its_open_sizes():
     assert evaluate(doubled(lambda x: [None]), np.arange(2)).tolist() == [1, 2, 1, 2]
     with pytest.raises(ModelError, match=r"\[4\], not \[2\]"):
         evaluate(doubled(lambda x: x.shape), np.arange(2))
+
+
+@pytest.mark.parametrize("before", [-5, -2, 0, 3])
+@pytest.mark.parametrize("after", [-2, 0, 4])
+def test_padding_by_amounts_that_are_data(before, after):
+    def padded(g, x, amounts):
+        ahead, behind = g.sizes_in(amounts)
+        return g.pad(x, [ahead], [behind], 9)
+
+    x = np.arange(4)
+    expected = [x[i - before] if 0 <= i - before < 4 else 9 for i in range(before + 4 + after)]
+    if before + 4 + after < 0:
+        with pytest.raises(InputError, match="negative"):
+            evaluate(padded, x, np.array([before, after]))
+    else:
+        assert evaluate(padded, x, np.array([before, after])).tolist() == expected
+
+
+def test_padding_many_axes_by_data_keeps_their_product_short():
+    g = Builder()
+    x = g.input(TensorType(DType.FLOAT32, tuple(Symbol("n") for _ in range(8))))
+    amounts = g.sizes_in(g.input(TensorType(DType.INT64, (16,))))
+    padded = g.pad(x, amounts[:8], amounts[8:])
+    assert isinstance(padded.producer.op, Pad)
+    assert len(padded.tensor.size.terms) == 1

@@ -11,7 +11,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
+from graphkiln.errors import ModelError
+
 MAX_SIZE = 2**48
+MAX_TERMS = 1024  # of one size; each axis that is a sum at least doubles them
 MAX_FORMULA_LENGTH = 48  # a longer expression is worked out at run time, since proofs on it would be slow
 
 Dim: TypeAlias = "int | Expr"
@@ -21,6 +24,7 @@ Terms: TypeAlias = "dict[Monomial, int]"
 
 _serials = itertools.count()
 _PROOF_DEPTH = 4
+_MAX_PROOF_TERMS = 16  # each case of a proof rebuilds them all, and a product of sums has very many
 _CONSTANT, _SYMBOL, _CALL, _POLYNOMIAL = range(4)  # the order that the kinds sort in
 
 
@@ -302,7 +306,9 @@ def _divide_remainder(a: Dim, b: int) -> Dim:
 
 def _nonnegative(dim: Dim, depth: int) -> bool:
     low, high = bounds(dim)
-    return low >= 0 or (high >= 0 and depth > 0 and _nonnegative_by_cases(dim, depth))
+    if low >= 0 or high < 0:
+        return low >= 0
+    return depth > 0 and len(terms_of(dim)) <= _MAX_PROOF_TERMS and _nonnegative_by_cases(dim, depth)
 
 
 @lru_cache(maxsize=512)
@@ -335,6 +341,8 @@ def _multiply(a: Expr, b: Dim) -> Dim:
     for (left, x), (right, y) in itertools.product(a.terms.items(), terms_of(b).items()):
         monomial = tuple(sorted(left + right, key=sort_key))
         terms[monomial] = terms.get(monomial, 0) + x * y
+    if len(terms) > MAX_TERMS:
+        raise ModelError(f"a size that is a product of sums has more than {MAX_TERMS} terms: pin some axes")
     return _polynomial(terms)
 
 

@@ -286,11 +286,24 @@ class Builder(GraphBuilder):
 
     def pad(self, x: Value, before: Sequence[Dim], after: Sequence[Dim], fill: Operand = 0) -> Value:
         """A negative amount crops."""
-        grow = [tuple(dims.maximum(amount, 0) for amount in side) for side in (before, after)]
         shape = [self.as_size(sum(parts)) for parts in zip(before, x.shape, after, strict=True)]
+        if any(map(dims.is_late, (*before, *after))):
+            return self._placed(x, before, shape, fill)
+        grow = [tuple(dims.maximum(amount, 0) for amount in side) for side in (before, after)]
         if any(amount != 0 for side in grow for amount in side):
             x = self.emit(Pad(*grow), x, self.reshape(self.operand(fill, x.dtype), ()))
         return self.strided(x, [dims.maximum(-amount, 0) for amount in before], (1,) * x.rank, shape)
+
+    def _placed(self, x: Value, corner: Sequence[Dim], shape: Sequence[Dim], fill: Operand) -> Value:
+        """Pads straight to `shape`, which keeps each size one factor, and so keeps strides short."""
+        before, after = [], []
+        for axis, (start, size) in enumerate(zip(corner, shape, strict=True)):
+            skipped, ahead = dims.maximum(-start, 0), dims.clamp(start, 0, size)
+            kept = dims.clamp(x.shape[axis] - skipped, 0, size - ahead)
+            x = self.narrow(x, axis, skipped, kept)
+            before.append(ahead)
+            after.append(size - ahead - kept)
+        return self.emit(Pad(tuple(before), tuple(after)), x, self.reshape(self.operand(fill, x.dtype), ()))
 
     def gather(self, x: Value, axis: int, *indices: Value) -> Value:
         return self.emit(Gather(normal_axis(axis, x.rank)), x, *self._aligned(indices))
