@@ -135,6 +135,31 @@ def test_convolution_pads_with_its_zero_point(cpu, dtype, depth, groups, weights
 
 
 @pytest.mark.parametrize(
+    ("depth", "kernel", "geometry"),
+    [
+        (3, (7, 7), {"stride": 2, "pad": 3}),
+        (3, (2, 2), {"stride": 4}),
+        (1, (5,), {}),
+        (6, (2, 1, 3), {"pad": 1}),
+        (3, (3, 3), {"dilation": 2, "pad": 1}),
+        (8, (3, 3), {"dilation": 3, "pad": 8}),  # some windows hold only padding
+        (8, (1, 3), {"pad": 2}),
+        (1200, (3, 3), {"pad": 1}),  # in several slabs
+    ],
+)
+def test_convolution_of_open_sizes_whose_padding_is_zero(cpu, depth, kernel, geometry):
+    def build(g, x):
+        weights = g.constant(integers(np.int8, 64, depth, *kernel))
+        return g.emit(IntegerConv(window(x, kernel, **geometry), 1), x, weights, g.constant(np.uint8(0)))
+
+    module = module_of(build, ("n", depth, *"dhw"[: len(kernel)]), dtype=np.uint8)
+    code = compiled(module, cpu=cpu)
+    for batch, side in [(3, 5), (1, 7), (2, 12)]:
+        x = integers(np.uint8, batch, depth, *[side] * len(kernel))
+        np.testing.assert_array_equal(run(code, x)[0], run_graph(module.graph, [x])[0])
+
+
+@pytest.mark.parametrize(
     ("dtype", "depth", "block", "has_zeros"),
     [
         (ml_dtypes.int4, 96, 32, False),

@@ -12,7 +12,7 @@ from graphkiln.schedule.expressions import Load
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.lowerings import pad
 from graphkiln.schedule.scheduler import Scheduler
-from graphkiln.targets.cpu.kernels.dot import PLAIN_DOT, Dot
+from graphkiln.targets.cpu.kernels.dot import PLAIN_DOT, Dot, SmallByteDot
 from graphkiln.targets.cpu.kernels.integers import integer_operand
 from graphkiln.targets.cpu.kernels.packing import lengthened, pack
 from graphkiln.targets.cpu.kernels.product import Product, against
@@ -20,6 +20,7 @@ from graphkiln.targets.cpu.kernels.row_table import TapAxis
 from graphkiln.targets.cpu.kernels.sliding import channels_first, channels_last, is_padded, row_of, slide
 from graphkiln.targets.cpu.kernels.winograd import best_tile_size, winograd
 from graphkiln.targets.cpu.policy import lowers
+from graphkiln.targets.cpu.writer import is_multiple
 
 _FEW_CHANNELS = 8  # below this, a tap alone is too short a loop
 
@@ -41,7 +42,7 @@ def _lower_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
         if tile and constant is not None:
             result = winograd(s, source, window, constant, tile)
         else:
-            result = _direct(s, source, window, by_tap, groups)
+            result = _direct(s, source, window, by_tap, groups, fill=Formula.filled((), 0, wide))
     return channels_first(result).cast(node.output.dtype)
 
 
@@ -59,12 +60,29 @@ def _lower_integer_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
     elif groups > 1 and depth % step:
         return s.expand(node)
     else:
+        window, lengthened_weights = _in_whole_steps(s, window, by_tap, operand.dot)
         if groups == 1 and (depth < _FEW_CHANNELS or depth % step):
-            source, window = _padded(s, channels_last(operand.x), window, operand.zero, -depth % step)
+            added_channels = lengthened_weights.shape[-2] - depth
+            source, window = _padded(s, channels_last(operand.x), window, operand.zero, added_channels)
+            sums = _direct(s, source, window, lengthened_weights, groups, operand.dot)
         else:
             source = channels_last(operand.stored(s, 1))
-        sums = _direct(s, source, window, lengthened(s, by_tap, -2, step), groups, operand.dot, operand.zero)
+            sums = _direct(s, source, window, lengthened_weights, groups, operand.dot, operand.zero)
     return channels_first(operand.corrected(sums, by_tap, range(by_tap.rank - 1)))
+
+
+def _in_whole_steps(s: Scheduler, window: Window, by_tap: Formula, dot: Dot) -> tuple[Window, Formula]:
+    """Adds zero weights: as channels, or as taps at the end of each row if that is no more work."""
+    depth, taps = by_tap.shape[-2], window.kernel[-1]
+    assert isinstance(depth, int)
+    multiple = dot.elements // math.gcd(depth, dot.elements)
+    more_taps, more_channels = -taps % multiple, -depth % dot.elements
+    # SmallByteDot is proved safe only for neighbours within one tap.
+    may_join_taps = window.dilations[-1] == 1 and not isinstance(dot, SmallByteDot)
+    if not may_join_taps or more_taps * depth > more_channels * taps:
+        return window, lengthened(s, by_tap, -2, dot.elements)
+    kernel = (*window.kernel[:-1], taps + more_taps)
+    return dataclasses.replace(window, kernel=kernel), lengthened(s, by_tap, -3, multiple)
 
 
 def _slides(s: Scheduler, weights: Value, groups: int, dtype: DType) -> bool:
@@ -74,7 +92,7 @@ def _slides(s: Scheduler, weights: Value, groups: int, dtype: DType) -> bool:
 
 
 def _padded(
-    s: Scheduler, x: Formula, window: Window, fill: Formula | None = None, added_channels: int = 0
+    s: Scheduler, x: Formula, window: Window, fill: Formula | None = None, added_channels: Dim = 0
 ) -> tuple[Formula, Window]:
     """A dense copy with its padding in place, so that a row of taps is one stretch of memory."""
     space = x.shape[1:-1]
@@ -100,10 +118,13 @@ def _direct(
     dot: Dot = PLAIN_DOT,
     fill: Formula | None = None,
 ) -> Formula:
-    """A product whose rows are the output's pixels, with a tap for each position in the kernel."""
+    """A product whose rows are the output's pixels, with a tap for each position in the kernel.
+
+    Taps outside `x` read `fill`. Without it, `x` holds its own padding.
+    """
     batch, *space, _ = x.shape
     depth, outputs = by_tap.shape[-2:]
-    steps, padded = x.strides[1:-1], is_padded(window, tuple(space))
+    steps, padded = x.strides[1:-1], is_padded(window, tuple(space)) if fill else [False] * window.rank
     leading = (batch, *window.output, groups)
     fields = zip(window.kernel, steps, window.dilations, space, padded, strict=True)
     taps = [
@@ -121,6 +142,7 @@ def _direct(
     run = depth
     while taps and taps[-1].limit is None and (taps[-1].taps == 1 or taps[-1].stride == run):
         run = run * taps.pop().taps
+    assert is_multiple(run, dot.elements)
     corner = x.load.offset - sum(before * step for before, step in zip(window.before, steps, strict=True))
     strides = (
         x.strides[0],
@@ -135,10 +157,11 @@ def _direct(
     )
     panels = pack(s, matrices, dot.sum_type(x.dtype), dot)
     per_pixel = panels.formula.viewed((1,) * (1 + window.rank) + panels.formula.shape)
-    zeros = [row_of(s, fill or Formula.filled((), 0, x.dtype), run)] if coordinates else []
+    zeros = [row_of(s, fill, run)] if fill and coordinates else []
     result = s.allocate(dot.sum_type(x.dtype), (*leading, outputs // groups))
+    adds_nothing = fill is not None and fill.dtype.is_integer and bool(fill.array() == 0)
     s.launch(
-        Product(panels.vectors, dims.product(leading), tuple(taps), dot),
+        Product(panels.vectors, dims.product(leading), tuple(taps), dot, skips_padding=adds_nothing),
         [left, against(per_pixel, leading), *zeros, *coordinates],
         result,
     )

@@ -53,6 +53,7 @@ class Product(CpuRoutine):
     window: tuple[TapAxis, ...] = ()
     dot: Dot = PLAIN_DOT
     lone_dot: Dot | None = None  # for a single row, which a last operand holds in the form that this needs
+    skips_padding: bool = False  # it is integer zeros, which add nothing
     fuses_along = -1
 
     def write(self, k: Writer, kernel: Kernel) -> Work:
@@ -111,7 +112,9 @@ class _ProductWriter:
         self.has_slabs = not dims.known_le(self.extent, self.slab)
 
         table, blank = k.scratch(self.taps * TABLE_WIDTH, DType.INT64), padding[0] if padding else None
-        self.table = RowTable(k, table, self.left, self.left_group_rank, self.window, coordinates, blank)
+        self.table = RowTable(
+            k, table, self.left, self.left_group_rank, self.window, coordinates, blank, routine.skips_padding
+        )
         self.sums = k.scratch((self.most_tiles if self.has_slabs else 1) * TILE_ROWS * self.width, self.dtype)
         self.wide_slab = k.scratch(self.slab * wide_pitch, self.dtype)
 
@@ -167,7 +170,11 @@ class _ProductWriter:
                 first_row = (block_start + tile) * TILE_ROWS
                 height = (rows - first_row).at_most(TILE_ROWS)
                 place = _Place(group, first_row, height, panel * self.width)
-                self.table.fill(group_position, first_row, height)
+                used, used_part = left, part
+                if inside := self.table.fill(group_position, first_row, height):
+                    first, stop = (tap.at_least(start).at_most(start + count) for tap in inside)
+                    used = Left(self.table.start + first * TABLE_WIDTH, stop - first, depth)
+                    used_part = weights + first * per_extent
                 for is_direct in k.either(height.eq(TILE_ROWS) if self._is_shallow() else False):
                     if is_direct:
                         self._write_shallow_tile(place, weights)
@@ -179,7 +186,7 @@ class _ProductWriter:
                     ahead = self._prefetch(part, count * per_extent, tile, in_block)
                     for is_wide in k.either(widens):
                         write = self._multiply_widened if is_wide else self._multiply
-                        write(height, left, part, sums, start, ahead)
+                        write(height, used, used_part, sums, start, ahead)
                     with k.if_(is_last):
                         self._write_results(place, sums)
 

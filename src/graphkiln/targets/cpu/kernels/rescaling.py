@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphkiln.ir import DType, Node
+from graphkiln.ir import DType, Node, Value
 from graphkiln.ops.quantisation import BYTES, Rescale
 from graphkiln.ops.rules import common_shape
 from graphkiln.schedule.expressions import Apply
@@ -13,6 +13,7 @@ from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.targets.cpu.policy import lowers
 
 _FLOAT = DType.FLOAT32
+_FITS_INT32 = 2.0**30  # with room for rounding and a zero point
 
 
 @lowers(Rescale)
@@ -32,7 +33,8 @@ def _lower_rescale(s: Scheduler, node: Node) -> Formula:
         # Bytes come from memory, so that another product does not store its sums for this to read.
         whole = s.store(x) if x.dtype in BYTES else s[x]
         total = applied("fma", _FLOAT, whole.cast(_FLOAT), s.store(factor), total)
-    total = applied("at_most", _FLOAT, total, number(op.high))
+    if op.dtype.is_float or op.high + op.zero < op.dtype.extremes[1] or not _largest(node) < _FITS_INT32:
+        total = applied("at_most", _FLOAT, total, number(op.high))
     if op.dtype.is_float or op.zero < 0 or op.low + op.zero > op.dtype.extremes[0]:  # or saturating does it
         total = applied("at_least", _FLOAT, total, number(op.low))
     if op.dtype.is_float:
@@ -41,3 +43,18 @@ def _lower_rescale(s: Scheduler, node: Node) -> Formula:
     if op.zero:
         steps = apply("add", steps, number(op.zero, DType.INT32))
     return applied(f"saturate_{op.dtype}", op.dtype, steps)
+
+
+def _largest(node: Node) -> float:
+    """A bound on the magnitude of a `Rescale`'s sum, before it is clipped."""
+
+    def magnitude(x: Value) -> float:
+        if x.data is not None:
+            return float(np.abs(x.data.astype(np.float64)).max(initial=0))
+        if x.dtype.is_integer:
+            return max(map(abs, x.dtype.extremes))
+        op = x.producer.op
+        return max(abs(op.low + op.zero), abs(op.high + op.zero)) if isinstance(op, Rescale) else np.inf
+
+    shift, *terms = map(magnitude, node.inputs)
+    return shift + sum(x * factor for x, factor in zip(terms[::2], terms[1::2], strict=True))
