@@ -13,9 +13,11 @@ import re
 import sys
 import timeit
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.random import default_rng  # NumPy would load it lazily, and its memory would count
 
 import graphkiln
 
@@ -36,18 +38,30 @@ def anonymous_mib() -> float:
     return int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def measure(model: Path, sizes: dict[str, int]) -> tuple[float, float, float]:
-    """Seconds, operations and MiB."""
-    program, rng = graphkiln.compile(model), np.random.default_rng(0)
-    before, feeds = anonymous_mib(), {}
+def inputs_for(program: graphkiln.Program, sizes: dict[str, int]) -> dict[str, np.ndarray]:
+    rng, feeds = default_rng(0), {}
     for name, spec in program.inputs.items():
         shape = [sizes.get(size, size) for size in spec.shape]
         feeds[name] = rng.random(shape, spec.dtype) if spec.dtype.kind == "f" else np.ones(shape, spec.dtype)
-    outputs = program.run(feeds)
-    memory = anonymous_mib() - before
-    del outputs
-    seconds = min(timeit.repeat(lambda: program.run(feeds), number=1, repeat=9))
-    return seconds, sum(kernel.operations for kernel in program.profile(feeds, 1).kernels), memory
+    return feeds
+
+
+def added_mib(model: Path, sizes: dict[str, int]) -> float:
+    program = graphkiln.compile(model)
+    before, feeds = anonymous_mib(), inputs_for(program, sizes)
+    _outputs = program.run(feeds)
+    return anonymous_mib() - before
+
+
+def work(model: Path, cases: list[dict[str, int]]) -> list[tuple[float, float]]:
+    """Seconds and operations. The sizes take turns, so that a change in the machine's speed affects both."""
+    program = graphkiln.compile(model)
+    feeds = [inputs_for(program, sizes) for sizes in cases]
+    turns = [
+        [min(timeit.repeat(partial(program.run, x), number=1, repeat=3)) for x in feeds] for _ in range(7)
+    ]
+    operations = (sum(kernel.operations for kernel in program.profile(x, 1).kernels) for x in feeds)
+    return list(zip(np.min(turns, 0), operations, strict=True))
 
 
 def main() -> int:
@@ -59,9 +73,10 @@ def main() -> int:
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as fresh_process:
         for name, axis, small, change in CASES:
             model = zoo / name / "model.onnx"
-            graphkiln.compile(model)  # fills the cache
+            cases = [small, small | change]
             before, after = (
-                fresh_process.submit(measure, model, x).result() for x in (small, small | change)
+                (*timed, fresh_process.submit(added_mib, model, sizes).result())
+                for timed, sizes in zip(work(model, cases), cases, strict=True)
             )
             time, arithmetic, memory = np.divide(after, before)
             worst = max(worst, time / arithmetic, memory / GROWTH)
