@@ -4,8 +4,8 @@ import numpy as np
 
 from graphkiln.ir import DType, Module, Symbol, TensorType, check, run_graph
 from graphkiln.ops import Builder
-from graphkiln.options import Options
 from graphkiln.runtime.native import NativeExecutable
+from graphkiln.runtime.options import Options
 from graphkiln.targets import cpu as cpu_target
 
 

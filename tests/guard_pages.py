@@ -14,7 +14,7 @@ from graphkiln.runtime import native
 from graphkiln.runtime.abi import Block, Context, Status
 from graphkiln.schedule.liveness import Storage, plan_storage
 from graphkiln.targets import cpu
-from graphkiln.targets.cpu import driver, frame
+from graphkiln.targets.cpu.program import driver, frame
 
 SIDES = ("start", "end")
 

@@ -12,15 +12,15 @@ from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from graphkiln.errors import GraphkilnError, ModelError
-from graphkiln.files import map_file
-from graphkiln.options import Options
 from graphkiln.runtime.cache import Slot
 from graphkiln.runtime.digests import identity
 from graphkiln.runtime.entries import Entry
 from graphkiln.runtime.native import NativeExecutable
+from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Executable, Program, Tensors
 from graphkiln.runtime.saved import Bundle, Saved, replacing, write_saved
 from graphkiln.runtime.system import runnable_cpus
+from graphkiln.support.files import map_file
 
 if TYPE_CHECKING:
     from graphkiln.frontends.onnx import Source as OnnxSource
@@ -82,7 +82,7 @@ class Recipe:
             return program
 
     def program_from(self, source: Source) -> Program:
-        from graphkiln.compiler import build_usual
+        from graphkiln.compilation.compiler import build_usual
 
         usual = build_usual(source.lower, self.options)
         outputs, on_device = usual.outputs if usual else source.outputs, self.options.target == "gpu"
@@ -94,7 +94,7 @@ class Recipe:
 
     @refusing_without_memory()
     def variant(self, example: Tensors) -> Executable:
-        from graphkiln.compiler import build
+        from graphkiln.compilation.compiler import build
 
         return build(self.read().lower(example), self.options)
 

@@ -9,8 +9,8 @@ import pytest
 
 from graphkiln import InputError
 from graphkiln.cli import datasets, main
-from graphkiln.files import read_arrays
 from graphkiln.signature import Spec
+from graphkiln.support.files import read_arrays
 from tests.onnx_models import model, node, tensor
 
 IDS = np.array([[1, 2, 3], [4, 5, 6]])

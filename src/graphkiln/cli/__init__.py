@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from graphkiln.cli import cache, compile, inspect, perf, quantize, run, verify, vespa
-from graphkiln.cli.habits import translate
+from graphkiln.cli.migraphx_spellings import translate
 from graphkiln.cli.reports import print_line
 from graphkiln.errors import GraphkilnError
 

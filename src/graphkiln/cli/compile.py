@@ -13,7 +13,7 @@ from graphkiln.cli.subject import Json, Subject, with_option_groups
 from graphkiln.errors import GraphkilnError
 
 if TYPE_CHECKING:
-    from graphkiln.options import Options
+    from graphkiln.runtime.options import Options
 
 
 class Emit(StrEnum):
@@ -77,7 +77,7 @@ def _write_for_another_cpu(subject: Subject, path: Path) -> None:
 def _write_library(subject: Subject, stem: Path) -> list[Path]:
     from graphkiln.cli.outputs import write_files
     from graphkiln.frontends.onnx import read_model
-    from graphkiln.targets.cpu.library import build_library
+    from graphkiln.targets.cpu.toolchain.library import build_library
 
     options = options_for_any_cpu(subject)
     stem = stem.with_suffix("") if stem.suffix in (".o", ".h") else stem
@@ -89,7 +89,7 @@ def _write_library(subject: Subject, stem: Path) -> list[Path]:
 
 def options_for_any_cpu(subject: Subject) -> Options:
     """For code that is written out and not run, so this machine need not have the CPU."""
-    from graphkiln.targets.cpu.machine import MACHINES
+    from graphkiln.targets.cpu.isa.machine import MACHINES
 
     if subject.target != "cpu":
         raise GraphkilnError(f"only the cpu target has machine code to write, and {subject.target} has none")

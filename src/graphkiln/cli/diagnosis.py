@@ -20,12 +20,12 @@ from graphkiln.cli.subject import Subject
 from graphkiln.cli.surgery import Surgeon, declaration, label_of, reads_of
 from graphkiln.errors import GraphkilnError
 from graphkiln.frontends.onnx import read_model
-from graphkiln.interpreted import Interpreted
 from graphkiln.passes import RewriteLog, optimise
 from graphkiln.recipes import SavedRecipe
 from graphkiln.runtime.inputs import conform
 from graphkiln.runtime.program import Tensors
 from graphkiln.runtime.saved import open_saved, replacing
+from graphkiln.schedule.interpreted import Interpreted
 
 _MOST_NODES_TRIED_SINGLY = 64
 

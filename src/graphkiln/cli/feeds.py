@@ -47,7 +47,7 @@ class Feeds:
 
 def _read(text: str, input_names: list[str]) -> dict[str, Any]:
     """The arrays that one `--input` gives. Both a name and a path may hold an equals sign."""
-    from graphkiln.files import read_arrays
+    from graphkiln.support.files import read_arrays
 
     name, path = "", text
     if "=" in text and not os.path.exists(text):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphkiln.errors import GraphkilnError
-from graphkiln.extras import require
+from graphkiln.support.extras import require
 
 Runner = Callable[[], dict[str, Any]]
 

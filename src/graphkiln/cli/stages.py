@@ -15,8 +15,8 @@ from graphkiln.passes.pipeline import SWEEPS
 from graphkiln.runtime.program import Executable
 from graphkiln.schedule.printer import format_schedule
 from graphkiln.targets import cpu
-from graphkiln.targets.cpu.driver import ProgramWriter
-from graphkiln.targets.cpu.llvm import compile_assembly
+from graphkiln.targets.cpu.program.driver import ProgramWriter
+from graphkiln.targets.cpu.toolchain.llvm import compile_assembly
 
 _SWEEPS_DONE = {
     "imported": 0,

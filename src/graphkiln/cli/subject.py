@@ -16,10 +16,10 @@ import typer
 
 import graphkiln
 from graphkiln.errors import GraphkilnError, InputError, ModelError
-from graphkiln.extras import require
+from graphkiln.support.extras import require
 
 if TYPE_CHECKING:
-    from graphkiln.options import Options
+    from graphkiln.runtime.options import Options
     from graphkiln.runtime.program import Program
 
 Several = list[str] | None
@@ -91,7 +91,7 @@ class Subject:
 
     @property
     def options(self) -> Options:
-        from graphkiln.options import Options
+        from graphkiln.runtime.options import Options
 
         return Options(self.target, self.threads, self.cpu, self.winograd, self.tf32)
 

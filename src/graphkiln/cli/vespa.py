@@ -98,7 +98,7 @@ def evaluate(
     threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None,
 ) -> None:
     """Compute a rank profile or an expression, and print the results as Vespa's JSON."""
-    from graphkiln.options import Options
+    from graphkiln.runtime.options import Options
     from graphkiln.vespa._evaluate import Evaluation, read_features, read_value
 
     given = read_features(features) if features else {}

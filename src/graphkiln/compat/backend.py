@@ -12,7 +12,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 import graphkiln
 from graphkiln.errors import GraphkilnError, InputError
-from graphkiln.options import Options
+from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Program
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphkiln.errors import ModelError
 from graphkiln.ir import Array, Op, Shape, TensorType
-from graphkiln.ops.rules import common_dtype, concrete, with_item
+from graphkiln.ops.shape_rules import common_dtype, concrete, with_item
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from graphkiln.ops.builder import Builder
 from graphkiln.ops.composite import Composite
 from graphkiln.ops.elementwise import Cast, Elementwise
 from graphkiln.ops.normalisation import Softmax
-from graphkiln.ops.rules import common_dtype, common_shape
+from graphkiln.ops.shape_rules import common_dtype, common_shape
 
 
 @dataclass(frozen=True)

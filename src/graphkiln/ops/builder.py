@@ -21,7 +21,7 @@ from graphkiln.ops.elementwise import Cast, Elementwise, Iota
 from graphkiln.ops.indexing import OUT_OF_RANGE, Gather, Scatter, indexed_shape
 from graphkiln.ops.matmul import MatMul
 from graphkiln.ops.reductions import Combiner, Reduce
-from graphkiln.ops.rules import common_dtype, normal_axes, normal_axis, with_item
+from graphkiln.ops.shape_rules import common_dtype, normal_axes, normal_axis, with_item
 from graphkiln.ops.views import Broadcast, Reshape, Slice, Transpose
 
 MAX_READ_SIZES = 4096  # from one tensor, during a run

@@ -11,7 +11,7 @@ import numpy as np
 from graphkiln.errors import InputError, ModelError
 from graphkiln.ir import Bindings, DType, Graph, Op, Symbol, TensorType, Type, run_graph
 from graphkiln.ir.dims import substitute
-from graphkiln.ops.rules import concrete
+from graphkiln.ops.shape_rules import concrete
 
 TRUTH = TensorType(DType.BOOL, ())
 COUNT = TensorType(DType.INT64, ())

@@ -9,7 +9,7 @@ import numpy as np
 from graphkiln.errors import ModelError
 from graphkiln.ir import Array, Dim, DType, Op, TensorType, dims
 from graphkiln.ops.functions import FUNCTIONS, ORDERED
-from graphkiln.ops.rules import common_dtype, common_shape, concrete
+from graphkiln.ops.shape_rules import common_dtype, common_shape, concrete
 
 
 def widened(x: Array) -> Array:

@@ -16,7 +16,7 @@ import numpy as np
 from graphkiln.errors import InputError, ModelError
 from graphkiln.ir import Array, Op, Shape, TensorType
 from graphkiln.ops.functions import FUNCTIONS
-from graphkiln.ops.rules import common_dtype, common_shape
+from graphkiln.ops.shape_rules import common_dtype, common_shape
 
 OUT_OF_RANGE = "index {} is out of range for an axis of size {}"
 

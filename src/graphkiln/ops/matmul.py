@@ -9,7 +9,7 @@ import numpy as np
 from graphkiln.errors import ModelError
 from graphkiln.ir import Array, DType, Op, TensorType
 from graphkiln.ops.functions import NUMBERS
-from graphkiln.ops.rules import common_shape
+from graphkiln.ops.shape_rules import common_shape
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from graphkiln.ir import DType, TensorType, Value
 from graphkiln.ops.builder import Builder
 from graphkiln.ops.composite import Composite
-from graphkiln.ops.rules import common_shape
+from graphkiln.ops.shape_rules import common_shape
 from graphkiln.ops.windows import Conv, Window
 
 BYTES = (DType.INT8, DType.UINT8)

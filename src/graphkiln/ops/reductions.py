@@ -11,7 +11,7 @@ from graphkiln.errors import ModelError
 from graphkiln.ir import Array, Dim, DType, Op, TensorType
 from graphkiln.ops.elementwise import widened
 from graphkiln.ops.functions import FUNCTIONS
-from graphkiln.ops.rules import concrete, with_item
+from graphkiln.ops.shape_rules import concrete, with_item
 
 Combiner: TypeAlias = Literal["add", "mul", "max", "min"]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphkiln.errors import ModelError
 from graphkiln.ir import Array, Op, Shape, TensorType
-from graphkiln.ops.rules import concrete
+from graphkiln.ops.shape_rules import concrete
 
 
 @dataclass(frozen=True)

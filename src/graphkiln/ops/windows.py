@@ -14,7 +14,7 @@ from graphkiln.ir import DType, Operand, Shape, TensorType, Value, dims
 from graphkiln.ops.builder import Builder
 from graphkiln.ops.composite import Composite
 from graphkiln.ops.reductions import identity_of
-from graphkiln.ops.rules import common_dtype, with_item
+from graphkiln.ops.shape_rules import common_dtype, with_item
 
 MAX_SPREAD = 1 << 20  # of a transposed convolution, whose weights are laid out with a zero for each gap
 

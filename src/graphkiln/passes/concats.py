@@ -7,7 +7,7 @@ import itertools
 
 from graphkiln.ir import Node, Value, dims
 from graphkiln.ops import Concat, Reshape, Slice, Transpose
-from graphkiln.ops.rules import with_item
+from graphkiln.ops.shape_rules import with_item
 from graphkiln.passes.engine import Rewriter, rewrite
 from graphkiln.passes.matching import input_of
 from graphkiln.passes.views import axis_groups, reshaped

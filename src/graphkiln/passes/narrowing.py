@@ -18,7 +18,7 @@ from graphkiln.ops import (
     Transpose,
     View,
 )
-from graphkiln.ops.rules import with_item
+from graphkiln.ops.shape_rules import with_item
 from graphkiln.passes.attention import rebuild_attention
 from graphkiln.passes.engine import Rewriter, rewrite
 from graphkiln.passes.views import axis_groups, reshaped

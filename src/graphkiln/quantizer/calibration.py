@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import onnx
 
-from graphkiln.api import compile
+from graphkiln.compilation.api import compile
 from graphkiln.errors import InputError
-from graphkiln.files import read_arrays
 from graphkiln.ir import Array
-from graphkiln.progress import showing_progress
 from graphkiln.quantizer.protos import replaced
 from graphkiln.runtime.program import Program, Tensors
+from graphkiln.support.files import read_arrays
+from graphkiln.support.progress import showing_progress
 
 Calibration: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 

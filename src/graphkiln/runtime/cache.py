@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from graphkiln.errors import ModelError
-from graphkiln.files import external_file
 from graphkiln.runtime import system
 from graphkiln.runtime.digests import digest_of, file_digest, identity, own_code_digest
 from graphkiln.runtime.entries import Entry, read_entry, stamp, write_entry
+from graphkiln.support.files import external_file
 
 MAX_BYTES = 10 * 2**30
 MAX_FILES = 2000

@@ -16,11 +16,11 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
 from graphkiln.errors import GraphkilnError, ModelError
-from graphkiln.files import map_file, unreadable
 from graphkiln.runtime import system
 from graphkiln.runtime.cache import cache_folder
 from graphkiln.runtime.digests import own_code_digest, remembered
 from graphkiln.runtime.entries import Entry, parse_entry, write_entry
+from graphkiln.support.files import map_file, unreadable
 
 MAGIC = b"\x89KILN\r\n\x1a"
 VERSION = 1

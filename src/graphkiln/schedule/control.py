@@ -8,7 +8,7 @@ from typing import NamedTuple
 from graphkiln.ir import Dim, Graph, Node, Require, Shape, Symbol, Value, dims
 from graphkiln.ops import Concat
 from graphkiln.ops.control import UNEVEN_STACK
-from graphkiln.ops.rules import with_item
+from graphkiln.ops.shape_rules import with_item
 from graphkiln.schedule.expressions import Literal, Load
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphkiln.ir import Array, Dim, DType, Origin, Shape, dims
 from graphkiln.ops import FUNCTIONS
-from graphkiln.ops.rules import common_shape, concrete, with_item
+from graphkiln.ops.shape_rules import common_shape, concrete, with_item
 from graphkiln.schedule.expressions import (
     Apply,
     Buffer,

@@ -18,7 +18,7 @@ from graphkiln.ops import (
     Slice,
     Transpose,
 )
-from graphkiln.ops.rules import common_shape
+from graphkiln.ops.shape_rules import common_shape
 from graphkiln.schedule.control import lower_if, lower_loop
 from graphkiln.schedule.expressions import Apply, Literal, Load, loads
 from graphkiln.schedule.formulas import Formula, apply

@@ -16,7 +16,7 @@ from graphkiln.frontends.vespa.ranker import Ranker
 from graphkiln.frontends.vespa.syntax import Call, Operation, bare_name, descendants, ungrouped
 from graphkiln.frontends.vespa.types import Type
 from graphkiln.ir import Module, Value
-from graphkiln.ops.rules import concrete
+from graphkiln.ops.shape_rules import concrete
 from graphkiln.targets.vespa.identifiers import Identifiers
 from graphkiln.targets.vespa.terms import cell_of
 from graphkiln.targets.vespa.translate import Source, axis_names, require_numbers

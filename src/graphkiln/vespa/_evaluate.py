@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.compiler import build_program
+from graphkiln.compilation.compiler import build_program
 from graphkiln.errors import InputError, ModelError
-from graphkiln.files import read_arrays
 from graphkiln.frontends.vespa import values
 from graphkiln.frontends.vespa.profile import canonical_feature
 from graphkiln.frontends.vespa.types import SCALAR, Type
 from graphkiln.ir import Array
-from graphkiln.options import Options
+from graphkiln.runtime.options import Options
+from graphkiln.support.files import read_arrays
 from graphkiln.vespa._rankers import expression_ranker, profile_ranker
 
 

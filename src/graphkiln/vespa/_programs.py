@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.parser import parse_text
 from graphkiln.frontends.vespa.printer import format_expression
-from graphkiln.options import Options
+from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Program
 from graphkiln.vespa._rankers import OUTPUT, expression_ranker, listed
 from graphkiln.vespa._recipes import RankingRecipe

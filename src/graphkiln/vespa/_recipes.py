@@ -11,9 +11,9 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.paths import application_root, path_inside, recording_files
 from graphkiln.frontends.vespa.ranker import Ranker
 from graphkiln.ir import Module
-from graphkiln.options import Options
 from graphkiln.recipes import Recipe, refusing_without_memory, require_unchanged
 from graphkiln.runtime.digests import identity
+from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Tensors
 from graphkiln.runtime.saved import Bundle
 from graphkiln.vespa._rankers import expression_ranker, profile_ranker

@@ -10,7 +10,7 @@ import numpy as np
 from graphkiln.errors import InputError, ModelError
 from graphkiln.frontends.vespa.types import Type
 from graphkiln.ir import Array, Module, TensorType, run_graph
-from graphkiln.ops.rules import concrete
+from graphkiln.ops.shape_rules import concrete
 from graphkiln.vespa._bindings import Bindings
 from graphkiln.vespa._programs import load
 

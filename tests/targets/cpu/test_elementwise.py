@@ -5,8 +5,8 @@ import pytest
 
 from graphkiln.ir import DType, run_graph
 from graphkiln.ops import FUNCTIONS
-from graphkiln.targets.cpu.code.conversions import NATIVE_TYPES
-from graphkiln.targets.cpu.code.elementwise import ELEMENTWISE
+from graphkiln.targets.cpu.emit.conversions import NATIVE_TYPES
+from graphkiln.targets.cpu.emit.elementwise import ELEMENTWISE
 from tests.graphs import agrees, compiled, module_of, normal, run
 
 SPECIAL = [0, -0.0, 1, -1, 2, -3, 0.5, -2.5, 1e-40, 1e-20, 88.5, -100, 3e7, 3e38, np.inf, -np.inf, np.nan]

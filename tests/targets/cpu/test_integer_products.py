@@ -9,13 +9,13 @@ import pytest
 
 from graphkiln.ir import DType, run_graph
 from graphkiln.ops.quantisation import Dequantize, IntegerConv
-from graphkiln.options import Options
+from graphkiln.runtime.options import Options
 from graphkiln.runtime.system import runnable_cpus
 from graphkiln.targets import cpu as cpu_target
-from graphkiln.targets.cpu.code import Val
-from graphkiln.targets.cpu.kernels.dot import ByteDot
-from graphkiln.targets.cpu.llvm import compile_assembly
-from graphkiln.targets.cpu.machine import MACHINES
+from graphkiln.targets.cpu.emit import Val
+from graphkiln.targets.cpu.isa.machine import MACHINES
+from graphkiln.targets.cpu.kernels.matmul.dot import ByteDot
+from graphkiln.targets.cpu.toolchain.llvm import compile_assembly
 from tests.graphs import agrees, assert_close, compiled, kinds, module_of, normal, run
 from tests.targets.cpu.test_other_cpus import needs_qemu, run_on_arm
 from tests.targets.cpu.test_products import window

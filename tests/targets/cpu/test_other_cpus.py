@@ -10,15 +10,15 @@ import pytest
 
 from graphkiln.ir import DType, run_graph
 from graphkiln.ops import Normalize, Pool, recur
-from graphkiln.options import Options
 from graphkiln.runtime.abi import Context
+from graphkiln.runtime.options import Options
 from graphkiln.targets import cpu as cpu_target
-from graphkiln.targets.cpu.code import Unit
-from graphkiln.targets.cpu.kernels import tile
-from graphkiln.targets.cpu.linker import link
-from graphkiln.targets.cpu.llvm import compile_assembly, compile_object
-from graphkiln.targets.cpu.machine import MACHINES
+from graphkiln.targets.cpu.emit import Unit
+from graphkiln.targets.cpu.isa.machine import MACHINES
+from graphkiln.targets.cpu.kernels.matmul import tile
 from graphkiln.targets.cpu.native.support import support_image
+from graphkiln.targets.cpu.toolchain.linker import link
+from graphkiln.targets.cpu.toolchain.llvm import compile_assembly, compile_object
 from tests.graphs import assert_close, module_of, normal
 from tests.targets.cpu.test_attention import attend
 from tests.targets.cpu.test_products import conv, window

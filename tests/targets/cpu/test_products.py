@@ -3,10 +3,10 @@ import pytest
 
 from graphkiln.ir import DType, dims
 from graphkiln.ops import Conv, ConvTranspose, Pool, Window
-from graphkiln.options import Options
+from graphkiln.runtime.options import Options
 from graphkiln.schedule.steps import Map
 from graphkiln.targets.cpu import prepare, write_program
-from graphkiln.targets.cpu.frame import THREADS
+from graphkiln.targets.cpu.program.frame import THREADS
 from tests.graphs import agrees, kinds, module_of, normal
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import graphkiln
 from graphkiln.frontends.onnx import read_model
-from graphkiln.options import Options
+from graphkiln.runtime.options import Options
 from graphkiln.targets import cpu
 from tests.graphs import agrees, module_of
 from tests.onnx_models import assert_same, graph, model, node, random, tensor

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from graphkiln.ir import run_graph
-from graphkiln.options import Options
+from graphkiln.runtime.options import Options
 from graphkiln.targets import gpu
 from tests.graphs import assert_close, module_of, normal, run
 

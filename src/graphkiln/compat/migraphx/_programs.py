@@ -13,7 +13,7 @@ from graphkiln.compat.migraphx._building import module
 from graphkiln.compat.migraphx._values import DynamicDimension, argument, shape, shape_of, shape_with
 from graphkiln.errors import GraphkilnError, ModelError
 from graphkiln.frontends.onnx import read_model
-from graphkiln.options import Options
+from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Program
 
 Path = str | os.PathLike[str]

@@ -15,7 +15,7 @@ from graphkiln.ir import Array, Constant, Dim, DType, ReadSizes, Sizes, Symbol, 
 from graphkiln.ir.dims import MAX_SIZE
 from graphkiln.ir.folding import MAX_SYMBOLIC_ELEMENTS, symbolic_elements
 from graphkiln.ops import Builder, Cast, Elementwise, Gather, Reduce
-from graphkiln.ops.rules import concrete
+from graphkiln.ops.shape_rules import concrete
 
 _LARGEST_EXACT = 1 << 24
 _LARGEST_FACTOR = 1 << 12  # a constant with more digits, such as 0.1, leaves too few for the size

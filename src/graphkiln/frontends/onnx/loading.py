@@ -9,8 +9,8 @@ import onnx
 from google.protobuf import json_format, message, text_format
 
 from graphkiln.errors import ModelError
-from graphkiln.files import map_file
 from graphkiln.frontends.onnx.tensors import TensorReader, is_lfs_pointer
+from graphkiln.support.files import map_file
 
 BINARY = "protobuf"
 

@@ -9,8 +9,8 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from graphkiln.errors import ModelError
-from graphkiln.files import external_file, map_file
 from graphkiln.ir import Array, DType
+from graphkiln.support.files import external_file, map_file
 
 MAX_RANK = 32
 MAX_SPARSE_BYTES = 1 << 31  # of all a model's sparse tensors, once they are made dense

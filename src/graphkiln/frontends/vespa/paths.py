@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from graphkiln.errors import ModelError
-from graphkiln.files import is_inside, unreadable
+from graphkiln.support.files import is_inside, unreadable
 
 _SCHEMA_FOLDERS = ("schemas", "searchdefinitions")
 

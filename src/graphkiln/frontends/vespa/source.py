@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln.errors import ModelError
-from graphkiln.files import unreadable
 from graphkiln.frontends.vespa.paths import noted
+from graphkiln.support.files import unreadable
 
 # An escaped quote starts no string, or a line of them would be searched to its end from each.
 STRING = r"""(?<!\\)(?:"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')"""

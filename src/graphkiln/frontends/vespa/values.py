@@ -13,7 +13,6 @@ import lz4.frame
 import numpy as np
 
 from graphkiln.errors import ModelError
-from graphkiln.files import unreadable
 from graphkiln.frontends.vespa import syntax
 from graphkiln.frontends.vespa.functions import MAX_LITERAL_CELLS
 from graphkiln.frontends.vespa.parser import parse_text
@@ -22,6 +21,7 @@ from graphkiln.frontends.vespa.tensors import stored
 from graphkiln.frontends.vespa.types import SCALAR, Type
 from graphkiln.ir import Array, DType
 from graphkiln.ops import Builder
+from graphkiln.support.files import unreadable
 
 MAX_UNPACKED_BYTES = 2**31
 

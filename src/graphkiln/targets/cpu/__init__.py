@@ -6,30 +6,31 @@ import sys
 from dataclasses import replace
 
 from graphkiln.errors import ModelError
-from graphkiln.interpreted import Interpreted
 from graphkiln.ir import Graph, Module
-from graphkiln.options import Options
 from graphkiln.passes import apply_rules, expand_composites, optimise, quantisation, requantisation
 from graphkiln.runtime.abi import Context
 from graphkiln.runtime.artifact import Artifact
 from graphkiln.runtime.native import NativeExecutable
+from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Executable
 from graphkiln.schedule import build_schedule
+from graphkiln.schedule.interpreted import Interpreted
 from graphkiln.schedule.segments import Splitter
 from graphkiln.targets.cpu import kernels
 from graphkiln.targets.cpu.chains import chain
-from graphkiln.targets.cpu.code.conversions import NATIVE_TYPES
-from graphkiln.targets.cpu.driver import ProgramWriter
-from graphkiln.targets.cpu.frame import gather_weights
-from graphkiln.targets.cpu.linker import link
-from graphkiln.targets.cpu.llvm import compile_object
-from graphkiln.targets.cpu.machine import MACHINES
+from graphkiln.targets.cpu.emit.conversions import NATIVE_TYPES
+from graphkiln.targets.cpu.isa.machine import MACHINES
+from graphkiln.targets.cpu.kernels.lowerings import LOWERINGS
+from graphkiln.targets.cpu.kernels.writer import Target
 from graphkiln.targets.cpu.native.support import support_image
-from graphkiln.targets.cpu.policy import LOWERINGS
-from graphkiln.targets.cpu.writer import Target
+from graphkiln.targets.cpu.program.driver import ProgramWriter
+from graphkiln.targets.cpu.program.frame import gather_weights
+from graphkiln.targets.cpu.toolchain.linker import link
+from graphkiln.targets.cpu.toolchain.llvm import compile_object
 
-__all__ = ["build", "build_artifact", "kernels", "prepare", "prepare_native", "segments", "write_program"]
+__all__ = ["build", "build_artifact", "prepare", "prepare_native", "segments", "write_program"]
 
+kernels.register_all()
 segments = Splitter(LOWERINGS, NATIVE_TYPES)
 
 

@@ -11,18 +11,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from graphkiln.ir import Dim, Symbol, dims
-from graphkiln.ops.rules import with_item
+from graphkiln.ops.shape_rules import with_item
 from graphkiln.schedule.expressions import Buffer, Load, loads, map_loads
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.steps import Kernel, Lane, Map, Schedule, Spread, Step, flattened
 from graphkiln.schedule.strides import dense_strides, nominal
-from graphkiln.targets.cpu.frame import THREADS
-from graphkiln.targets.cpu.kernels.normalisation import RowNormalize, RowSoftmax
-from graphkiln.targets.cpu.kernels.product import Product
-from graphkiln.targets.cpu.kernels.reduction import Reduction
-from graphkiln.targets.cpu.kernels.sliding import Sliding
-from graphkiln.targets.cpu.kernels.tile import TILE_ROWS
-from graphkiln.targets.cpu.machine import Machine
+from graphkiln.targets.cpu.isa.machine import Machine
+from graphkiln.targets.cpu.kernels.convolution.sliding import Sliding
+from graphkiln.targets.cpu.kernels.matmul.product import Product
+from graphkiln.targets.cpu.kernels.matmul.tile import TILE_ROWS
+from graphkiln.targets.cpu.kernels.rows.normalisation import RowNormalize, RowSoftmax
+from graphkiln.targets.cpu.kernels.rows.reduction import Reduction
+from graphkiln.targets.cpu.program.frame import THREADS
 
 _MAX_CHAIN = 32
 _BANDS_PER_THREAD = 4  # of a chain with no window, where small bands cost nothing

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from graphkiln.errors import GraphkilnError
 from graphkiln.ir import Graph, Module
-from graphkiln.options import Options
 from graphkiln.passes import expand_composites, optimise
+from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Executable
 from graphkiln.schedule import build_schedule
 from graphkiln.schedule.segments import Splitter

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from graphkiln.errors import GraphkilnError, GuardFailed
-from graphkiln.interpreted import Interpreted
 from graphkiln.ir import Array, DType, Module, Symbol, dims
 from graphkiln.ir.interpreter import bind_sizes
 from graphkiln.runtime.device_tensors import as_torch, is_foreign, to_numpy
 from graphkiln.runtime.profile import Profile
 from graphkiln.runtime.program import Executable, Tensors
+from graphkiln.schedule.interpreted import Interpreted
 from graphkiln.schedule.steps import Check, Read, Schedule, flattened
 from graphkiln.targets.gpu.device import Action, Device, Turns
 from graphkiln.targets.gpu.faults import Faults

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from graphkiln.ir import Dim, DType, Origin, dims
 from graphkiln.ops.indexing import OUT_OF_RANGE
-from graphkiln.ops.rules import with_item
+from graphkiln.ops.shape_rules import with_item
 from graphkiln.schedule.expressions import Apply, Expression, Literal, Load, Result, walk
 from graphkiln.schedule.formulas import Formula
 from graphkiln.targets.gpu import functions

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from graphkiln.interpreted import Interpreted
 from graphkiln.ir import Module
-from graphkiln.options import Options
+from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Executable
+from graphkiln.schedule.interpreted import Interpreted
 
 
 def build(module: Module, options: Options) -> Executable:

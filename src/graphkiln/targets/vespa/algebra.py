@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from graphkiln.ops.rules import with_item
+from graphkiln.ops.shape_rules import with_item
 from graphkiln.targets.vespa.terms import (
     Axes,
     Declaration,

@@ -12,7 +12,7 @@ import numpy as np
 from graphkiln.ir import Array, DType, Op, TensorType, Value, dims
 from graphkiln.ops import Builder, Conv, Cumulative, Pad, Pool, Reshape, Scatter, Softmax, Sort, Window
 from graphkiln.ops.reductions import identity_of
-from graphkiln.ops.rules import concrete, with_item
+from graphkiln.ops.shape_rules import concrete, with_item
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from graphkiln.errors import GraphkilnError, ModelError
 from graphkiln.ir import Bindings, Constant, Graph, Node, ReadSizes, Require, Symbol, TensorType, Value
 from graphkiln.ir.interpreter import run_node
 from graphkiln.ops import Broadcast, Builder, Composite, Concat, If, Loop, Softmax
-from graphkiln.ops.rules import concrete
+from graphkiln.ops.shape_rules import concrete
 from graphkiln.targets.vespa.expansions import EXPANSIONS, softmax_on_original_axes
 
 MAX_OPERATIONS = 200_000

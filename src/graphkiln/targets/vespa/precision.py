@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from graphkiln import ops
 from graphkiln.ir import DType, Graph, Node, Value
-from graphkiln.ops.rules import concrete
+from graphkiln.ops.shape_rules import concrete
 
 LARGEST_EXACT = 2**24
 

@@ -11,7 +11,7 @@ from graphkiln import ops
 from graphkiln.errors import ModelError
 from graphkiln.ir import Constant, DType, Graph, Node, Value
 from graphkiln.ops.indexing import OUT_OF_RANGE
-from graphkiln.ops.rules import concrete
+from graphkiln.ops.shape_rules import concrete
 from graphkiln.ops.trees import TreeEnsemble
 from graphkiln.targets.vespa import algebra, formulas, trees, views
 from graphkiln.targets.vespa.expansions import Patches

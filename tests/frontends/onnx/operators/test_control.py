@@ -8,7 +8,7 @@ from graphkiln import GraphkilnError, InputError, ModelError
 from graphkiln.frontends.onnx import read_model
 from graphkiln.ir import check as check_graph
 from graphkiln.ops import If
-from graphkiln.options import Options
+from graphkiln.runtime.options import Options
 from graphkiln.targets.cpu import write_program
 from tests.onnx_models import assert_same, check, graph, model, node, parse, random
 

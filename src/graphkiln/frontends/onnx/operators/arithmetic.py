@@ -13,7 +13,7 @@ from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import scalar
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import common_dtype, normal_axis
+from graphkiln.ops.shape_rules import common_dtype, normal_axis
 
 _SAME_NAME = (
     "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Exp", "Expm1", "Floor",

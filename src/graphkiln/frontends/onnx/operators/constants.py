@@ -13,7 +13,7 @@ from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import Array, Dim, DType, Value, dims
 from graphkiln.ir.folding import symbolic_elements
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import common_dtype, normal_axis
+from graphkiln.ops.shape_rules import common_dtype, normal_axis
 
 
 @importer("Constant")

@@ -17,7 +17,7 @@ from graphkiln.frontends.onnx.operators.operands import (
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Dim, DType, Value
 from graphkiln.ops import Builder, Conv, ConvTranspose
-from graphkiln.ops.rules import common_dtype, with_item
+from graphkiln.ops.shape_rules import common_dtype, with_item
 
 
 def fit_weights(

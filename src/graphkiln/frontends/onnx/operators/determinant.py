@@ -7,7 +7,7 @@ from graphkiln.frontends.onnx.operators.ordering import position_of
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Value, dims
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import normal_axis
+from graphkiln.ops.shape_rules import normal_axis
 
 
 @importer("Det")

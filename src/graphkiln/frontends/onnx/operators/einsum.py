@@ -13,7 +13,7 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Dim, Value, dims
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import common_dtype
+from graphkiln.ops.shape_rules import common_dtype
 
 # A label is a letter, or for an axis under an ellipsis its distance from the ellipsis' end: "-2", "-1".
 Labels: TypeAlias = Sequence[str]

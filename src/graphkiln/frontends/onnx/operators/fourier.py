@@ -17,7 +17,7 @@ from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import one_size, settled
 from graphkiln.ir import Dim, DType, Value, dims
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import normal_axis
+from graphkiln.ops.shape_rules import normal_axis
 
 _LARGEST_MATRIX = 64
 

@@ -12,7 +12,7 @@ from graphkiln.ir import DType, Value
 from graphkiln.ir.folding import symbolic_elements
 from graphkiln.ops import Builder
 from graphkiln.ops.functions import NUMBERS
-from graphkiln.ops.rules import normal_axis, with_item
+from graphkiln.ops.shape_rules import normal_axis, with_item
 
 Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 

@@ -15,7 +15,7 @@ from graphkiln.frontends.onnx.operators.operands import (
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Value
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import common_dtype
+from graphkiln.ops.shape_rules import common_dtype
 
 
 @importer("MatMul")

@@ -9,7 +9,7 @@ from graphkiln.frontends.onnx.operators.softmax import log_softmax
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import normal_axis
+from graphkiln.ops.shape_rules import normal_axis
 
 Reduction: TypeAlias = Literal["none", "sum", "mean"]
 

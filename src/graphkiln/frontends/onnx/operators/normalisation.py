@@ -20,7 +20,7 @@ from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import Dim, Value, dims
 from graphkiln.ops import Builder, Normalize
-from graphkiln.ops.rules import normal_axes, normal_axis
+from graphkiln.ops.shape_rules import normal_axes, normal_axis
 
 
 def _channels(x: Value) -> Dim:

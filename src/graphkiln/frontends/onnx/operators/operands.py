@@ -8,7 +8,7 @@ from typing import TypeGuard
 from graphkiln.errors import ModelError
 from graphkiln.ir import Dim, DType, Operand, Shape, Value
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import normal_axis, with_item
+from graphkiln.ops.shape_rules import normal_axis, with_item
 
 
 def require_rank(x: Value, rank: int, what: str = "the input") -> Shape:

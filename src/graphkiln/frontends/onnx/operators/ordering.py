@@ -7,7 +7,7 @@ from graphkiln.frontends.onnx.sizes import one_size
 from graphkiln.ir import Value
 from graphkiln.ops import Builder, Sort
 from graphkiln.ops.reductions import Combiner
-from graphkiln.ops.rules import normal_axis
+from graphkiln.ops.shape_rules import normal_axis
 
 
 def is_extreme(g: Builder, x: Value, extreme: Value) -> Value:

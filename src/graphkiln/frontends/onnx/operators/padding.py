@@ -11,7 +11,7 @@ from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import scalar, settled, usually
 from graphkiln.ir import Dim, Operand, Value, dims
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import with_item
+from graphkiln.ops.shape_rules import with_item
 
 PadMode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
 

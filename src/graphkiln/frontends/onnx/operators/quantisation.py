@@ -11,7 +11,7 @@ from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import DType, Value, dims
 from graphkiln.ops import Builder
 from graphkiln.ops.quantisation import Dequantize, repeat_blocks, shifts
-from graphkiln.ops.rules import normal_axis, with_item
+from graphkiln.ops.shape_rules import normal_axis, with_item
 
 
 def _with_rank_of(g: Builder, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:

@@ -16,7 +16,7 @@ from graphkiln.frontends.onnx.operators.operands import require_rank, require_wi
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder, recur
-from graphkiln.ops.rules import common_dtype
+from graphkiln.ops.shape_rules import common_dtype
 
 _REVERSED = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 

@@ -11,7 +11,7 @@ from graphkiln.frontends.onnx.sizes import one_size
 from graphkiln.ir import DType, Value, dims
 from graphkiln.ops import Builder, Cumulative, recur
 from graphkiln.ops.reductions import Combiner, identity_of
-from graphkiln.ops.rules import normal_axis
+from graphkiln.ops.shape_rules import normal_axis
 
 
 def _mean(g: Builder, x: Value, axes: Sequence[int]) -> Value:

@@ -7,7 +7,7 @@ from graphkiln.frontends.onnx.operators.operands import broadcast_into
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Dim, Value, dims
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import with_item
+from graphkiln.ops.shape_rules import with_item
 
 
 def _rotate(g: Builder, x: Value, cosines: Value, sines: Value, interleaved: int, span: Dim) -> Value:

@@ -20,7 +20,7 @@ from graphkiln.frontends.onnx.sizes import one_size, settled
 from graphkiln.ir import Dim, DType, SequenceType, Value
 from graphkiln.ops import Builder
 from graphkiln.ops.control import COUNT
-from graphkiln.ops.rules import normal_axis
+from graphkiln.ops.shape_rules import normal_axis
 
 
 @importer("Scan", since=9)

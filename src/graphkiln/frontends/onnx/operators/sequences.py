@@ -16,7 +16,7 @@ from graphkiln.ops import Builder
 from graphkiln.ops.containers import MakeSequence, Unstack, common_sequence, sequence_of
 from graphkiln.ops.control import COUNT
 from graphkiln.ops.opaque import OpenTensor, interpret
-from graphkiln.ops.rules import normal_axis, with_item
+from graphkiln.ops.shape_rules import normal_axis, with_item
 
 _MAX_LISTED_ITEMS = 512  # a longer sequence is left to the run, since each change would copy the list
 _NO_SUCH_POSITION = "position {} is out of range for a sequence of {}"

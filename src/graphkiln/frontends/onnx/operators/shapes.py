@@ -12,7 +12,7 @@ from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import axis_values, one_size, scalar, settled, usually
 from graphkiln.ir import Dim, Value, dims
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import normal_axis, with_item
+from graphkiln.ops.shape_rules import normal_axis, with_item
 
 _UNDECIDED = "a size of -1 cannot be worked out beside a size of 0"
 

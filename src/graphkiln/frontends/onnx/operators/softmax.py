@@ -8,7 +8,7 @@ from graphkiln.frontends.onnx.operators.ordering import position_of
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.ir import Node, Value, dims
 from graphkiln.ops import Builder, Elementwise, Reduce, Softmax
-from graphkiln.ops.rules import normal_axis
+from graphkiln.ops.shape_rules import normal_axis
 
 
 def _log_of_total(g: Builder, shifted: Value, axes: Sequence[int]) -> Value:

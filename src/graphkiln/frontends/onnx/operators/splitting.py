@@ -9,7 +9,7 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.ir import Dim, DType, Value, dims
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import normal_axis
+from graphkiln.ops.shape_rules import normal_axis
 
 
 @importer("Split")

@@ -10,7 +10,7 @@ from graphkiln.ir import Array, DType, TensorType, Value
 from graphkiln.ops import Builder, Cumulative, Sort
 from graphkiln.ops.functions import ORDERED
 from graphkiln.ops.opaque import interpret
-from graphkiln.ops.rules import normal_axis
+from graphkiln.ops.shape_rules import normal_axis
 
 
 @importer("Unique")

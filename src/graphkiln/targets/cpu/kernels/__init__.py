@@ -1,7 +1,9 @@
-"""The kernels, a file to a family. Importing a file registers its lowerings."""
+"""The kernels, a folder to a family. Importing a file registers its lowerings."""
 
 import importlib
 import pkgutil
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+
+def register_all() -> None:
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        importlib.import_module(module.name)

@@ -7,8 +7,8 @@ from graphkiln.ops import Recurrence
 from graphkiln.schedule.control import lower_recurrence
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
-from graphkiln.targets.cpu.kernels.tile import TILE_ROWS
-from graphkiln.targets.cpu.policy import lowers
+from graphkiln.targets.cpu.kernels.lowerings import lowers
+from graphkiln.targets.cpu.kernels.matmul.tile import TILE_ROWS
 
 
 @lowers(Recurrence)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from graphkiln.ir import DType
 from graphkiln.runtime.abi import MAX_DETAILS, Binding, Context, Pool, Port, Status
-from graphkiln.targets.cpu.code import Function, Int, Pointer, Val
+from graphkiln.targets.cpu.emit import Function, Int, Pointer, Val
 from graphkiln.targets.cpu.native.pool import pause
 
 # Words of NumPy's array object, after the head that every object has.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphkiln.ir import DType
 from graphkiln.runtime.abi import Block, Context, Status
-from graphkiln.targets.cpu.code import Function, Int, Pointer
+from graphkiln.targets.cpu.emit import Function, Int, Pointer
 
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from graphkiln.ir import DType
 from graphkiln.runtime.abi import Context, Job, Pool, Seat
-from graphkiln.targets.cpu.code import Function, Int, Pointer, Val
+from graphkiln.targets.cpu.emit import Function, Int, Pointer, Val
 
 # The fields of Pool.STATE.
 _INSIDE = (1 << 16) - 1

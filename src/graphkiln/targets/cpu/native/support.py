@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import cache
 
 from graphkiln.runtime.image import Image
-from graphkiln.targets.cpu.code import Function, Unit
-from graphkiln.targets.cpu.linker import link
-from graphkiln.targets.cpu.llvm import compile_object
-from graphkiln.targets.cpu.machine import MACHINES, Machine
+from graphkiln.targets.cpu.emit import Function, Unit
+from graphkiln.targets.cpu.isa.machine import MACHINES, Machine
 from graphkiln.targets.cpu.native import bridge, memory, pool
+from graphkiln.targets.cpu.toolchain.linker import link
+from graphkiln.targets.cpu.toolchain.llvm import compile_object
 
 _EXPORTS = (
     *(pool.parallel, pool.serve, pool.spin, memory.reserve),

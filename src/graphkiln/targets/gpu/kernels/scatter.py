@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from graphkiln.ir import DType, Node, dims
 from graphkiln.ops import Scatter
-from graphkiln.ops.rules import common_shape
+from graphkiln.ops.shape_rules import common_shape
 from graphkiln.schedule.expressions import Load, Result
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Scheduler

@@ -12,7 +12,7 @@ from graphkiln.frontends.onnx.operators.recurrent import Layer, lstm
 from graphkiln.frontends.onnx.registry import NodeInfo
 from graphkiln.ir import Value
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import with_item
+from graphkiln.ops.shape_rules import with_item
 
 
 @microsoft("DynamicQuantizeLSTM")

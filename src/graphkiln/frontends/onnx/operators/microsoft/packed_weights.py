@@ -13,7 +13,7 @@ from graphkiln.frontends.onnx.operators.operands import is_given, require_positi
 from graphkiln.frontends.onnx.operators.quantisation import dequantize
 from graphkiln.ir import Dim, DType, Value, dims
 from graphkiln.ops import Builder
-from graphkiln.ops.rules import normal_axis, with_item
+from graphkiln.ops.shape_rules import normal_axis, with_item
 
 _UNPACKED = {2: DType.UINT2, 4: DType.UINT4}
 

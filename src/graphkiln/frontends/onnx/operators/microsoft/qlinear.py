@@ -15,7 +15,7 @@ from graphkiln.frontends.onnx.operators.softmax import merged_from
 from graphkiln.frontends.onnx.registry import NodeInfo
 from graphkiln.ir import Value
 from graphkiln.ops import Builder, Softmax
-from graphkiln.ops.rules import normal_axes, normal_axis
+from graphkiln.ops.shape_rules import normal_axes, normal_axis
 
 
 def _requantized(g: Builder, y: Value, scale: Value, zero_point: Value | None, like: Value) -> Value:

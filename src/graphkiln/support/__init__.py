@@ -1,0 +1,1 @@
+"""What every layer may use: users' files, optional packages, and a sign of progress."""

@@ -1,0 +1,1 @@
+"""What differs between CPUs: a description of each, and its matrix instructions."""

@@ -1,0 +1,1 @@
+"""Attention, which never stores all its scores."""

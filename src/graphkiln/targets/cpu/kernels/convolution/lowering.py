@@ -1,0 +1,178 @@
+"""How a convolution becomes kernels. Activations are kept channels-last."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from graphkiln.ir import Dim, DType, Node, Value, dims
+from graphkiln.ops import Conv, Window
+from graphkiln.ops.quantisation import IntegerConv
+from graphkiln.schedule.expressions import Load
+from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.lowerings import pad
+from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.targets.cpu.kernels.convolution.sliding import (
+    channels_first,
+    channels_last,
+    is_padded,
+    row_of,
+    slide,
+)
+from graphkiln.targets.cpu.kernels.convolution.winograd import best_tile_size, winograd
+from graphkiln.targets.cpu.kernels.lowerings import lowers
+from graphkiln.targets.cpu.kernels.matmul.dot import PLAIN_DOT, Dot, SmallByteDot
+from graphkiln.targets.cpu.kernels.matmul.integers import integer_operand
+from graphkiln.targets.cpu.kernels.matmul.packing import lengthened, pack
+from graphkiln.targets.cpu.kernels.matmul.product import Product, against
+from graphkiln.targets.cpu.kernels.matmul.row_table import TapAxis
+from graphkiln.targets.cpu.kernels.writer import is_multiple
+
+_FEW_CHANNELS = 8  # below this, a tap alone is too short a loop
+
+
+@lowers(Conv)
+def _lower_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
+    (x, weights), window, groups, wide = node.inputs, node.op.window, node.op.groups, node.output.dtype.wide
+    depth = weights.shape[1]
+    if not isinstance(depth, int) or depth == 0:
+        return s.expand(node)
+    by_tap = s[weights].transposed([*range(2, weights.rank), 1, 0])  # [*kernel, depth, outputs]
+    if _slides(s, weights, groups, wide):
+        result = slide(s, channels_last(s.contiguous(x, 1, wide)), window, "add", s.copy(by_tap))
+    elif depth < _FEW_CHANNELS and groups == 1:
+        result = _direct(s, *_padded(s, channels_last(s[x]).cast(wide), window), by_tap, groups)
+    else:
+        source, constant = channels_last(s.contiguous(x, 1, wide)), by_tap.array()
+        tile = best_tile_size(s.target, source, window, by_tap) if groups == 1 else None
+        if tile and constant is not None:
+            result = winograd(s, source, window, constant, tile)
+        else:
+            result = _direct(s, source, window, by_tap, groups, fill=Formula.filled((), 0, wide))
+    return channels_first(result).cast(node.output.dtype)
+
+
+@lowers(IntegerConv)
+def _lower_integer_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
+    (x, weights, zero), window, groups = node.inputs, node.op.window, node.op.groups
+    depth = weights.shape[1]
+    if not isinstance(depth, int) or depth == 0:
+        return s.expand(node)
+    by_tap = s[weights].transposed([*range(2, weights.rank), 1, 0])
+    operand = integer_operand(s, x, by_tap, zero)
+    step = operand.dot.elements
+    if _slides(s, weights, groups, DType.INT32):
+        sums = slide(s, channels_last(operand.stored(s, 1)), window, "add", s.copy(by_tap), operand.zero)
+    elif groups > 1 and depth % step:
+        return s.expand(node)
+    else:
+        window, lengthened_weights = _in_whole_steps(s, window, by_tap, operand.dot)
+        if groups == 1 and (depth < _FEW_CHANNELS or depth % step):
+            added_channels = lengthened_weights.shape[-2] - depth
+            source, window = _padded(s, channels_last(operand.x), window, operand.zero, added_channels)
+            sums = _direct(s, source, window, lengthened_weights, groups, operand.dot)
+        else:
+            source = channels_last(operand.stored(s, 1))
+            sums = _direct(s, source, window, lengthened_weights, groups, operand.dot, operand.zero)
+    return channels_first(operand.corrected(sums, by_tap, range(by_tap.rank - 1)))
+
+
+def _in_whole_steps(s: Scheduler, window: Window, by_tap: Formula, dot: Dot) -> tuple[Window, Formula]:
+    """Adds zero weights: as channels, or as taps at the end of each row if that is no more work."""
+    depth, taps = by_tap.shape[-2], window.kernel[-1]
+    assert isinstance(depth, int)
+    multiple = dot.elements // math.gcd(depth, dot.elements)
+    more_taps, more_channels = -taps % multiple, -depth % dot.elements
+    # SmallByteDot is proved safe only for neighbours within one tap.
+    may_join_taps = window.dilations[-1] == 1 and not isinstance(dot, SmallByteDot)
+    if not may_join_taps or more_taps * depth > more_channels * taps:
+        return window, lengthened(s, by_tap, -2, dot.elements)
+    kernel = (*window.kernel[:-1], taps + more_taps)
+    return dataclasses.replace(window, kernel=kernel), lengthened(s, by_tap, -3, multiple)
+
+
+def _slides(s: Scheduler, weights: Value, groups: int, dtype: DType) -> bool:
+    """Whether a vector of channels holds several whole groups."""
+    outputs, depth = weights.shape[:2]
+    return groups > 1 and outputs == depth * groups and s.target.machine.lanes(dtype) % (2 * depth) == 0
+
+
+def _padded(
+    s: Scheduler, x: Formula, window: Window, fill: Formula | None = None, added_channels: Dim = 0
+) -> tuple[Formula, Window]:
+    """A dense copy with its padding in place, so that a row of taps is one stretch of memory."""
+    space = x.shape[1:-1]
+    if not (added_channels or any(is_padded(window, space))):
+        return s.copy(x), window
+    sides = zip(window.before, space, window.overhang(space), strict=True)
+    shape = (
+        x.shape[0],
+        *(before + size + dims.maximum(after, 0) for before, size, after in sides),
+        x.shape[-1] + added_channels,
+    )
+    fill = fill or Formula.filled((), 0, x.dtype)
+    padded = pad(s, x, (0, *window.before, 0), fill, s.allocate(x.dtype, shape))
+    return padded, dataclasses.replace(window, before=(0,) * window.rank)
+
+
+def _direct(
+    s: Scheduler,
+    x: Formula,
+    window: Window,
+    by_tap: Formula,
+    groups: int,
+    dot: Dot = PLAIN_DOT,
+    fill: Formula | None = None,
+) -> Formula:
+    """A product whose rows are the output's pixels, with a tap for each position in the kernel.
+
+    Taps outside `x` read `fill`. Without it, `x` holds its own padding.
+    """
+    batch, *space, _ = x.shape
+    depth, outputs = by_tap.shape[-2:]
+    steps, padded = x.strides[1:-1], is_padded(window, tuple(space)) if fill else [False] * window.rank
+    leading = (batch, *window.output, groups)
+    fields = zip(window.kernel, steps, window.dilations, space, padded, strict=True)
+    taps = [
+        TapAxis(n, step * dilation, dilation, size if pads else None)
+        for n, step, dilation, size, pads in fields
+    ]
+    coordinates = [
+        Formula(
+            (*leading, 1),
+            Load(None, -window.before[axis], _only(len(leading) + 1, 1 + axis, window.strides[axis])),
+        )
+        for axis in range(window.rank)
+        if padded[axis]
+    ]
+    run = depth
+    while taps and taps[-1].limit is None and (taps[-1].taps == 1 or taps[-1].stride == run):
+        run = run * taps.pop().taps
+    assert is_multiple(run, dot.elements)
+    corner = x.load.offset - sum(before * step for before, step in zip(window.before, steps, strict=True))
+    strides = (
+        x.strides[0],
+        *(step * stride for step, stride in zip(steps, window.strides, strict=True)),
+        depth,
+        1,
+    )
+    left = x.restrided((*leading, run), lambda *_: (corner, strides))
+
+    matrices = s.reshape(by_tap, (math.prod(window.kernel) * depth, groups, outputs // groups)).transposed(
+        (1, 0, 2)
+    )
+    panels = pack(s, matrices, dot.sum_type(x.dtype), dot)
+    per_pixel = panels.formula.viewed((1,) * (1 + window.rank) + panels.formula.shape)
+    zeros = [row_of(s, fill, run)] if fill and coordinates else []
+    result = s.allocate(dot.sum_type(x.dtype), (*leading, outputs // groups))
+    adds_nothing = fill is not None and fill.dtype.is_integer and bool(fill.array() == 0)
+    s.launch(
+        Product(panels.vectors, dims.product(leading), tuple(taps), dot, skips_padding=adds_nothing),
+        [left, against(per_pixel, leading), *zeros, *coordinates],
+        result,
+    )
+    return result.viewed((batch, *window.output, outputs))
+
+
+def _only(rank: int, axis: int, stride: int) -> tuple[Dim, ...]:
+    return tuple(stride if other == axis else 0 for other in range(rank))

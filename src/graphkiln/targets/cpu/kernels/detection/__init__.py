@@ -1,0 +1,1 @@
+"""The operators that end an object detector."""

@@ -1,0 +1,1 @@
+"""Kernels that make each element on its own: formulas, transposes and scatters."""

@@ -1,0 +1,1 @@
+"""Matrix products. Convolution, attention and recurrence are built on them."""

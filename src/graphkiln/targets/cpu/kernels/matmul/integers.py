@@ -1,0 +1,89 @@
+"""Chooses the instruction for a product of small integers, and converts the left operand to suit it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from graphkiln.ir import Array, DType, Value
+from graphkiln.ops.quantisation import BYTES
+from graphkiln.schedule.formulas import Formula, apply
+from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.targets.cpu.isa.machine import Machine
+from graphkiln.targets.cpu.kernels.matmul.dot import ByteDot, Dot, PairDot, SmallByteDot
+
+SMALL_INTEGERS = frozenset([*BYTES, DType.INT16])
+
+
+class IntegerOperand(NamedTuple):
+    """`x - zero` is the value less its zero point. `x` alone is what `dot` multiplies."""
+
+    value: Value
+    x: Formula
+    zero: Formula  # a scalar
+    dot: Dot
+
+    def stored(self, s: Scheduler, axis: int) -> Formula:
+        """`x` in memory, with `axis` innermost."""
+        if self.x is s[self.value]:
+            return s.contiguous(self.value, axis)
+        axis %= self.x.rank
+        return s.copy(self.x, [*(other for other in self.x.order() if other != axis), axis])
+
+    def corrected(self, sums: Formula, weights: Formula, summed_axes: Iterable[int]) -> Formula:
+        """Takes out what `zero` added to the sums. Their last axis is that of the weights."""
+        zero, array = self.zero.array(), weights.array()
+        if zero is not None and not zero:
+            return sums
+        assert array is not None
+        totals = array.sum(tuple(summed_axes), np.int32, keepdims=True)
+        totals = totals.reshape((1,) * (sums.rank - totals.ndim) + totals.shape)
+        if zero is not None:
+            return apply("sub", sums, Formula.constant(totals * zero.astype(np.int32)))
+        factor = self.zero.viewed((1,) * sums.rank).cast(DType.INT32)
+        return apply("sub", sums, apply("mul", Formula.constant(totals), factor))
+
+
+def integer_operand(
+    s: Scheduler, value: Value, weights: Formula, zero_point: Value | None = None
+) -> IntegerOperand:
+    """Bytes meet constant int8 weights four at a time, where the CPU can. Anything else goes in pairs.
+
+    `weights` is `[..., depth, columns]`.
+    """
+    x, machine = s[value], s.target.machine
+    zero = Formula.filled((), 0, x.dtype) if zero_point is None else s.store(zero_point).viewed(())
+    if x.dtype in BYTES and (dot := _byte_dot(machine, weights)):
+        wanted = machine.dot_bytes or DType.UINT8
+        return IntegerOperand(value, _as_bytes(x, wanted), _as_bytes(zero, wanted), dot)
+    x = x.cast(DType.INT16)
+    if (known := zero.array()) is None or known:
+        x = apply("sub", x, zero.viewed((1,) * x.rank).cast(DType.INT16))
+    return IntegerOperand(value, x, Formula.filled((), 0, DType.INT16), PairDot())
+
+
+def _byte_dot(machine: Machine, weights: Formula) -> Dot | None:
+    array = weights.array() if weights.dtype is DType.INT8 else None
+    if array is None:
+        return None
+    if machine.dot_bytes:
+        return ByteDot()
+    return SmallByteDot() if machine.has_pmaddubsw and not _could_saturate(array) else None
+
+
+def _could_saturate(weights: Array) -> bool:
+    """Whether two unsigned bytes times some two neighbours in depth add up to more than an int16 holds."""
+    sums = weights[..., :-1:2, :].astype(np.int16) + weights[..., 1::2, :]
+    return int(np.abs(sums).max(initial=0)) * 255 > np.iinfo(np.int16).max
+
+
+def _as_bytes(x: Formula, dtype: DType) -> Formula:
+    """Flipping the top bit moves between signed and unsigned bytes by adding or subtracting 128."""
+    if x.dtype is dtype:
+        return x
+    top_bit = np.uint8(0x80).view(dtype.numpy)
+    if (array := x.array()) is not None and not x.rank:
+        return Formula.filled((), array.view(dtype.numpy) ^ top_bit, dtype)
+    return apply("xor", x.cast(dtype), Formula.filled(x.shape, top_bit, dtype))

@@ -1,0 +1,87 @@
+"""How a matrix product becomes kernels."""
+
+from __future__ import annotations
+
+from graphkiln.ir import DType, Node, Shape, Value, dims
+from graphkiln.ops import MatMul, Reshape
+from graphkiln.schedule.formulas import Formula, apply
+from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.schedule.strides import order_of
+from graphkiln.targets.cpu.kernels.lowerings import lowers
+from graphkiln.targets.cpu.kernels.matmul.dot import PLAIN_DOT, Dot
+from graphkiln.targets.cpu.kernels.matmul.integers import SMALL_INTEGERS, integer_operand
+from graphkiln.targets.cpu.kernels.matmul.packing import Panels, lengthened, pack
+from graphkiln.targets.cpu.kernels.matmul.product import Product, against
+from graphkiln.targets.cpu.kernels.matmul.row_as_bytes import DigitDot, converted_row
+from graphkiln.targets.cpu.kernels.rows.reduction import reduced
+from graphkiln.targets.cpu.kernels.writer import is_multiple
+
+
+@lowers(MatMul)
+def _lower_matmul(s: Scheduler, node: Node) -> Formula:
+    (a, b), shape, wide = node.inputs, node.output.shape, node.output.dtype.wide
+    if a.shape[-1] == 0:
+        return Formula.filled(shape, 0, node.output.dtype)
+    if shape[-1] == 1 or (shape[-2] == 1 and s[b].array() is None and b.shape[:-2] == shape[:-2]):
+        # Each element of one operand is used once, so packing it would cost as much as the product.
+        left = s.store(a).viewed((*a.shape, 1)).cast(wide)
+        right = s.store(b).viewed((*b.shape[:-2], 1, *b.shape[-2:])).cast(wide)
+        return (
+            reduced(s, "add", apply("mul", left, right), [a.rank - 1]).viewed(shape).cast(node.output.dtype)
+        )
+    if wide is DType.INT32 and {a.dtype, b.dtype} <= SMALL_INTEGERS:
+        return _integer_matmul(s, a, b, shape)
+    left, right = _flattened_in_place(s, node) or (s.contiguous(a, -1, wide), s[b])
+    return multiplied(s, left, pack(s, right, wide), shape).cast(node.output.dtype)
+
+
+def multiplied(
+    s: Scheduler,
+    left: Formula,
+    panels: Panels,
+    shape: Shape,
+    dot: Dot = PLAIN_DOT,
+    lone: DigitDot | None = None,
+) -> Formula:
+    *batch, count, depth, width = panels.formula.shape
+    per_row = panels.formula.viewed((*batch, 1, count, depth, width))
+    result = s.allocate(dot.sum_type(left.dtype), shape)
+    rows = dims.product(shape[:-1])
+    operands = [left.broadcast((*shape[:-1], left.shape[-1])), against(per_row, shape[:-1])]
+    if lone:
+        operands.append(converted_row(s, left, rows, lone))
+    s.launch(Product(panels.vectors, rows, dot=dot, lone_dot=lone), operands, result)
+    return result
+
+
+def _integer_matmul(s: Scheduler, a: Value, b: Value, shape: Shape) -> Formula:
+    operand = integer_operand(s, a, s[b])
+    dot = operand.dot
+    left = operand.stored(s, -1) if is_multiple(a.shape[-1], dot.elements) else operand.x
+    left, right = lengthened(s, left, -1, dot.elements), lengthened(s, s[b], -2, dot.elements)
+    return operand.corrected(multiplied(s, left, pack(s, right, DType.INT32, dot), shape, dot), s[b], [-2])
+
+
+def _flattened_in_place(s: Scheduler, node: Node) -> tuple[Formula, Formula] | None:
+    """Where the left operand flattens a channels-last tensor, reorder the weights' rows in place of it."""
+    a, b = node.inputs
+    if (
+        not isinstance(a.producer.op, Reshape)
+        or s[b].array() is None
+        or a.dtype is not node.output.dtype.wide
+    ):
+        return None
+    source, kept = s[a.producer.inputs[0]], a.rank - 1
+    if (
+        not source.is_stored
+        or source.shape[:kept] != a.shape[:-1]
+        or not all(isinstance(n, int) for n in source.shape[kept:])
+    ):
+        return None
+    order = [*range(kept), *(kept + axis for axis in order_of(source.strides[kept:]))]
+    left = source.transposed(order).reshaped(a.shape)
+    if left is None or not left.is_contiguous_along(-1) or order == sorted(order):
+        return None
+    split = s[b].viewed((*b.shape[:-2], *source.shape[kept:], b.shape[-1]))
+    moved = split.transposed([*range(kept - 1), *(axis - 1 for axis in order[kept:]), split.rank - 1])
+    return left, s.reshape(moved, b.shape)

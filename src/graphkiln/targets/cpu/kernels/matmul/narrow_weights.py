@@ -1,0 +1,80 @@
+"""Floats times integer weights that are scaled by block, and stay narrow until they are in registers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphkiln.ir import Array, DType, Node, dims
+from graphkiln.ops.quantisation import DequantizingMatMul, shifts
+from graphkiln.schedule.formulas import Formula, apply
+from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.targets.cpu.kernels.lowerings import lowers
+from graphkiln.targets.cpu.kernels.matmul.block_dot import BlockDot
+from graphkiln.targets.cpu.kernels.matmul.lowering import multiplied
+from graphkiln.targets.cpu.kernels.matmul.packing import Panels, lengthened, pack, packed_array, panel_vectors
+from graphkiln.targets.cpu.kernels.matmul.row_as_bytes import digit_dot
+
+_FLOAT = DType.FLOAT32
+_MAX_STEP = 128  # a longer block is cut into several that repeat its scale
+_MIN_STEP = 32  # of a block that is a whole column, which can be padded instead
+
+
+@lowers(DequantizingMatMul)
+def _lower_dequantizing_matmul(s: Scheduler, node: Node) -> Formula:
+    (a, b, scale, zero), block, shape = node.inputs, node.op.block, node.output.shape
+    machine, added_axes = s.target.machine, (1,) * (a.rank - 2)
+    weights, scales, zeros = b.data, scale.data, zero.data
+    assert weights is not None and scales is not None and zeros is not None
+    zeros = zeros.astype(np.float32) - b.dtype.extremes[0]
+    dot = BlockDot(_step(block, len(weights)), 4 if b.dtype.bits <= 4 else 8, _common_zero(zeros))
+    # Weights that stay in cache gain too little to repay converting a row.
+    is_large = weights.size * dot.bits // 8 > machine.l2_bytes // 4
+    may_be_lone = dims.equal(dims.product(shape[:-1]), 1) != 0
+    lone = digit_dot(machine, dot) if is_large and may_be_lone else None
+
+    if not lone and b.dtype is DType.INT8 and block == len(weights) and not shifts(zero):
+        plain = pack(s, s[b].viewed(added_axes + b.shape), _FLOAT)
+        sums = multiplied(s, s.contiguous(a, -1, _FLOAT), plain, shape)
+        return apply("mul", sums, s[scale].viewed(added_axes + scale.shape).cast(_FLOAT))
+
+    vectors = panel_vectors(machine, _FLOAT, b.shape[1])
+    if (key := (dot, b, scale, zero)) not in s.memo:
+        matrix = _with_parameters(weights, scales, zeros, block, dot)
+        s.memo[key] = Formula.constant(np.ascontiguousarray(packed_array(matrix, vectors * machine.lanes())))
+    left = s.contiguous(a, -1, _FLOAT) if len(weights) % dot.block == 0 else s[a].cast(_FLOAT)
+    panels = Panels(s.memo[key].viewed(added_axes + s.memo[key].shape), vectors)
+    return multiplied(s, lengthened(s, left, -1, dot.block), panels, shape, dot, lone)
+
+
+def _step(block: int, depth: int) -> int:
+    if block == depth > _MAX_STEP:
+        return next((n for n in range(_MAX_STEP, _MIN_STEP - 1, -16) if depth % n == 0), _MAX_STEP)
+    return next(n for n in range(_MAX_STEP, 0, -1) if block % n == 0)
+
+
+def _common_zero(zeros: Array) -> int | None:
+    first = zeros.flat[0]
+    return int(first) if first in range(256) and (zeros == first).all() else None
+
+
+def _with_parameters(weights: Array, scales: Array, zeros: Array, block: int, dot: BlockDot) -> Array:
+    """A matrix of words with the weights' columns, in which each step has its parameters before its codes."""
+    depth, columns = weights.shape
+    owners = np.arange(0, depth, dot.block) // block
+    parameters = [
+        np.broadcast_to(x.astype(np.float32), (owners[-1] + 1, columns))[owners, None].view(np.uint32)
+        for x in (scales, zeros)[: dot.parameter_rows]
+    ]
+    return np.concatenate([*parameters, _codes(weights, dot)], 1).reshape(-1, columns)
+
+
+def _codes(weights: Array, dot: BlockDot) -> Array:
+    """`[blocks, words of a block, columns]`, counted from the lowest value of the weights' type."""
+    codes = weights.astype(np.uint8 if weights.dtype == np.uint8 else np.int8).view(np.uint8)
+    codes += np.uint8(-DType.of(weights.dtype).extremes[0])
+    blocks = np.pad(codes, [(0, -len(codes) % dot.block), (0, 0)]).reshape(-1, dot.block, codes.shape[1])
+    words = np.zeros((len(blocks), -(-dot.block // dot.codes_in_word), codes.shape[1]), np.uint32)
+    for place in range(dot.codes_in_word):
+        part = blocks[:, place :: dot.codes_in_word]
+        words[:, : part.shape[1]] |= part.astype(np.uint32) << place * dot.bits
+    return words

@@ -1,0 +1,85 @@
+"""Lays out the right operand of a product as panels: at compile time, if it is a constant."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from graphkiln.ir import Array, Dim, DType, dims
+from graphkiln.ops.shape_rules import concrete, with_item
+from graphkiln.schedule.expressions import Buffer
+from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.lowerings import pad
+from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.targets.cpu.isa.machine import Machine
+from graphkiln.targets.cpu.kernels.matmul.dot import PLAIN_DOT, Dot
+from graphkiln.targets.cpu.kernels.writer import is_multiple
+
+
+class Panels(NamedTuple):
+    formula: Formula  # [..., panels, depth, vectors * lanes], with zeros past the last column
+    vectors: int
+
+
+def panel_vectors(machine: Machine, dtype: DType, columns: Dim) -> int:
+    """The width that wastes the least on padding, counting that narrow tiles load more for each product."""
+    if not isinstance(columns, int):
+        return machine.tile_vectors
+    needed = -(-columns // machine.lanes(dtype))
+    return min(range(machine.tile_vectors, 0, -1), key=lambda n: -(-needed // n) * (n + 0.4))
+
+
+def packed_array(matrix: Array, width: int) -> Array:
+    """`[..., depth, columns]` as `[..., panels, depth, width]`. It is a view if no padding is needed."""
+    if missing := -matrix.shape[-1] % width:
+        matrix = np.concatenate([matrix, np.zeros((*matrix.shape[:-1], missing), matrix.dtype)], -1)
+    return np.swapaxes(matrix.reshape(*matrix.shape[:-1], -1, width), -2, -3)
+
+
+def pack(s: Scheduler, matrix: Formula, dtype: DType, dot: Dot = PLAIN_DOT) -> Panels:
+    """A constant keeps its own type, and is widened in registers. The depth is whole steps of `dot`."""
+    vectors = panel_vectors(s.target.machine, dtype, matrix.shape[-1])
+    width = vectors * s.target.machine.lanes(dtype)
+    if (array := matrix.array()) is None:
+        return Panels(_packed_at_run_time(s, dot.joined(matrix.cast(dtype)), width), vectors)
+    if (key := (pack, matrix, width, dot)) not in s.memo:
+        contents = packed_array(dot.joined_array(array), width)
+        s.memo[key] = Formula.of(Buffer(DType.of(contents.dtype), contents.shape, contents))
+    return Panels(s.memo[key], vectors)
+
+
+def lengthened(s: Scheduler, x: Formula, axis: int, step: int) -> Formula:
+    """With zeros added to an axis, up to a multiple of `step`."""
+    axis %= x.rank
+    if is_multiple(x.shape[axis], step):
+        return x
+    shape = with_item(x.shape, axis, dims.ceil_div(x.shape[axis], step) * step)
+    if (array := x.array()) is not None:
+        return Formula.constant(np.pad(array, [(0, n) for n in np.subtract(concrete(shape), array.shape)]))
+    return pad(s, x, (0,) * x.rank, Formula.filled((), 0, x.dtype), s.allocate(x.dtype, shape))
+
+
+def _packed_at_run_time(s: Scheduler, matrix: Formula, width: int) -> Formula:
+    *batch, depth, columns = matrix.shape
+    whole, rest, axis = columns // width, columns % width, len(batch)
+    panels = s.allocate(matrix.dtype, (*batch, dims.ceil_div(columns, width), depth, width))
+
+    def write(first: Dim, count: Dim, used: Dim) -> Formula:
+        """Fill the first `used` columns of `count` panels, and give those panels."""
+        source = matrix.restrided(
+            (*batch, count, depth, used),
+            lambda at, strides: (
+                at + first * width * strides[-1],
+                (*strides[:axis], width * strides[-1], *strides[axis:]),
+            ),
+        )
+        destination = panels.narrowed(axis, first, count)
+        s.write(source, destination.narrowed(axis + 2, 0, used))
+        return destination
+
+    write(0, whole, width)
+    if rest != 0:
+        padding = write(whole, panels.shape[axis] - whole, rest).narrowed(axis + 2, rest, width - rest)
+        s.write(Formula.filled(padding.shape, 0, matrix.dtype), padding)
+    return panels

@@ -1,0 +1,192 @@
+"""The register tile that matmul, convolution, Winograd, attention and recurrence all multiply with.
+
+It holds a few rows of the result in registers. The left operand is read in place, through a table with a
+pointer for each row and tap. The right one is a panel: `[taps * depth, vectors * lanes]`, contiguous.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from graphkiln.ir import Dim, DType
+from graphkiln.targets.cpu.emit import Function, Int, Lanes, Pointer, Val, Variable
+from graphkiln.targets.cpu.emit.conversions import memory_type
+from graphkiln.targets.cpu.isa.machine import CACHE_LINE
+from graphkiln.targets.cpu.kernels.matmul.dot import PLAIN_DOT, Dot, PanelRows
+
+TILE_ROWS = 6
+ALL_HEIGHTS = (TILE_ROWS, *range(1, TILE_ROWS))
+TABLE_WIDTH = 8  # words for each tap, so that a vector can fill them
+MIN_ACCUMULATORS = 4  # fewer would wait on each other
+
+
+class Tile(NamedTuple):
+    rows: int
+    vectors: int
+    dtype: DType
+    panel_dtype: DType
+    splits_sums: bool = False  # into more accumulators, which changes how they round
+    dot: Dot = PLAIN_DOT
+
+
+class Left(NamedTuple):
+    """Each tap of a row is `depth` elements, which start `skip` past its pointer in the table."""
+
+    table: Pointer
+    taps: Int
+    depth: Int
+    skip: Int = 0
+
+
+class Prefetch(NamedTuple):
+    """Memory to fetch on the side, advancing this many bytes for each row of the panel."""
+
+    start: Pointer
+    step: Int
+
+
+def multiply(
+    f: Function,
+    tile: Tile,
+    left: Left,
+    panel: Pointer,
+    sums: Pointer,
+    accumulates: Int = 0,
+    prefetch: Prefetch | None = None,
+) -> None:
+    """`sums[rows, vectors * lanes]` becomes the product, or has it added if `accumulates` is not 0."""
+    function = f.unit.shared(_tile, tile, prefetch is not None)
+    f.call(function, panel, sums, accumulates, *left, *(prefetch or ()))
+
+
+def multiply_transposed(
+    f: Function,
+    tile: Tile,
+    left: Pointer,
+    pitch: Int,
+    depth: Int,
+    panel: Pointer,
+    sums: Pointer,
+    accumulates: Int,
+    prefetch: Prefetch,
+) -> None:
+    """For a left operand whose rows are adjacent in memory. It prefetches one line for each step in depth."""
+    f.call(f.unit.shared(_transposed_tile, tile), panel, sums, accumulates, left, pitch, depth, *prefetch)
+
+
+def point_at_rows(
+    f: Function, table: Pointer, first: Pointer, stride: Int, last_row: Int | None = None
+) -> None:
+    """Fill one tap of a table with evenly spaced rows. Those past `last_row` repeat it."""
+    for row in range(TILE_ROWS):
+        table[row] = (first + (row if last_row is None else f.minimum(row, last_row)) * stride).address
+
+
+def heights(rows: Dim) -> Sequence[int]:
+    """The heights of the tiles that cover this many rows, commonest first."""
+    if not isinstance(rows, int):
+        return ALL_HEIGHTS
+    return [height for height in dict.fromkeys([min(rows, TILE_ROWS), rows % TILE_ROWS]) if height] or [1]
+
+
+class Accumulators:
+    """A tile's sums, in registers."""
+
+    def __init__(self, f: Function, tile: Tile, prefetch: Prefetch | None = None) -> None:
+        self._f, self._tile, self._lanes = f, tile, Lanes(f.machine.lanes(tile.dtype))
+        self.width = tile.vectors * self._lanes.width
+        chains = -(-MIN_ACCUMULATORS // (tile.rows * tile.vectors)) if tile.splits_sums else 1
+
+        def new_row() -> list[Variable]:
+            return [f.variable(0, tile.dtype, self._lanes.width) for _ in range(tile.vectors)]
+
+        self._chains = [[new_row() for _ in range(tile.rows)] for _ in range(chains)]
+        self._prefetch = prefetch and (f.variable(prefetch.start.address), prefetch.step)
+
+    def load(self, sums: Pointer) -> None:
+        for index, total in enumerate(total for row in self._chains[0] for total in row):
+            total.value = (sums + index * self._lanes.width).load(self._lanes)
+
+    def store(self, sums: Pointer) -> None:
+        for index, total in enumerate(total for row in range(self._tile.rows) for total in self.row(row)):
+            (sums + index * self._lanes.width).store(total)
+
+    def row(self, row: int) -> list[Val]:
+        columns = zip(*(chain[row] for chain in self._chains), strict=True)
+        return [reduce(Val.__add__, (part.value for part in parts)) for parts in columns]
+
+    def add_product(self, rows: Sequence[Pointer], panel: Pointer, depth: Int) -> None:
+        f, chains, dot = self._f, len(self._chains), self._tile.dot
+        # In AVX2's small, quick tile, the loop's own instructions would crowd out the arithmetic.
+        is_quick = f.machine.vector_bytes == 32 and self._tile.rows == TILE_ROWS and dot == PLAIN_DOT
+        unrolled = 4 if is_quick else chains
+        pitch = self.width * dot.rows
+        bulk = depth - depth % unrolled
+        for index in f.range(0, bulk, unrolled):
+            self._fetch_ahead(unrolled)
+            moved, weights = [row + index * dot.words for row in rows], panel + index * pitch
+            for part in range(unrolled):
+                self.add_outer([row + part * dot.words for row in moved], weights + part * pitch, part)
+        for index in f.range(bulk, depth) if unrolled > 1 else ():
+            self.add_outer([row + index * dot.words for row in rows], panel + index * pitch)
+
+    def add_outer(self, elements: Sequence[Pointer], weights: Pointer, chain: int = 0) -> None:
+        """One step in depth: an element of each row times one row of the panel, for the plain dot."""
+        tile = self._tile
+        panel = PanelRows(weights, tile.panel_dtype, self._lanes.width, tile.vectors)
+        tile.dot.step(elements, panel, self._chains[chain % len(self._chains)])
+
+    def _fetch_ahead(self, steps: int) -> None:
+        """At most every other line of what these steps read, since tiles share the work."""
+        if self._prefetch:
+            ahead, pace = self._prefetch
+            count = max(1, steps * self.width * self._tile.panel_dtype.itemsize // (2 * CACHE_LINE))
+            for _ in range(count):
+                self._f.pointer(ahead.value).prefetch()
+                ahead.value += pace * steps // count
+
+
+def _tile(f: Function, tile: Tile, prefetches: bool) -> None:
+    panel, sums = f.pointer_parameter(memory_type(tile.panel_dtype)), f.pointer_parameter(tile.dtype)
+    accumulates, table = f.integer_parameter(), f.pointer_parameter()
+    taps, depth, skip = (f.integer_parameter() for _ in range(3))
+    totals = Accumulators(
+        f, tile, Prefetch(f.pointer_parameter(), f.integer_parameter()) if prefetches else None
+    )
+    with f.if_(accumulates.ne(0)):
+        totals.load(sums)
+    for tap in f.range(taps):
+        rows = [table.pointer(tap * TABLE_WIDTH + row, tile.dtype) + skip for row in range(tile.rows)]
+        totals.add_product(rows, panel + tap * depth * totals.width, depth)
+    totals.store(sums)
+
+
+def _transposed_tile(f: Function, tile: Tile) -> None:
+    panel = f.pointer_parameter(tile.dtype)
+    sums = f.pointer_parameter(tile.dtype)
+    accumulates = f.integer_parameter()
+    left, pitch, depth = f.pointer_parameter(tile.dtype), f.integer_parameter(), f.integer_parameter()
+    ahead, pace = f.pointer_parameter(DType.UINT8), f.integer_parameter()
+    totals = Accumulators(f, tile)
+    with f.if_(accumulates.ne(0)):
+        totals.load(sums)
+    for index in f.range(depth):
+        (ahead + index * pace).prefetch()
+        column = left + index * pitch
+        totals.add_outer([column + row for row in range(tile.rows)], panel + index * totals.width)
+    totals.store(sums)
+
+
+def multiply_at_peak(f: Function) -> None:
+    """Multiply-adds that touch no memory, to measure the core by. It returns the operations done."""
+    trips, lanes = f.integer_parameter(), f.machine.lanes()
+    factor = (1 / trips.to(DType.FLOAT32)).spread(lanes)
+    totals = [f.variable(chain, DType.FLOAT32, lanes) for chain in range(12)]
+    for _ in f.range(trips):
+        for total in totals:
+            total.value = factor.fma(factor, total.value)
+    for total in totals:
+        f.emit(f"store volatile {total.value.typed}, {f.stack(lanes, DType.FLOAT32).typed}")
+    f.return_(trips * (2 * lanes * len(totals)))

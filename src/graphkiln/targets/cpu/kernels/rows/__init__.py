@@ -1,0 +1,1 @@
+"""Kernels that go along one axis: reductions, normalisations and sorting."""

@@ -1,0 +1,143 @@
+"""Softmax and normalisation: where rows are contiguous, one kernel that stays on a row in cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphkiln.ir import Node, dims
+from graphkiln.ops import Normalize, Softmax
+from graphkiln.schedule.expressions import Load
+from graphkiln.schedule.formulas import Formula, apply, coalesced
+from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.schedule.steps import Kernel, with_epilogue
+from graphkiln.schedule.strides import inverse
+from graphkiln.targets.cpu.emit import Int, Lanes, Val
+from graphkiln.targets.cpu.emit.transcendental import exp_of_negative
+from graphkiln.targets.cpu.kernels.formula_vectors import Line, Output
+from graphkiln.targets.cpu.kernels.lowerings import lowers
+from graphkiln.targets.cpu.kernels.maps.elementwise import cycles_per_vector
+from graphkiln.targets.cpu.kernels.rows.reduction import reduce_line, reduced
+from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer, is_multiple
+
+
+def _as_rows(formulas: Sequence[Formula]) -> list[Formula]:
+    last = formulas[0].rank - 1
+    return coalesced(formulas, [range(last), [last]])[0]
+
+
+class RowSoftmax(CpuRoutine):
+    """Works in place in its result."""
+
+    def write(self, k: Writer, kernel: Kernel) -> Work:
+        result, x = _as_rows([*kernel.results, *kernel.operands])
+        *outer, length = x.shape
+        for position in k.units(outer):
+            self._write_row(k, x, result, position)
+        cycles = dims.ceil_div(length, k.machine.lanes()) * (cycles_per_vector(x) + 20)
+        return Work(dims.product(outer), 50 + cycles).unless_empty(length)
+
+    def _write_row(self, k: Writer, x: Formula, result: Formula, position: list[Int]) -> None:
+        length, width = x.shape[-1], k.machine.lanes(result.dtype)
+        line, row = Line(k, [*position, 0], len(position), x.expression), k.address(result, position)
+
+        def keep(index: Int, lanes: Lanes, value: Val) -> Val:
+            (row + index).store(value, lanes)
+            return value
+
+        def score(index: Int, lanes: Lanes) -> Val:
+            return keep(index, lanes, line.value(x.expression, index, lanes))
+
+        def power(index: Int, lanes: Lanes) -> Val:
+            return keep(index, lanes, exp_of_negative((row + index).load(lanes) - largest))
+
+        largest = reduce_line(k, "max", result.dtype, 0, k.size(length), length, score)
+        scale = 1 / reduce_line(k, "add", result.dtype, 0, k.size(length), length, power)
+        for index, lanes in k.sweep(0, k.size(length), width, whole=is_multiple(length, width)):
+            keep(index, lanes, (row + index).load(lanes) * scale)
+
+
+@lowers(Softmax)
+def _lower_softmax(s: Scheduler, node: Node) -> Formula | list[Formula]:
+    x, axis = s[node.inputs[0]], node.op.axis
+    order = x.order()
+    if any(x.shape[inner] != 1 for inner in order[order.index(axis) + 1 :]):
+        return s.expand(node)
+    order = (*(other for other in order if other != axis), axis)
+    result = s.result_for(node.output, order)
+    s.launch(RowSoftmax(), [x.transposed(order)], result.transposed(order))
+    return result.cast(x.dtype)
+
+
+@dataclass
+class RowNormalize(CpuRoutine):
+    op: Normalize
+    fuses_along = -1
+
+    def write(self, k: Writer, kernel: Kernel) -> Work:
+        result, epilogue, x = _as_rows([*with_epilogue(kernel), *kernel.operands])
+        *outer, length = x.shape
+        for position in k.units(outer):
+            self._write_row(k, x, Output(k, result, epilogue, [*position, 0], len(outer)), position)
+        cycles = dims.ceil_div(length, k.machine.lanes()) * (cycles_per_vector(epilogue) + 6)
+        return Work(dims.product(outer), 60 + cycles).unless_empty(length)
+
+    def _write_row(self, k: Writer, x: Formula, output: Output, position: list[Int]) -> None:
+        length, wide = x.shape[-1], x.dtype.wide
+        width, size = k.machine.lanes(wide), k.size(length)
+        read = Line(k, [*position, 0], len(position), x.expression).reader(x.expression)
+        share = 1 / k.number(size).to(wide)
+        mean = reduce_line(k, "add", wide, 0, size, length, read) * share if self.op.centred else None
+
+        def deviation(index: Int, lanes: Lanes) -> Val:
+            return read(index, lanes) if mean is None else read(index, lanes) - mean
+
+        def square(index: Int, lanes: Lanes) -> Val:
+            value = deviation(index, lanes)
+            return value * value
+
+        variance = reduce_line(k, "add", wide, 0, size, length, square).fma(share, self.op.epsilon)
+        scale = 1 / variance.intrinsic("sqrt")
+        for index, lanes in k.sweep(0, size, width, whole=is_multiple(length, width)):
+            output.put(index, lanes, deviation(index, lanes) * scale)
+
+
+@lowers(Normalize)
+def _lower_normalize(s: Scheduler, node: Node) -> Formula:
+    x, axes = s.store(node.inputs[0]), node.op.axes
+    order = sorted(x.order(), key=lambda axis: axis in axes)
+    moved = x.transposed(order)
+    kept = x.rank - len(axes)
+    rows = moved.reshaped([*moved.shape[:kept], dims.product(moved.shape[kept:])])
+    if rows is None or not rows.is_contiguous_along(-1):
+        return _normalized_in_passes(s, x, node.op)
+    result = s.allocate(x.dtype.wide, rows.shape)
+    s.launch(RowNormalize(node.op), [rows], result)
+    return result.viewed(moved.shape).transposed(inverse(order)).cast(x.dtype)
+
+
+def _normalized_in_passes(s: Scheduler, x: Formula, op: Normalize) -> Formula:
+    """For channels-last tensors. Statistics are stored for each channel, even where groups share them."""
+    order, wide = x.order(), x.dtype.wide
+    innermost_kept = max(
+        (at for at, axis in enumerate(order) if axis not in op.axes and x.shape[axis] != 1), default=x.rank
+    )
+    spread = tuple(
+        1 if axis in op.axes and order.index(axis) < innermost_kept else size
+        for axis, size in enumerate(x.shape)
+    )
+    count = Formula((1,) * x.rank, Load(None, dims.product(x.shape[axis] for axis in op.axes), (0,) * x.rank))
+
+    def mean(terms: Formula) -> Formula:
+        outer = [axis for axis in op.axes if spread[axis] == 1]
+        return apply("div", reduced(s, "add", reduced(s, "add", terms, outer), op.axes), count.cast(wide))
+
+    def number(value: float) -> Formula:
+        return Formula.filled(count.shape, value, wide)
+
+    deviation = x.cast(wide)
+    if op.centred:
+        deviation = apply("sub", deviation, s.copy(mean(deviation).broadcast(spread), order))
+    variance = apply("add", mean(apply("mul", deviation, deviation)), number(op.epsilon))
+    scale = s.copy(apply("div", number(1), apply("sqrt", variance)).broadcast(spread), order)
+    return apply("mul", deviation, scale, origin=s.origin).cast(x.dtype)

@@ -1,0 +1,1 @@
+"""From LLVM's text to code that runs: an image for this process, or a C library."""
