@@ -7,10 +7,10 @@ from functools import wraps
 from typing import Any, Literal, TypeAlias
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.operands import along_channels, as_float, broadcast_into
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.ir import Value
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import along_channels, as_float, broadcast_into
 
 Approximation: TypeAlias = Literal["none", "tanh"]
 

@@ -8,11 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from graphkiln.frontends.onnx.operators.operands import along_channels, as_float, is_given
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import scalar
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import along_channels, as_float, is_given
 from graphkiln.ops.shape_rules import common_dtype, normal_axis
 
 _SAME_NAME = (

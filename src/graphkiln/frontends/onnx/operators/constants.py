@@ -6,13 +6,13 @@ import numpy as np
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.casts import convert
-from graphkiln.frontends.onnx.operators.operands import is_constant, require_rank, zero
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import axis_values, one_size, scalar, settled, usually
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import Array, Dim, DType, Value, dims
 from graphkiln.ir.folding import symbolic_elements
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import is_constant, require_rank, zero
 from graphkiln.ops.shape_rules import common_dtype, normal_axis
 
 

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry
-from graphkiln.frontends.onnx.operators.operands import (
+from graphkiln.frontends.onnx.registry import importer
+from graphkiln.ir import Dim, DType, Value
+from graphkiln.ops import Builder, Conv, ConvTranspose
+from graphkiln.ops.lowerings.operands import (
     group_size,
     is_given,
     per_channel,
@@ -14,9 +17,6 @@ from graphkiln.frontends.onnx.operators.operands import (
     require_rank,
     spatial_shape,
 )
-from graphkiln.frontends.onnx.registry import importer
-from graphkiln.ir import Dim, DType, Value
-from graphkiln.ops import Builder, Conv, ConvTranspose
 from graphkiln.ops.shape_rules import common_dtype, with_item
 
 

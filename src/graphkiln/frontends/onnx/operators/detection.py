@@ -7,17 +7,12 @@ from collections.abc import Sequence
 from typing import Literal
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.operands import (
-    is_given,
-    require_positive,
-    require_rank,
-    require_within,
-)
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import one_size, scalar, settled
 from graphkiln.ir import DType, Symbol, Value
 from graphkiln.ops import Builder, NonMaxSuppression, RoiAlign
 from graphkiln.ops.detection import MAX_SAMPLES
+from graphkiln.ops.lowerings.operands import is_given, require_positive, require_rank, require_within
 
 
 @importer("RoiAlign")

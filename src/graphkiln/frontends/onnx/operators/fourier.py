@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.loops import repeat
-from graphkiln.frontends.onnx.operators.operands import is_given, pad_axis, require_rank, transposed
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import one_size, settled
 from graphkiln.ir import Dim, DType, Value, dims
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import is_given, pad_axis, require_rank, transposed
 from graphkiln.ops.shape_rules import normal_axis
 
 _LARGEST_MATRIX = 64

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Literal, TypeAlias
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.operands import require_within
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.tensors import MAX_RANK
 from graphkiln.ir import DType, Value
 from graphkiln.ir.folding import symbolic_elements
 from graphkiln.ops import Builder
 from graphkiln.ops.functions import NUMBERS
+from graphkiln.ops.lowerings.operands import require_within
 from graphkiln.ops.shape_rules import normal_axis, with_item
 
 Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]

@@ -5,12 +5,12 @@ from __future__ import annotations
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.convolution import add_bias, fit_weights, with_channels
 from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry
-from graphkiln.frontends.onnx.operators.operands import broadcast_into
 from graphkiln.frontends.onnx.operators.quantisation import from_steps, per_element
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import scalar
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import broadcast_into
 from graphkiln.ops.quantisation import BYTES, IntegerConv, centred, centred_weights, integer_product, shifts
 
 

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
-from graphkiln.frontends.onnx.operators.operands import (
+from graphkiln.frontends.onnx.registry import importer
+from graphkiln.ir import Value
+from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.einsum import einsum
+from graphkiln.ops.lowerings.operands import (
     as_float,
     broadcast_into,
     is_given,
@@ -12,9 +16,6 @@ from graphkiln.frontends.onnx.operators.operands import (
     scaled,
     transposed,
 )
-from graphkiln.frontends.onnx.registry import importer
-from graphkiln.ir import Value
-from graphkiln.ops import Builder
 from graphkiln.ops.shape_rules import common_dtype
 
 
@@ -44,3 +45,6 @@ def gemm(
     if is_given(c) and beta:
         y = y + broadcast_into(g, scaled(g, widen(c), beta), y.shape)
     return g.cast(y, dtype)
+
+
+importer("Einsum")(einsum)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Literal, TypeAlias
 
-from graphkiln.frontends.onnx.operators.operands import require_within
 from graphkiln.frontends.onnx.operators.softmax import log_softmax
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import require_within
 from graphkiln.ops.shape_rules import normal_axis
 
 Reduction: TypeAlias = Literal["none", "sum", "mean"]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from graphkiln.frontends.onnx.operators.operands import zero
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import DType, Symbol, Value, dims
 from graphkiln.ir.dims import MAX_SIZE
 from graphkiln.ops import Builder, NonZero
+from graphkiln.ops.lowerings.operands import zero
 
 
 @importer("Where")

@@ -6,7 +6,13 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from graphkiln.frontends.onnx.operators.geometry import Geometry
-from graphkiln.frontends.onnx.operators.operands import (
+from graphkiln.frontends.onnx.operators.pooling import pool
+from graphkiln.frontends.onnx.operators.reductions import l1_norm, l2_norm
+from graphkiln.frontends.onnx.registry import NodeInfo, importer
+from graphkiln.frontends.onnx.tensors import element_type
+from graphkiln.ir import Dim, Value, dims
+from graphkiln.ops import Builder, Normalize
+from graphkiln.ops.lowerings.operands import (
     along_channels,
     broadcast_into,
     group_size,
@@ -14,12 +20,6 @@ from graphkiln.frontends.onnx.operators.operands import (
     per_channel,
     require_positive,
 )
-from graphkiln.frontends.onnx.operators.pooling import pool
-from graphkiln.frontends.onnx.operators.reductions import l1_norm, l2_norm
-from graphkiln.frontends.onnx.registry import NodeInfo, importer
-from graphkiln.frontends.onnx.tensors import element_type
-from graphkiln.ir import Dim, Value, dims
-from graphkiln.ops import Builder, Normalize
 from graphkiln.ops.shape_rules import normal_axes, normal_axis
 
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.operands import distinct_axes, is_given, pad_axis, zero
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import scalar, settled, usually
 from graphkiln.ir import Dim, Operand, Value, dims
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import distinct_axes, is_given, pad_axis, zero
 from graphkiln.ops.shape_rules import with_item
 
 PadMode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]

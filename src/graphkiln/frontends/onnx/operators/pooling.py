@@ -16,12 +16,12 @@ from graphkiln.frontends.onnx.operators.geometry import (
     takes_geometry,
     tap_positions,
 )
-from graphkiln.frontends.onnx.operators.operands import require_positive, spatial_shape
 from graphkiln.frontends.onnx.operators.ordering import is_extreme
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import usually
 from graphkiln.ir import Dim, Shape, Value, dims
 from graphkiln.ops import Builder, Pool, Window
+from graphkiln.ops.lowerings.operands import require_positive, spatial_shape
 
 MAX_TAPS = 1 << 20
 _VAST_TAPS = 1 << 12  # exporters write a window larger than this to mean the whole map

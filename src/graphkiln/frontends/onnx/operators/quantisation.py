@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.casts import convert
-from graphkiln.frontends.onnx.operators.operands import along_channels, broadcast_into
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import scalar
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import DType, Value, dims
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import along_channels, broadcast_into
 from graphkiln.ops.quantisation import Dequantize, repeat_blocks, shifts
 from graphkiln.ops.shape_rules import normal_axis, with_item
 

@@ -11,13 +11,13 @@ from typing import Literal
 
 import numpy as np
 
-from graphkiln.frontends.onnx.operators.operands import require_rank
 from graphkiln.frontends.onnx.operators.ordering import position_of
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import Dim, DType, Value, dims
 from graphkiln.ops import Builder, Entropy
 from graphkiln.ops.control import COUNT
+from graphkiln.ops.lowerings.operands import require_rank
 
 _GOLDEN_STEP = np.array(0x9E3779B97F4A7C15, np.uint64)
 _MIXERS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)  # those of SplitMix64

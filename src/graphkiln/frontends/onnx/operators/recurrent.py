@@ -12,10 +12,10 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators import activations
 from graphkiln.frontends.onnx.operators.attribute_groups import grouping
 from graphkiln.frontends.onnx.operators.cells import Cell, GruCell, LinearBeforeResetCell, LstmCell, PlainCell
-from graphkiln.frontends.onnx.operators.operands import require_rank, require_within, transposed
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder, recur
+from graphkiln.ops.lowerings.operands import require_rank, require_within, transposed
 from graphkiln.ops.shape_rules import common_dtype
 
 _REVERSED = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}

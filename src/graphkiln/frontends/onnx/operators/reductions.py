@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from graphkiln.frontends.onnx.operators.operands import as_float, flipped, is_given, pad_axis
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import one_size
 from graphkiln.ir import DType, Value, dims
 from graphkiln.ops import Builder, Cumulative, recur
+from graphkiln.ops.lowerings.operands import as_float, flipped, is_given, pad_axis
 from graphkiln.ops.reductions import Combiner, identity_of
 from graphkiln.ops.shape_rules import normal_axis
 

@@ -9,10 +9,10 @@ from graphkiln.frontends.onnx.operators.activations import activation, softplus
 from graphkiln.frontends.onnx.operators.convolution import add_bias
 from graphkiln.frontends.onnx.operators.geometry import per_axis
 from graphkiln.frontends.onnx.operators.normalisation import mean_variance_normalization
-from graphkiln.frontends.onnx.operators.operands import require_rank, scaled
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Value
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import require_rank, scaled
 
 
 @activation("ParametricSoftplus")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from graphkiln.frontends.onnx.operators.attention import join_heads, split_heads
-from graphkiln.frontends.onnx.operators.operands import broadcast_into
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Dim, Value, dims
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.attention import join_heads, split_heads
+from graphkiln.ops.lowerings.operands import broadcast_into
 from graphkiln.ops.shape_rules import with_item
 
 

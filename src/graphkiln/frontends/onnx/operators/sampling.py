@@ -12,7 +12,10 @@ from typing import Literal, NamedTuple, TypeAlias
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.convolution import add_bias, fit_weights, with_channels
 from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry, tap_positions
-from graphkiln.frontends.onnx.operators.operands import (
+from graphkiln.frontends.onnx.registry import importer
+from graphkiln.ir import Dim, DType, Value, dims
+from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import (
     as_float,
     require_positive,
     require_rank,
@@ -20,10 +23,7 @@ from graphkiln.frontends.onnx.operators.operands import (
     transposed,
     zero,
 )
-from graphkiln.frontends.onnx.operators.resize import RADIUS, cubic_weight
-from graphkiln.frontends.onnx.registry import importer
-from graphkiln.ir import Dim, DType, Value, dims
-from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.resize import RADIUS, cubic_weight
 
 Padding: TypeAlias = Literal["zeros", "border", "reflection"]
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.lowering import Subgraph
 from graphkiln.frontends.onnx.operators.loops import repeat
-from graphkiln.frontends.onnx.operators.operands import flipped, pad_axis, require_within
 from graphkiln.frontends.onnx.operators.sequences import (
     known_items,
     make_sequence,
@@ -20,6 +19,7 @@ from graphkiln.frontends.onnx.sizes import one_size, settled
 from graphkiln.ir import Dim, DType, SequenceType, Value
 from graphkiln.ops import Builder
 from graphkiln.ops.control import COUNT
+from graphkiln.ops.lowerings.operands import flipped, pad_axis, require_within
 from graphkiln.ops.shape_rules import normal_axis
 
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Literal
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.operands import distinct_axes, require_positive, require_rank
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import axis_values, one_size, scalar, settled, usually
 from graphkiln.ir import Dim, Value, dims
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import distinct_axes, require_positive, require_rank
 from graphkiln.ops.shape_rules import normal_axis, with_item
 
 _UNDECIDED = "a size of -1 cannot be worked out beside a size of 0"

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.operands import distinct_axes, flipped
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import settled, usually
 from graphkiln.ir import Dim, Value, dims
 from graphkiln.ir.dims import MAX_SIZE
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import distinct_axes, flipped
 
 _FAR = 10**9  # exporters write "to the end" as this, or as the largest int32 or int64
 

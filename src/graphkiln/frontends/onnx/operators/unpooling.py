@@ -11,10 +11,10 @@ from graphkiln.frontends.onnx.operators.geometry import (
     takes_geometry,
     tap_positions,
 )
-from graphkiln.frontends.onnx.operators.operands import is_given, require_rank, spatial_shape
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Value, dims
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import is_given, require_rank, spatial_shape
 
 
 @importer("MaxUnpool")

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.attention import (
+from graphkiln.frontends.onnx.operators.attribute_groups import grouping
+from graphkiln.frontends.onnx.operators.microsoft import microsoft
+from graphkiln.frontends.onnx.operators.microsoft.layers import plus
+from graphkiln.frontends.onnx.registry import NodeInfo
+from graphkiln.frontends.onnx.sizes import usually
+from graphkiln.ir import Dim, Value, dims
+from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.attention import (
     Scoring,
     after_past,
     join_heads,
@@ -16,14 +23,7 @@ from graphkiln.frontends.onnx.operators.attention import (
     split_heads,
     within_reach,
 )
-from graphkiln.frontends.onnx.operators.attribute_groups import grouping
-from graphkiln.frontends.onnx.operators.microsoft import microsoft
-from graphkiln.frontends.onnx.operators.microsoft.layers import plus
-from graphkiln.frontends.onnx.operators.operands import is_given, require_rank
-from graphkiln.frontends.onnx.registry import NodeInfo
-from graphkiln.frontends.onnx.sizes import usually
-from graphkiln.ir import Dim, Value, dims
-from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import is_given, require_rank
 
 
 def cut(g: Builder, x: Value, widths: Sequence[Dim]) -> list[Value]:

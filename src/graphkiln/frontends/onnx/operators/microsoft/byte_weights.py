@@ -6,12 +6,12 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.attribute_groups import grouping
 from graphkiln.frontends.onnx.operators.microsoft import microsoft
 from graphkiln.frontends.onnx.operators.microsoft.normalisation import embed_layer_norm
-from graphkiln.frontends.onnx.operators.operands import require_rank, transposed
 from graphkiln.frontends.onnx.operators.quantisation import dequantize
 from graphkiln.frontends.onnx.operators.recurrent import Layer, lstm
 from graphkiln.frontends.onnx.registry import NodeInfo
 from graphkiln.ir import Value
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import require_rank, transposed
 from graphkiln.ops.shape_rules import with_item
 
 

@@ -5,22 +5,16 @@ from __future__ import annotations
 from typing import Literal
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.attention import (
-    Scoring,
-    fit_to_keys,
-    join_heads,
-    per_batch,
-    split_heads,
-    within_reach,
-)
+from graphkiln.frontends.onnx.operators.attention import fit_to_keys
 from graphkiln.frontends.onnx.operators.microsoft import microsoft
 from graphkiln.frontends.onnx.operators.microsoft.attention import cut
 from graphkiln.frontends.onnx.operators.normalisation import rms_normalization
-from graphkiln.frontends.onnx.operators.operands import broadcast_into, pad_axis, require_rank, require_within
 from graphkiln.frontends.onnx.operators.rotary import rotary_embedding
 from graphkiln.frontends.onnx.sizes import one_size, settled
 from graphkiln.ir import Dim, DType, Value, dims
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.attention import Scoring, join_heads, per_batch, split_heads, within_reach
+from graphkiln.ops.lowerings.operands import broadcast_into, pad_axis, require_rank, require_within
 
 
 @microsoft("RotaryEmbedding")

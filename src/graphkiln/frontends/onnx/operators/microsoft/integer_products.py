@@ -8,17 +8,11 @@ from graphkiln.frontends.onnx.operators.integer_products import integer_matmul
 from graphkiln.frontends.onnx.operators.microsoft import microsoft
 from graphkiln.frontends.onnx.operators.microsoft.attention import Heads, attend_projection, takes_heads
 from graphkiln.frontends.onnx.operators.microsoft.layers import plus
-from graphkiln.frontends.onnx.operators.operands import (
-    broadcast_into,
-    is_given,
-    require_rank,
-    scaled,
-    transposed,
-)
 from graphkiln.frontends.onnx.operators.quantisation import quantize, quantize_dynamically
 from graphkiln.frontends.onnx.registry import NodeInfo
 from graphkiln.ir import Value
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import broadcast_into, is_given, require_rank, scaled, transposed
 
 
 def _scaled_sums(g: Builder, sums: Value, a_scale: Value, b_scale: Value) -> Value:

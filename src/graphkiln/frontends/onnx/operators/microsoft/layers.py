@@ -9,11 +9,11 @@ from graphkiln.frontends.onnx.operators.convolution import conv
 from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry
 from graphkiln.frontends.onnx.operators.linear import gemm
 from graphkiln.frontends.onnx.operators.microsoft import microsoft
-from graphkiln.frontends.onnx.operators.operands import broadcast_into, is_given, scaled, transposed
 from graphkiln.frontends.onnx.operators.pooling import max_pool
 from graphkiln.frontends.onnx.registry import NodeInfo
 from graphkiln.ir import Value
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import broadcast_into, is_given, scaled, transposed
 
 microsoft("Gelu")(activations.gelu)
 

@@ -9,10 +9,10 @@ from graphkiln.frontends.onnx.operators import activations
 from graphkiln.frontends.onnx.operators.microsoft import Flag, microsoft
 from graphkiln.frontends.onnx.operators.microsoft.layers import plus
 from graphkiln.frontends.onnx.operators.normalisation import group_normalization, normalize_layer
-from graphkiln.frontends.onnx.operators.operands import require_rank
 from graphkiln.frontends.onnx.registry import NodeInfo
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import require_rank
 
 
 @microsoft("GroupNorm")

@@ -9,10 +9,10 @@ import numpy as np
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.microsoft import microsoft
 from graphkiln.frontends.onnx.operators.microsoft.layers import plus
-from graphkiln.frontends.onnx.operators.operands import is_given, require_positive, require_rank, transposed
 from graphkiln.frontends.onnx.operators.quantisation import dequantize
 from graphkiln.ir import Dim, DType, Value, dims
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import is_given, require_positive, require_rank, transposed
 from graphkiln.ops.shape_rules import normal_axis, with_item
 
 _UNPACKED = {2: DType.UINT2, 4: DType.UINT4}

@@ -8,13 +8,13 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry
 from graphkiln.frontends.onnx.operators.integer_products import quantized_conv
 from graphkiln.frontends.onnx.operators.microsoft import Flag, microsoft
-from graphkiln.frontends.onnx.operators.operands import is_given
 from graphkiln.frontends.onnx.operators.pooling import average_pool, global_average_pool
 from graphkiln.frontends.onnx.operators.quantisation import dequantize, quantize
 from graphkiln.frontends.onnx.operators.softmax import merged_from
 from graphkiln.frontends.onnx.registry import NodeInfo
 from graphkiln.ir import Value
 from graphkiln.ops import Builder, Softmax
+from graphkiln.ops.lowerings.operands import is_given
 from graphkiln.ops.shape_rules import normal_axes, normal_axis
 
 

@@ -8,9 +8,9 @@ from typing import Literal
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.ml import ml_importer
-from graphkiln.frontends.onnx.operators.operands import broadcast_into
 from graphkiln.ir import DType, Value, dims
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.operands import broadcast_into
 
 
 def _per_feature(g: Builder, elements: Sequence[float], x: Value) -> Value:

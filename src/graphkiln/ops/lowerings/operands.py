@@ -1,4 +1,4 @@
-"""Checks, conversions and small views that many importers apply to their inputs and attributes."""
+"""Checks, conversions and small views that many lowerings and importers apply to their operands."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TypeGuard
 
 from graphkiln.errors import ModelError
 from graphkiln.ir import Dim, DType, Operand, Shape, Value
-from graphkiln.ops import Builder
+from graphkiln.ops.builder import Builder
 from graphkiln.ops.shape_rules import normal_axis, with_item
 
 

@@ -10,9 +10,8 @@ from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Dim, Value, dims
-from graphkiln.ops import Builder
+from graphkiln.ops.builder import Builder
 from graphkiln.ops.shape_rules import common_dtype
 
 # A label is a letter, or for an axis under an ellipsis its distance from the ellipsis' end: "-2", "-1".
@@ -94,7 +93,6 @@ def _product(g: Builder, a: Term, b: Term, kept: Collection[str], sizes: dict[st
     return g.reshape(product, [sizes[label] for label in labels]), labels
 
 
-@importer("Einsum")
 def einsum(g: Builder, first: Value, *rest: Value, equation: str) -> Value:
     operands = first, *rest
     dtype = common_dtype(*(x.tensor for x in operands))

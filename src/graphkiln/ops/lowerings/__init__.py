@@ -1,0 +1,1 @@
+"""Operations that are composed from primitives, for any frontend to use."""
