@@ -9,7 +9,7 @@ from graphkiln.errors import GraphkilnError, InputError, ModelError
 
 if TYPE_CHECKING:
     from graphkiln import vespa
-    from graphkiln.compilation.api import compile, load
+    from graphkiln.compilation import compile, load
     from graphkiln.frontends.onnx.custom import register_operator
     from graphkiln.quantizer import quantize
     from graphkiln.runtime.program import Program
@@ -27,8 +27,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "compile": "compilation.api",
-    "load": "compilation.api",
+    "compile": "compilation",
+    "load": "compilation",
     "quantize": "quantizer",
     "Program": "runtime.program",
     "register_operator": "frontends.onnx.custom",

@@ -62,7 +62,7 @@ def _write_program(subject: Subject, path: Path) -> None:
 
 
 def _write_for_another_cpu(subject: Subject, path: Path) -> None:
-    from graphkiln.recipes import OnnxRecipe
+    from graphkiln.compilation.onnx_recipe import OnnxRecipe
     from graphkiln.runtime.entries import Entry
     from graphkiln.runtime.saved import replacing
     from graphkiln.targets import cpu

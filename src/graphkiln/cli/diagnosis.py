@@ -18,10 +18,10 @@ from graphkiln.cli.comparison import Tolerance
 from graphkiln.cli.peers import open_peer
 from graphkiln.cli.subject import Subject
 from graphkiln.cli.surgery import Surgeon, declaration, label_of, reads_of
+from graphkiln.compilation.saved_recipe import SavedRecipe
 from graphkiln.errors import GraphkilnError
 from graphkiln.frontends.onnx import read_model
 from graphkiln.passes import RewriteLog, optimise
-from graphkiln.recipes import SavedRecipe
 from graphkiln.runtime.inputs import conform
 from graphkiln.runtime.program import Tensors
 from graphkiln.runtime.saved import open_saved, replacing

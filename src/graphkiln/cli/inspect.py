@@ -101,7 +101,7 @@ def _declared(value: ValueInfoProto) -> Spec | None:
 
 def _describe_saved(subject: Subject) -> dict[str, Any]:
     """It runs none of the file's code."""
-    from graphkiln.recipes import SavedRecipe
+    from graphkiln.compilation.saved_recipe import SavedRecipe
     from graphkiln.runtime.saved import open_saved
 
     saved = open_saved(subject.path)

@@ -1,1 +1,72 @@
-"""From a source to a program: variants, the cache, saved files and pickles."""
+"""From a source to a `Program`: `graphkiln.compile` and `load`.
+
+    recipe.py         what a program was made from, which it keeps in order to be saved or compiled again
+    onnx_recipe.py    the recipe for an ONNX model
+    saved_recipe.py   the recipe for a `.kiln` file
+    variants.py       has a target generate the code
+    caching.py        avoids that, if the disk cache has the code
+    pickling.py       a program as bytes
+
+Starting from compiled code imports neither `onnx` nor the compiler.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from graphkiln.compilation.caching import cache_slot, compile_cached
+from graphkiln.compilation.onnx_recipe import OnnxRecipe, Shapes
+from graphkiln.errors import ModelError
+from graphkiln.runtime.options import Options
+from graphkiln.runtime.program import Program
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+
+def compile(
+    model: str | os.PathLike[str] | bytes | ModelProto,
+    target: str = "cpu",
+    threads: int | None = None,
+    shapes: Shapes | None = None,
+    *,
+    cpu: str | None = None,
+    winograd: bool = True,
+    tf32: bool = False,
+) -> Program:
+    """Compile an ONNX model, or load what an earlier call compiled from the cache.
+
+    Args:
+        model: A file's path, its bytes, or a `ModelProto`, which is not cached.
+        target: "cpu" for native code, "gpu" for Triton kernels, or "ref" for the NumPy reference.
+        threads: How many threads a run may use. By default, one for each core that the process may use.
+        shapes: Pins dynamic axes, as in `{"input_ids": (1, 128)}`. The axes that are left work at any size.
+        cpu: The instruction set, such as "x86-64-v3". By default, the best that this machine has.
+        winograd: Whether convolutions may use Winograd's method, which is quicker and rounds more.
+        tf32: Whether a GPU may round float32 operands to 11 bits, so that its tensor cores multiply them.
+    """
+    options = Options(target, threads, cpu, winograd, bool(tf32)).checked()
+    slot = cache_slot(model, shapes, options)  # first, so that it notices any later change to the file
+    program = compile_cached(recipe := OnnxRecipe(model, shapes, options), slot)
+    recipe.detach()
+    return program
+
+
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, recompile: bool | None = None
+) -> Program:
+    """Open a file that `Program.save` wrote. It holds machine code, so trust it as you would a library.
+
+    Args:
+        path: The `.kiln` file.
+        threads: As for `compile`.
+        recompile: By default, the source in the file is compiled when its code does not suit this CPU, this
+            release or a run's inputs. False makes that an error. True never runs the file's own code.
+    """
+    from graphkiln.compilation.saved_recipe import SavedRecipe
+    from graphkiln.runtime.saved import open_saved
+
+    if not isinstance(path, str | os.PathLike):
+        raise ModelError(f"a saved program is given by its path, not as a {type(path).__name__}")
+    return SavedRecipe(open_saved(name := os.fsdecode(path)), threads, recompile).open(name)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import onnx
 
-from graphkiln.compilation.api import compile
+from graphkiln.compilation import compile
 from graphkiln.errors import GraphkilnError, InputError, ModelError
 from graphkiln.quantizer.activations import activations_of
 from graphkiln.quantizer.calibration import Calibration, Samples, measure_ranges

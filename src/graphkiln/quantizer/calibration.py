@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import onnx
 
-from graphkiln.compilation.api import compile
+from graphkiln.compilation import compile
 from graphkiln.errors import InputError
 from graphkiln.ir import Array
 from graphkiln.quantizer.protos import replaced

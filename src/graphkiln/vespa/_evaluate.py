@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.compilation.compiler import build_program
+from graphkiln.compilation.variants import build
 from graphkiln.errors import InputError, ModelError
 from graphkiln.frontends.vespa import values
 from graphkiln.frontends.vespa.profile import canonical_feature
 from graphkiln.frontends.vespa.types import SCALAR, Type
 from graphkiln.ir import Array
 from graphkiln.runtime.options import Options
+from graphkiln.runtime.program import Program
 from graphkiln.support.files import read_arrays
 from graphkiln.vespa._rankers import expression_ranker, profile_ranker
 
@@ -53,8 +54,8 @@ class Evaluation:
                 self.inputs[name] = _documents(value, type) if name in batch else _array(value, type)
             except ModelError as error:
                 raise InputError(f"{name}: {error}") from None
-        specs, module = self._lowered.specs, self._lowered.module
-        self.program = build_program(specs, module.outputs, lambda example: module, options.checked())
+        code = build(self._lowered.module, options.checked())  # for these very inputs, so it has no variant
+        self.program = Program(self._lowered.specs, code.outputs, code, lambda example: code)
 
     def results(self) -> dict[str, Any]:
         results: dict[str, Any] = {}

@@ -12,11 +12,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from graphkiln.compilation.onnx_recipe import Shapes
+from graphkiln.compilation.recipe import refusing_without_memory
 from graphkiln.errors import GraphkilnError, InputError, ModelError
 from graphkiln.frontends.vespa.profile import Profile
 from graphkiln.frontends.vespa.schema import read_declarations
 from graphkiln.ir import Module, Value
-from graphkiln.recipes import Shapes, refusing_without_memory
 from graphkiln.targets.vespa.flatten import flatten
 from graphkiln.targets.vespa.folder import Package
 from graphkiln.targets.vespa.identifiers import Identifiers

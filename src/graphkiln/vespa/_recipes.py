@@ -7,11 +7,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from graphkiln.compilation.recipe import Recipe, refusing_without_memory, require_unchanged
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.paths import application_root, path_inside, recording_files
 from graphkiln.frontends.vespa.ranker import Ranker
 from graphkiln.ir import Module
-from graphkiln.recipes import Recipe, refusing_without_memory, require_unchanged
 from graphkiln.runtime.digests import identity
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Tensors

@@ -1,0 +1,108 @@
+"""How an ONNX model is read, read again for a variant, and bundled into a saved program."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from graphkiln.compilation.recipe import Recipe, changed, require_unchanged
+from graphkiln.errors import ModelError
+from graphkiln.runtime.digests import identity
+from graphkiln.runtime.options import Options
+from graphkiln.support.files import map_file
+
+if TYPE_CHECKING:
+    from graphkiln.frontends.onnx import Source as OnnxSource
+    from graphkiln.runtime.saved import Bundle
+
+Shapes = Mapping[str, Sequence[int | str | None]]
+
+_KEPT_MODEL_BYTES = 1 << 20  # a copy of this size is small beside the process
+_MODEL_FILE = ""  # its name in a bundle, which no file of external data can have
+
+
+class OnnxRecipe(Recipe):
+    """Reads the model again when it is needed, so that its weights are not held twice until then."""
+
+    def __init__(self, model: Any, shapes: Shapes | None, options: Options) -> None:
+        self.options, self._shapes = options, shapes
+        self._model = _ModelFile(os.fsdecode(model)) if isinstance(model, str | os.PathLike) else model
+        self._started, self._is_compiled = time.time_ns(), False
+
+    def read(self) -> OnnxSource:
+        from graphkiln.frontends.onnx import read_model
+
+        if not isinstance(self._model, _ModelFile):
+            return read_model(self._model, self._shapes)
+        source = self._model.read(self._shapes)
+        for path in source.files.values() if self._is_compiled else ():
+            if os.stat(path).st_ctime_ns > self._started:
+                raise changed(path)
+        return source
+
+    def detach(self) -> None:
+        """Once it is compiled, lets go of what the caller may change: `shapes`, and a model in memory."""
+        self._is_compiled = True
+        self._shapes = self._shapes and {name: _plain(shape) for name, shape in self._shapes.items()}
+        if isinstance(self._model, bytearray | memoryview):
+            self._model = bytes(self._model)
+        elif not isinstance(self._model, bytes | _ModelFile):
+            from google.protobuf.message import EncodeError
+
+            with suppress(EncodeError, ValueError):  # over 2 GB
+                self._model = self._model.SerializeToString()
+
+    def bundle(self) -> Bundle:
+        from graphkiln.runtime.saved import Bundle
+
+        if not isinstance(self._model, bytes | _ModelFile):
+            raise ModelError("a model over 2 GB must be compiled from a file with external data to be saved")
+        model = self._model.binary_form() if isinstance(self._model, _ModelFile) else self._model
+        return Bundle("onnx", {"shapes": self._shapes}, {_MODEL_FILE: model, **self.read().external_data})
+
+
+class _ModelFile:
+    """A model's file as it was at first. A small one is kept, so that it may be replaced or deleted."""
+
+    def __init__(self, path: str) -> None:
+        contents = map_file(path)
+        folder, name = os.path.split(path)
+        self._path = os.path.join(os.path.realpath(folder), name)  # the working folder may change
+        self._name, self._identity = path, identity(path)
+        is_kept = len(contents) <= _KEPT_MODEL_BYTES or not os.path.isfile(path)
+        self._copy = memoryview(bytes(contents)) if is_kept else None
+
+    def read(self, shapes: Shapes | None) -> OnnxSource:
+        from graphkiln.frontends.onnx import Source as OnnxSource
+        from graphkiln.frontends.onnx.loading import form_of, load_bytes
+
+        return OnnxSource(load_bytes(self._contents(), self._name, form_of(self._name)), self._path, shapes)
+
+    def binary_form(self) -> bytes | memoryview:
+        from graphkiln.frontends.onnx.loading import BINARY, form_of, load_bytes
+
+        contents, form = self._contents(), form_of(self._name)
+        return contents if form == BINARY else load_bytes(contents, self._name, form).SerializeToString()
+
+    def _contents(self) -> memoryview:
+        if self._copy is not None:
+            return self._copy
+        require_unchanged(self._path, self._identity)
+        return map_file(self._path)
+
+
+def read_bundle(bundle: Bundle) -> OnnxSource:
+    from graphkiln.frontends.onnx import Source as OnnxSource
+    from graphkiln.frontends.onnx.loading import load_bytes
+
+    data = {name: memoryview(contents) for name, contents in bundle.files.items()}
+    model = load_bytes(data.pop(_MODEL_FILE, memoryview(b"")), "its model")
+    return OnnxSource(model, None, bundle.arguments.get("shapes"), data)
+
+
+def _plain(shape: Sequence[Any]) -> list[int | str | None]:
+    """With Python's integers in place of NumPy's, which JSON cannot hold."""
+    return [axis if axis is None or isinstance(axis, str) else int(axis) for axis in shape]

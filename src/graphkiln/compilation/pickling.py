@@ -1,0 +1,23 @@
+"""A pickled program is the bytes of a `.kiln` file, and its number of threads."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import mmap
+from collections.abc import Callable
+from typing import IO, Any
+
+from graphkiln.runtime.saved import Saved
+
+
+def pickled(write: Callable[[IO[bytes]], None], threads: int | None) -> tuple[Any, ...]:
+    """The value for `__reduce__`. Its function's name is part of the format, so every release has it."""
+    write(file := io.BytesIO())
+    return importlib.import_module("graphkiln.recipes")._unpickle, (file.getvalue(), threads)
+
+
+def unpickled(contents: bytes) -> Saved:
+    aligned = mmap.mmap(-1, len(contents), access=mmap.ACCESS_COPY)  # kernels need their weights aligned
+    aligned.write(contents)
+    return Saved(memoryview(aligned), "a pickled program")

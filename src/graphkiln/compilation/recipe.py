@@ -1,0 +1,109 @@
+"""A recipe is what a program was made from: enough to compile a variant of it, to save it and to pickle it.
+
+To add a frontend, subclass `Recipe`, and register the function that reads its bundles in `BUNDLE_READERS`.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, TYPE_CHECKING, Any
+
+from graphkiln.errors import ModelError
+from graphkiln.runtime.digests import identity
+from graphkiln.runtime.entries import Entry
+from graphkiln.runtime.native import NativeExecutable
+from graphkiln.runtime.options import Options
+from graphkiln.runtime.program import Executable, Program, Tensors
+
+if TYPE_CHECKING:
+    from graphkiln.compilation.variants import Lowerable
+    from graphkiln.runtime.saved import Bundle
+
+# By a bundle's kind, the module whose `read_bundle` turns it into a `Lowerable`. They are given by name, so
+# that a frontend is imported only when a saved program has to be compiled again.
+BUNDLE_READERS = {"onnx": "graphkiln.compilation.onnx_recipe", "vespa": "graphkiln.vespa._recipes"}
+
+
+@contextmanager
+def refusing_without_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        raise ModelError(f"there is not enough memory to compile it ({error!r})") from None
+
+
+class Recipe:
+    """Its imports wait until they are needed, since a start from the cache needs none of them."""
+
+    options: Options
+
+    def read(self) -> Lowerable:
+        raise NotImplementedError
+
+    def bundle(self) -> Bundle:
+        """The source with all its files, as a `.kiln` file or a pickle holds it."""
+        raise NotImplementedError
+
+    @refusing_without_memory()
+    def compile(self, source: Lowerable | None = None) -> Program:
+        """`source` is what `read` gives, if the caller has it already."""
+        from graphkiln.compilation.variants import build_usual
+
+        source = source or self.read()
+        usual = build_usual(source, self.options)
+        outputs, on_device = usual.outputs if usual else source.outputs, self.options.target == "gpu"
+        return Program(source.inputs, outputs, usual, self.variant, self, on_device=on_device)
+
+    def program_with(self, entry: Entry) -> Program:
+        """From code that was compiled earlier."""
+        code = NativeExecutable(entry.artifact, self.options.threads)
+        return Program(entry.declared_inputs, code.outputs, code, self.variant, self)
+
+    @refusing_without_memory()
+    def variant(self, example: Tensors) -> Executable:
+        from graphkiln.compilation.variants import build
+
+        return build(self.read().lower(example), self.options)
+
+    def save(self, program: Program, path: str | os.PathLike[str]) -> None:
+        from graphkiln.runtime.saved import replacing
+
+        with replacing(path) as file:
+            self.write(file, entry_of(program))
+
+    def pickled(self, program: Program) -> tuple[Any, ...]:
+        from graphkiln.compilation.pickling import pickled
+
+        return pickled(lambda file: self.write(file, entry_of(program)), self.options.threads)
+
+    def write(self, file: IO[bytes], entry: Entry | None) -> None:
+        """As a `.kiln` file, with the code in `entry`."""
+        from graphkiln.runtime.saved import write_saved
+
+        options = self.options._asdict() | {"winograd": bool(self.options.winograd)}
+        del options["threads"]  # they belong to the machine that loads it
+        write_saved(file, self.bundle(), options, entry, self.code_cpu)
+
+    @property
+    def code_cpu(self) -> str:
+        return self.options.chosen_cpu
+
+
+def entry_of(program: Program) -> Entry | None:
+    """Its code in the form that is stored. Only code that is wholly native has one."""
+    code = program._usual
+    return Entry(code.artifact, program._inputs) if isinstance(code, NativeExecutable) else None
+
+
+def require_unchanged(path: str | os.PathLike[str], known_identity: str) -> None:
+    if not (os.path.exists(path) and identity(path) == known_identity):
+        raise changed(path)
+
+
+def changed(path: object) -> ModelError:
+    return ModelError(f"{path} is needed again, but has changed since it was compiled")

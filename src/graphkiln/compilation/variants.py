@@ -1,0 +1,38 @@
+"""Has a target generate code: for the usual inputs, or as a *variant*, for inputs that break its guesses."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Protocol
+
+from graphkiln.errors import NeedsExample
+from graphkiln.ir import Module
+from graphkiln.runtime.options import Options
+from graphkiln.runtime.program import Executable, Tensors
+from graphkiln.signature import Spec
+from graphkiln.support.progress import showing_progress
+
+
+class Lowerable(Protocol):
+    """What a frontend has read and checked."""
+
+    inputs: dict[str, Spec]
+    outputs: dict[str, Spec]  # as declared; the code's own take their place
+    files: dict[str, str]  # the paths of external data, by location
+    cacheable: bool  # whether the files and the options alone decide the code
+
+    def lower(self, example: Tensors | None = None) -> Module:
+        """The graph for the usual inputs, or for inputs like `example`."""
+
+
+def build(module: Module, options: Options) -> Executable:
+    with showing_progress("compiling"):
+        return importlib.import_module(f"graphkiln.targets.{options.target}").build(module, options)
+
+
+def build_usual(source: Lowerable, options: Options) -> Executable | None:
+    """None if there can be no code until a run's inputs are seen."""
+    try:
+        return build(source.lower(), options)
+    except NeedsExample:
+        return None
