@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
+from enum import IntEnum
 from typing import NamedTuple
 
 from graphkiln.runtime.image import Image
@@ -14,9 +15,34 @@ _SYMBOL_TABLE, _RELOCATIONS, _IN_MEMORY, _GLOBAL = 2, 4, 2, 1
 # Each jumps to the address in the eight bytes that follow it.
 _STUBS = {_X86_64: bytes.fromhex("ff2502000000cccc"), _AARCH64: bytes.fromhex("5000005800021fd6")}
 
-_RELATIVE_32 = {2, 4, 261}  # x86's PC32 and PLT32, and Arm's PREL32
-_ARM_PAGE, _ARM_BRANCHES = 275, {282, 283}
-_ARM_PAGE_OFFSET_SHIFTS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}
+
+class _Relocation(IntEnum):
+    """The kinds that LLVM writes for our code, by their names in each architecture's ELF specification."""
+
+    X86_64_PC32 = 2
+    X86_64_PLT32 = 4
+    AARCH64_PREL32 = 261
+    AARCH64_ADR_PREL_PG_HI21 = 275
+    AARCH64_ADD_ABS_LO12_NC = 277
+    AARCH64_LDST8_ABS_LO12_NC = 278
+    AARCH64_JUMP26 = 282
+    AARCH64_CALL26 = 283
+    AARCH64_LDST16_ABS_LO12_NC = 284
+    AARCH64_LDST32_ABS_LO12_NC = 285
+    AARCH64_LDST64_ABS_LO12_NC = 286
+    AARCH64_LDST128_ABS_LO12_NC = 299
+
+
+# Arm reaches data in two instructions: one finds its 4 KiB page, and the other holds its offset in the page,
+# counted in units of this many bytes.
+_PAGE_OFFSET_UNITS = {
+    _Relocation.AARCH64_ADD_ABS_LO12_NC: 1,
+    _Relocation.AARCH64_LDST8_ABS_LO12_NC: 1,
+    _Relocation.AARCH64_LDST16_ABS_LO12_NC: 2,
+    _Relocation.AARCH64_LDST32_ABS_LO12_NC: 4,
+    _Relocation.AARCH64_LDST64_ABS_LO12_NC: 8,
+    _Relocation.AARCH64_LDST128_ABS_LO12_NC: 16,
+}
 
 
 class _Section(NamedTuple):
@@ -66,19 +92,19 @@ def link(elf: bytes) -> Image:
     for section in sections:
         if section.type == _RELOCATIONS and section.info in starts:
             for offset, kind, symbol, addend in entries(section, "<QIIq"):
-                _relocate(code, kind, starts[section.info] + offset, addresses[symbol] + addend)
+                _relocate(code, _Relocation(kind), starts[section.info] + offset, addresses[symbol] + addend)
     return Image(bytes(code), exports, imports)
 
 
-def _relocate(code: bytearray, kind: int, place: int, target: int) -> None:
+def _relocate(code: bytearray, kind: _Relocation, place: int, target: int) -> None:
     (word,) = struct.unpack_from("<I", code, place)
-    if kind in _RELATIVE_32:
+    if kind in (_Relocation.X86_64_PC32, _Relocation.X86_64_PLT32, _Relocation.AARCH64_PREL32):
         word = target - place
-    elif kind in _ARM_BRANCHES:
+    elif kind in (_Relocation.AARCH64_JUMP26, _Relocation.AARCH64_CALL26):
         word |= (target - place) >> 2 & 0x3FFFFFF
-    elif kind == _ARM_PAGE:
+    elif kind is _Relocation.AARCH64_ADR_PREL_PG_HI21:
         pages = (target >> 12) - (place >> 12)
         word |= (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
     else:
-        word |= (target & 0xFFF) >> _ARM_PAGE_OFFSET_SHIFTS[kind] << 10
+        word |= (target & 0xFFF) // _PAGE_OFFSET_UNITS[kind] << 10
     struct.pack_into("<I", code, place, word & 0xFFFFFFFF)
