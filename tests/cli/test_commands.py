@@ -12,7 +12,7 @@ import pytest
 
 import graphkiln
 from graphkiln.cli.samples import Wishes, suitable_inputs
-from graphkiln.runtime.system import runnable_cpus
+from graphkiln.runtime.processor import runnable_cpus
 from tests.onnx_models import model, node, parse, tensor
 
 STRINGS = "(string[n] s, float[n] x) => (string[n] t, float[n] y) { t = StringConcat(s, s) y = Neg(x) }"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from unittest import mock
 
 import graphkiln
-from graphkiln.runtime.system import runnable_cpus
+from graphkiln.runtime.processor import runnable_cpus
 from graphkiln.targets.cpu.isa.machine import MACHINES
 from tests.fuzz.rounding import distance
 from tests.guard_pages import SIDES, guard_pages

@@ -6,7 +6,7 @@ import pytest
 from graphkiln.frontends.onnx.operators.quantisation import dequantize, quantize
 from graphkiln.ir import DType, check, run_graph
 from graphkiln.ops.quantisation import Rescale
-from graphkiln.runtime.system import runnable_cpus
+from graphkiln.runtime.processor import runnable_cpus
 from graphkiln.targets.cpu import prepare
 from tests.graphs import agrees, kinds, module_of
 from tests.targets.cpu.test_other_cpus import needs_qemu, run_on_arm

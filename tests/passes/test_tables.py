@@ -5,7 +5,7 @@ import pytest
 
 from graphkiln.frontends.onnx.operators.quantisation import dequantize, quantize
 from graphkiln.ops import Gather
-from graphkiln.runtime.system import runnable_cpus
+from graphkiln.runtime.processor import runnable_cpus
 from graphkiln.targets.cpu import prepare
 from tests.graphs import agrees, module_of
 

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import graphkiln
-from graphkiln.runtime.system import cgroup_quota
 from tests.onnx_models import assert_same, const, graph, model, node, node_model, parse, random, tensor
 
 
@@ -170,11 +169,3 @@ def test_a_profile_names_nodes_and_counts_operations():
     assert (kernel.operations, kernel.bytes > x.nbytes) == (2 * 30 * 40 * 50, True)
     assert 0 < kernel.seconds <= profile.seconds
     assert "MatMul 'dense'" in str(profile)
-
-
-def test_the_tightest_quota_of_a_control_group_counts(tmp_path):
-    (tmp_path / "a/b").mkdir(parents=True)
-    (tmp_path / "a/cpu.max").write_text("150000 100000\n")
-    (tmp_path / "a/b/cpu.max").write_text("max 100000\n")
-    (tmp_path / "membership").write_text("0::/a/b\n")
-    assert cgroup_quota(str(tmp_path), str(tmp_path / "membership")) == 1.5

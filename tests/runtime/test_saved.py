@@ -12,7 +12,7 @@ import pytest
 
 import graphkiln
 from graphkiln import GraphkilnError, ModelError
-from graphkiln.runtime import saved, system
+from graphkiln.runtime import processor, saved
 from tests.onnx_models import assert_same, model, node, parse, random, tensor
 
 WEIGHT, X = random(4, 3), random(5, 4)
@@ -70,7 +70,7 @@ def test_unusable_code_is_recompiled_once_with_a_warning(path, caplog, field, va
 
 
 def test_code_for_a_plainer_cpu_is_used_as_it_is(tmp_path):
-    graphkiln.compile(layer(), cpu=system.runnable_cpus()[0]).save(tmp_path / "a.kiln")
+    graphkiln.compile(layer(), cpu=processor.runnable_cpus()[0]).save(tmp_path / "a.kiln")
     graphkiln.load(tmp_path / "a.kiln", recompile=False).save(tmp_path / "b.kiln")
     assert (tmp_path / "a.kiln").read_bytes() == (tmp_path / "b.kiln").read_bytes()
 

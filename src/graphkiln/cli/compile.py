@@ -49,7 +49,7 @@ def compile(
 
 
 def _write_program(subject: Subject, path: Path) -> None:
-    from graphkiln.runtime.system import runnable_cpus
+    from graphkiln.runtime.processor import runnable_cpus
 
     if subject.target == "cpu" and subject.cpu not in (None, *runnable_cpus()):
         _write_for_another_cpu(subject, path)

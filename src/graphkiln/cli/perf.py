@@ -46,7 +46,7 @@ def perf(
     """Time a model, show where the time goes, and race other engines."""
     from graphkiln.cli.comparison import Tolerance
     from graphkiln.cli.outputs import write_file
-    from graphkiln.runtime.system import usable_cores
+    from graphkiln.runtime.topology import usable_cores
 
     subject.check_outputs(trace)
     program, threads = subject.compile(), subject.threads or usable_cores()

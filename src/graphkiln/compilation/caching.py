@@ -21,7 +21,7 @@ def cache_slot(model: Any, shapes: Mapping[str, Any] | None, options: Options) -
     with suppress(OSError, TypeError, ValueError):  # the reader explains what is wrong
         pinned = shapes and {name: list(shape) for name, shape in dict(shapes).items()}
         registry = sys.modules.get("graphkiln.frontends.onnx.registry")  # users may replace an operator
-        settings = options.chosen_cpu, bool(options.winograd), pinned, sorted(getattr(registry, "CUSTOM", ()))
+        settings = options.code_settings, pinned, sorted(getattr(registry, "CUSTOM", ()))
         if isinstance(model, str | os.PathLike):
             return Slot(os.fsdecode(model), settings)
         if isinstance(model, bytes):

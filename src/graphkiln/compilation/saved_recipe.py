@@ -9,9 +9,9 @@ from graphkiln.compilation.caching import cache_slot, compile_cached
 from graphkiln.compilation.recipe import BUNDLE_READERS, Recipe
 from graphkiln.errors import GraphkilnError, ModelError
 from graphkiln.runtime.options import Options
+from graphkiln.runtime.processor import runnable_cpus
 from graphkiln.runtime.program import Executable, Program, Tensors
 from graphkiln.runtime.saved import Bundle, Saved
-from graphkiln.runtime.system import runnable_cpus
 
 if TYPE_CHECKING:
     from graphkiln.compilation.variants import Lowerable

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphkiln.errors import GuardFailed, InputError
-from graphkiln.runtime import system
+from graphkiln.runtime import system, topology
 from graphkiln.runtime.abi import MAX_DETAILS, MAX_THREADS, Binding, Context, Port, Status
 from graphkiln.runtime.artifact import Artifact
 from graphkiln.runtime.image import LoadedImage
@@ -31,7 +31,7 @@ _TAKES_TWO_POINTERS = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.
 class NativeExecutable(Executable):
     def __init__(self, artifact: Artifact, threads: int | None) -> None:
         self.artifact, self.inputs, self.outputs = artifact, artifact.inputs, artifact.outputs
-        self.threads = min(int(threads or system.usable_cores()), MAX_THREADS)
+        self.threads = min(int(threads or topology.usable_cores()), MAX_THREADS)
         self._bound = _Bound(artifact, self.threads)
         self.attempt = self._bound.attempt  # type: ignore[assignment,method-assign]
 

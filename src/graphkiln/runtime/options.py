@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from graphkiln.errors import GraphkilnError
-from graphkiln.runtime import system
+from graphkiln.runtime.processor import Tuning, host_tuning, runnable_cpus
 
 TARGETS = ("cpu", "gpu", "ref")
 
@@ -19,15 +19,25 @@ class Options(NamedTuple):
 
     @property
     def chosen_cpu(self) -> str:
-        return self.cpu or system.runnable_cpus()[-1]
+        return self.cpu or runnable_cpus()[-1]
+
+    @property
+    def tuning(self) -> Tuning:
+        """Code for a named CPU is the same wherever it is compiled."""
+        return Tuning() if self.cpu else host_tuning()
+
+    @property
+    def code_settings(self) -> tuple[object, ...]:
+        """All here that decides the cpu target's code, for the cache's key."""
+        return self.chosen_cpu, self.tuning, bool(self.winograd)
 
     def checked(self) -> Options:
         if self.target not in TARGETS:
             raise GraphkilnError(f"unknown target {self.target!r}; choose from {', '.join(TARGETS)}")
         if self.threads is not None and not (hasattr(self.threads, "__index__") and self.threads > 0):
             raise GraphkilnError(f"threads must be a positive integer or None, not {self.threads!r}")
-        if self.target == "cpu" and self.cpu not in (None, *system.runnable_cpus()):
+        if self.target == "cpu" and self.cpu not in (None, *runnable_cpus()):
             raise GraphkilnError(
-                f"cpu must be one that this machine can run, {system.runnable_cpus()}, not {self.cpu!r}"
+                f"cpu must be one that this machine can run, {runnable_cpus()}, not {self.cpu!r}"
             )
         return self

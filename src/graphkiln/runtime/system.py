@@ -1,62 +1,18 @@
-"""Everything that graphkiln asks of the operating system, beyond files."""
+"""What running native code needs from the operating system."""
 
 from __future__ import annotations
 
 import ctypes
 import importlib
-import math
 import mmap
-import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 
 import numpy
 
 NUMPY_CORE = importlib.import_module("numpy._core._multiarray_umath")
-
-_X86_LEVELS = {
-    "x86-64": "SSE2",
-    "x86-64-v2": "SSSE3 SSE41 SSE42 POPCNT",
-    "x86-64-v3": "AVX AVX2 FMA3 F16C",
-    "x86-64-v4": "AVX512F AVX512BW AVX512CD AVX512DQ AVX512VL",
-    "x86-64-v4-vnni": "AVX512VNNI",
-}
-_ARM_LEVELS = {"armv8-a": "ASIMD", "armv8.2-a-dotprod": "ASIMDDP"}
-
-
-@cache
-def runnable_cpus() -> tuple[str, ...]:
-    """The CPUs whose code this one can run, best last."""
-    features: dict[str, bool] = NUMPY_CORE.__cpu_features__
-    names = []
-    for name, needed in (_ARM_LEVELS if features["ASIMD"] else _X86_LEVELS).items():
-        if not all(features[feature] for feature in needed.split()):
-            break
-        names.append(name)
-    return tuple(names)
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within its control group's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(cores, cgroup_quota()))
-
-
-def cgroup_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> float:
-    """In cores: the tightest limit on this process's group or one above it."""
-    version_1 = _words(f"{root}/cpu/cpu.cfs_quota_us") + _words(f"{root}/cpu/cpu.cfs_period_us")
-    group = next((line[3:] for line in _words(membership) if line.startswith("0::")), "/").split("/")
-    version_2 = [_words("/".join([root, *group[:depth], "cpu.max"])) for depth in range(1, len(group) + 1)]
-    limits = [words for words in (version_1, *version_2) if len(words) == 2 and words[0].isdigit()]
-    return min((int(quota) / int(period) for quota, period in limits), default=math.inf)
-
-
-def _words(path: str) -> list[str]:
-    with suppress(OSError), open(path) as file:
-        return file.read().split()
-    return []
 
 
 @cache

@@ -10,7 +10,7 @@ import pytest
 from graphkiln.ir import DType, run_graph
 from graphkiln.ops.quantisation import Dequantize, IntegerConv
 from graphkiln.runtime.options import Options
-from graphkiln.runtime.system import runnable_cpus
+from graphkiln.runtime.processor import runnable_cpus
 from graphkiln.targets import cpu as cpu_target
 from graphkiln.targets.cpu.emit import Val
 from graphkiln.targets.cpu.isa.machine import MACHINES
@@ -75,9 +75,10 @@ def test_extreme_values_with_the_byte_dot_emulated(machine, dtype, monkeypatch):
 @pytest.mark.parametrize("name", MACHINES)
 def test_each_machine_uses_its_dot_instruction(name):
     instructions = {"x86-64-v4-vnni": "vpdpbusd", "armv8.2-a-dotprod": "sdot", "armv8-a": "smlal"}
+    instructions |= {"x86-64-v3-vnni": "vpdpwssd|pmaddwd", "armv8.6-a-i8mm": "sdot"}
     graph = cpu_target.prepare(extreme_product(np.uint8)[0].graph)
     assembly = compile_assembly(cpu_target.write_program(graph, Options(cpu=name)).unit, "linux")
-    assert instructions.get(name, "pmaddwd") in assembly
+    assert any(one in assembly for one in instructions.get(name, "pmaddwd").split("|"))
     assert "pmaddubsw" not in assembly
 
 

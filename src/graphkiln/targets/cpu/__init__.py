@@ -19,7 +19,7 @@ from graphkiln.schedule.segments import Splitter
 from graphkiln.targets.cpu import kernels
 from graphkiln.targets.cpu.chains import chain
 from graphkiln.targets.cpu.emit.conversions import NATIVE_TYPES
-from graphkiln.targets.cpu.isa.machine import MACHINES
+from graphkiln.targets.cpu.isa.machine import machine_for
 from graphkiln.targets.cpu.kernels.lowerings import LOWERINGS
 from graphkiln.targets.cpu.kernels.writer import Target
 from graphkiln.targets.cpu.native.support import support_image
@@ -63,7 +63,7 @@ def prepare_native(module: Module) -> Module:
 
 def write_program(graph: Graph, options: Options) -> ProgramWriter:
     """`graph` is prepared, and all of it is native."""
-    machine = MACHINES[options.chosen_cpu]
+    machine = machine_for(options)
     schedule = build_schedule(graph, LOWERINGS, Target(machine, options.winograd))
     chain(schedule, machine)
     return ProgramWriter(schedule, graph.binds, machine)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from graphkiln.ir import DType
+from graphkiln.runtime.options import Options
+from graphkiln.runtime.processor import LEVELS
 
 KIB = 1024
 CACHE_LINE = 64
@@ -13,14 +15,17 @@ CACHE_LINE = 64
 @dataclass(frozen=True)
 class Machine:
     name: str
+    features: frozenset[str]  # by LLVM's names, such as "avx512vnni"
     architecture: str
     llvm_cpu: str
     vector_bytes: int
     registers: int  # vector registers
-    l2_bytes: int  # what one core can count on; it sets block sizes, and never changes a result
     converts_float16: bool
-    dot_bytes: DType | None = None  # the left operand of its four-byte dot product, if it has one
-    extensions: tuple[str, ...] = ()  # LLVM's names for what it has beyond `llvm_cpu`
+    dot_bytes: DType | None  # the left operand of its four-byte dot product, if it has one
+    l2_bytes: int  # what one core can count on; cache sizes set block sizes, and never change a result
+    l1_bytes: int = 32 * KIB  # for data
+    vendor: str = ""  # "amd" or "intel", if the code is for this very machine
+    has_addition_pipes: bool = False  # AMD's Zen adds vectors without taking a turn from its multipliers
 
     def lanes(self, dtype: DType = DType.FLOAT32) -> int:
         """Narrow types get as many lanes as float32, which they are usually converted to or from."""
@@ -42,25 +47,27 @@ class Machine:
         return f"{self.architecture}-{'pc-windows-msvc-elf' if is_windows_x64 else 'unknown-linux-gnu'}"
 
     @property
-    def features(self) -> str:
+    def llvm_features(self) -> str:
         reserved = ["reserve-x18"] if self.architecture == "aarch64" else []  # macOS and Windows own x18
-        return ",".join(f"+{name}" for name in (*reserved, *self.extensions))
+        return ",".join(f"+{name}" for name in (*reserved, *sorted(self.features)))
 
 
-MACHINES = {
-    machine.name: machine
-    for machine in (
-        Machine("x86-64", "x86_64", "x86-64", 16, 16, 256 * KIB, converts_float16=False),
-        Machine("x86-64-v2", "x86_64", "x86-64-v2", 16, 16, 256 * KIB, converts_float16=False),
-        Machine("x86-64-v3", "x86_64", "x86-64-v3", 32, 16, 512 * KIB, converts_float16=True),
-        Machine("x86-64-v4", "x86_64", "x86-64-v4", 64, 32, 1024 * KIB, converts_float16=True),
-        Machine("armv8-a", "aarch64", "generic", 16, 32, 1024 * KIB, converts_float16=True),
+def _typical(name: str, features: frozenset[str]) -> Machine:
+    """The caches are those of the commoner CPUs at that level."""
+    if "neon" in features:
+        dot_bytes = DType.INT8 if "dotprod" in features else None
+        return Machine(name, features, "aarch64", "generic", 16, 32, True, dot_bytes, 1024 * KIB)
+    width = 64 if "avx512f" in features else 32 if "avx2" in features else 16
+    base, registers = "-".join(name.split("-")[:3]), 32 if width == 64 else 16
+    dot_bytes = DType.UINT8 if "avx512vnni" in features else None
+    return Machine(
+        name, features, "x86_64", base, width, registers, "f16c" in features, dot_bytes, 16 * KIB * width
     )
-}
-MACHINES |= {
-    name: replace(MACHINES[base], name=name, dot_bytes=dot_bytes, extensions=(extension,))
-    for name, base, extension, dot_bytes in (
-        ("x86-64-v4-vnni", "x86-64-v4", "avx512vnni", DType.UINT8),
-        ("armv8.2-a-dotprod", "armv8-a", "dotprod", DType.INT8),
-    )
-}
+
+
+MACHINES = {name: _typical(name, features) for name, features in LEVELS.items()}
+
+
+def machine_for(options: Options) -> Machine:
+    known = {field: value for field, value in options.tuning._asdict().items() if value}
+    return replace(MACHINES[options.chosen_cpu], **known)

@@ -32,7 +32,7 @@ def _target(machine: Machine, system: str) -> Any:
     _initialise()
     target = llvm.Target.from_triple(machine.triple(system))
     return target.create_target_machine(
-        machine.llvm_cpu, machine.features, opt=2, reloc="pic", codemodel="small"
+        machine.llvm_cpu, machine.llvm_features, opt=2, reloc="pic", codemodel="small"
     )
 
 
