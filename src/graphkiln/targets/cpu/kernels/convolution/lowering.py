@@ -19,7 +19,7 @@ from graphkiln.targets.cpu.kernels.convolution.sliding import (
     row_of,
     slide,
 )
-from graphkiln.targets.cpu.kernels.convolution.winograd import best_tile_size, winograd
+from graphkiln.targets.cpu.kernels.convolution.winograd_lowering import best_tile_size, winograd
 from graphkiln.targets.cpu.kernels.lowerings import lowers
 from graphkiln.targets.cpu.kernels.matmul.dot import PLAIN_DOT, Dot, SmallByteDot
 from graphkiln.targets.cpu.kernels.matmul.integers import integer_operand

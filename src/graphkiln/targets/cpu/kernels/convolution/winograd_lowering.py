@@ -1,0 +1,96 @@
+"""Decides whether a convolution takes Winograd's method, and transforms its weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from graphkiln.ir import Array, Dim, DType, Shape, dims
+from graphkiln.ops import Window
+from graphkiln.schedule.expressions import Buffer
+from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.schedule.strides import nominal
+from graphkiln.targets.cpu.kernels.convolution.winograd import Winograd, tile_grid
+from graphkiln.targets.cpu.kernels.convolution.winograd_transforms import F32, LARGEST_SAFE, WEIGHT_TRANSFORMS
+from graphkiln.targets.cpu.kernels.matmul.packing import packed_array, panel_vectors
+from graphkiln.targets.cpu.kernels.writer import Target
+
+_TRANSFORM_CYCLES = 7  # for each point of a tile, and each vector of channels in or out
+_MEMORY_BYTES_PER_CYCLE = 5
+_MAX_WIDENED_WEIGHTS = 1 << 20  # transformed weights are float32, so a large narrow layer goes without
+_MAX_PIECED_DEPTH = 2048  # more would push a block's points out of the cache
+
+
+def best_tile_size(target: Target, x: Formula, window: Window, weights: Formula) -> int | None:
+    """4 or 2, or None if the direct method should be as quick. Larger tiles mean more weights to fetch."""
+    channels, outputs = (nominal(size) for size in weights.shape[-2:])
+    lanes, depth = target.machine.lanes(), -(-window.kernel[0] // 3) * channels
+    is_square = (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
+    is_line = (
+        window.strides == (1,)
+        and window.kernel[0] >= 3
+        and channels % lanes == 0
+        and depth <= _MAX_PIECED_DEPTH
+    )
+    if not (target.winograd and (is_square or is_line) and x.dtype is F32):
+        return None
+    if not _always_reads_input(window, x.shape[1:-1]) or not _is_tame(weights.array()):
+        return None
+    typical = replace(window, output=tuple(nominal(size) for size in window.output))
+
+    def cycles(tiles: Sequence[Dim], points: int, depth: int, transform: int) -> float:
+        count = nominal(dims.product(tiles))
+        products = count * points * depth * -(-outputs // lanes)
+        fetching = points * depth * outputs * F32.itemsize / _MEMORY_BYTES_PER_CYCLE
+        return max(products, fetching) + count * points * transform * (
+            -(-depth // lanes) - (-outputs // lanes)
+        )
+
+    costs: dict[int | None, float] = {
+        None: 0.9 * cycles(typical.output, math.prod(window.kernel), channels, 0),
+        **{
+            n: cycles(tile_grid(typical, n), (n + 2) ** window.rank, depth, _TRANSFORM_CYCLES)
+            for n in (2, 4)
+            if weights.dtype is F32 or (n + 2) ** window.rank * depth * outputs <= _MAX_WIDENED_WEIGHTS
+        },
+    }
+    return min(costs, key=costs.__getitem__)
+
+
+def _always_reads_input(window: Window, space: Shape) -> bool:
+    """Whether no output is made of padding alone, which the test for wild tiles relies on."""
+    axes = zip(window.kernel, window.dilations, window.before, window.overhang(space), strict=True)
+    return all(dims.known_le(pad, (taps - 1) * dilation) for taps, dilation, *pads in axes for pad in pads)
+
+
+def _is_tame(weights: Array | None) -> bool:
+    return weights is not None and float(np.abs(weights).max(initial=0)) <= LARGEST_SAFE
+
+
+def winograd(s: Scheduler, x: Formula, window: Window, weights: Array, size: int) -> Formula:
+    """`x` and the result are channels-last, and `weights` is `[*kernel, channels, outputs]`."""
+    channels, outputs = weights.shape[-2:]
+    width = panel_vectors(s.target.machine, F32, outputs) * s.target.machine.lanes()
+    direct = packed_array(weights.reshape(-1, outputs), width)
+    if window.rank == 1:
+        whole_pieces = np.pad(weights, [(0, -len(weights) % 3), (0, 0), (0, 0)])
+        weights = whole_pieces.reshape(-1, 3, channels, outputs).swapaxes(0, 1)
+    transform = reduce(np.kron, [WEIGHT_TRANSFORMS[size]] * window.rank).astype(np.float32)
+    points = np.einsum(
+        "pt,tw->pw", transform, weights.astype(np.float32, copy=False).reshape(3**window.rank, -1)
+    )
+    panels = np.swapaxes(packed_array(points.reshape(len(points), -1, outputs), width), 0, 1)
+    operands = (
+        x,
+        Formula.of(Buffer(F32, panels.shape, panels)),
+        Formula.of(Buffer(DType.of(direct.dtype), direct.shape, direct)),
+        Formula.constant(np.zeros(channels, np.float32)),
+    )
+    result = s.allocate(F32, (x.shape[0], *window.output, outputs))
+    s.launch(Winograd(size, window), operands, result)
+    return result
