@@ -6,7 +6,9 @@ import pytest
 
 from graphkiln.cli import main
 from graphkiln.ops import MatMul
-from graphkiln.passes import pipeline, rewrite
+from graphkiln.passes import rewrite
+from graphkiln.passes.pipeline import Stage
+from graphkiln.targets import cpu
 from tests.onnx_models import model, node, random, tensor
 
 
@@ -43,4 +45,4 @@ def forget_tanh_of_a_product(g, node):
 @pytest.fixture
 def planted(monkeypatch, tmp_path):
     monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(pipeline, "SWEEPS", (*pipeline.SWEEPS, [forget_tanh_of_a_product]))
+    monkeypatch.setitem(cpu.PIPELINE.stages, "planted", Stage([[forget_tanh_of_a_product]]))

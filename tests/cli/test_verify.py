@@ -7,6 +7,7 @@ import pytest
 import graphkiln
 from graphkiln.cli import datasets
 from graphkiln.cli.comparison import Tolerance
+from graphkiln.passes import quantisation
 
 
 @pytest.fixture(params=["ref", "onnxruntime"])
@@ -30,6 +31,22 @@ def test_a_wrong_rewrite_is_found_and_shrunk(kiln, planted, engine):
         "verify small/model.onnx --against small/test_data_set_0", status=1
     )
     kiln("verify small/model.onnx --against small/test_data_set_0 --ref")
+
+
+def test_a_wrong_rewrite_of_quantised_layers_is_found(kiln, monkeypatch, tmp_path):
+    """These rules are the cpu target's own, and come after the portable ones."""
+    rule = quantisation.multiply_integers
+    right = rule.function
+
+    def multiply_integers(g, node):
+        return None if (product := right(g, node)) is None else product + product
+
+    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setitem(vars(rule), "function", multiply_integers)
+    report = kiln("verify m.onnx --quantize int8 --bisect --json", status=1)
+    assert (report["node"], report["rewrite"]["rule"]) == ("MatMul 'dense'", "multiply_integers")
+    assert "Dequantize" in kiln("inspect m.onnx --quantize int8 --stage optimised")
+    assert "MatMul(dtype=int32" in kiln("inspect m.onnx --quantize int8 --stage quantised")
 
 
 def test_tolerances_can_be_loosened(kiln, planted):

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from graphkiln.cli.reports import print_json, print_written
 from graphkiln.cli.subject import Json, Subject, with_option_groups
-from graphkiln.errors import GraphkilnError
-
-if TYPE_CHECKING:
-    from graphkiln.runtime.options import Options
 
 
 class Emit(StrEnum):
@@ -67,7 +63,7 @@ def _write_for_another_cpu(subject: Subject, path: Path) -> None:
     from graphkiln.runtime.saved import replacing
     from graphkiln.targets import cpu
 
-    recipe = OnnxRecipe(subject.onnx_path, subject.shapes, options_for_any_cpu(subject))
+    recipe = OnnxRecipe(subject.onnx_path, subject.shapes, subject.options)
     source = recipe.read()
     artifact = cpu.build_artifact(cpu.prepare_native(source.lower()), recipe.options)
     with replacing(path) as file:
@@ -76,23 +72,10 @@ def _write_for_another_cpu(subject: Subject, path: Path) -> None:
 
 def _write_library(subject: Subject, stem: Path) -> list[Path]:
     from graphkiln.cli.outputs import write_files
-    from graphkiln.frontends.onnx import read_model
     from graphkiln.targets.cpu.toolchain.library import build_library
 
-    options = options_for_any_cpu(subject)
     stem = stem.with_suffix("") if stem.suffix in (".o", ".h") else stem
-    library = build_library(read_model(subject.onnx_path, subject.shapes).lower(), options, stem.name)
+    library = build_library(subject.lower(), subject.options, stem.name)
     files = {Path(f"{stem}{extension}"): pieces for extension, pieces in library.items()}
     write_files(files)
     return list(files)
-
-
-def options_for_any_cpu(subject: Subject) -> Options:
-    """For code that is written out and not run, so this machine need not have the CPU."""
-    from graphkiln.targets.cpu.isa.machine import MACHINES
-
-    if subject.target != "cpu":
-        raise GraphkilnError(f"only the cpu target has machine code to write, and {subject.target} has none")
-    if subject.cpu not in (None, *MACHINES):
-        raise GraphkilnError(f"unknown CPU {subject.cpu!r}; choose from {', '.join(MACHINES)}")
-    return subject.options

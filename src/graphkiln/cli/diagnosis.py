@@ -21,11 +21,12 @@ from graphkiln.cli.surgery import Surgeon, declaration, label_of, reads_of
 from graphkiln.compilation.saved_recipe import SavedRecipe
 from graphkiln.errors import GraphkilnError
 from graphkiln.frontends.onnx import read_model
-from graphkiln.passes import RewriteLog, optimise
+from graphkiln.passes import RewriteLog
 from graphkiln.runtime.inputs import conform
 from graphkiln.runtime.program import Tensors
 from graphkiln.runtime.saved import open_saved, replacing
 from graphkiln.schedule.interpreted import Interpreted
+from graphkiln.targets import target_named
 
 _MOST_NODES_TRIED_SINGLY = 64
 
@@ -89,10 +90,10 @@ class Diagnosis:
         """The rewritten graph is interpreted, which leaves code generation out of it."""
         model, inputs = self._trial(self._lineage(node), node)
         module = read_model(model, self._pinned(inputs)).lower(inputs)
-        expected = self._reference(model, inputs)
+        expected, pipeline = self._reference(model, inputs), target_named(self._subject.target).PIPELINE
 
         def differs(log: RewriteLog) -> bool:
-            rewritten = Interpreted(replace(module, graph=optimise(module.graph, log)), ())
+            rewritten = Interpreted(replace(module, graph=pipeline.prepare(module.graph, log)), ())
             try:
                 return bool(self._tolerance.problems(rewritten.run(inputs), expected))
             except GraphkilnError:

@@ -8,11 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from graphkiln.cli.reports import printable
-from graphkiln.cli.stages import native_parts
 from graphkiln.cli.subject import Subject
 from graphkiln.cli.surgery import Surgeon, label_of, reads_of
 from graphkiln.errors import GraphkilnError
-from graphkiln.frontends.onnx import read_model
 from graphkiln.schedule.expressions import Apply
 from graphkiln.schedule.steps import Kernel, Map, flattened
 from graphkiln.targets import cpu
@@ -45,12 +43,12 @@ def draw_model(subject: Subject, suffix: str) -> bytes:
 
 
 def _dot_lines(subject: Subject) -> Iterator[str]:
-    module = read_model(subject.onnx_path, subject.shapes).lower()
+    module = subject.lower()
     prepared, surgeon = cpu.prepare(module.graph), Surgeon(subject.onnx_path)
-    interpreted = {
-        name for node in prepared.walk() if not cpu.segments.has_kernel(node) for name in node.origin
-    }
-    steps = [step for part in native_parts(prepared, subject) for step in flattened(part.schedule.steps)]
+    has_kernel = cpu.PIPELINE.splitter.has_kernel
+    interpreted = {name for node in prepared.walk() if not has_kernel(node) for name in node.origin}
+    programs = [cpu.write_program(part, subject.options) for part in cpu.PIPELINE.native_parts(prepared)]
+    steps = [step for program in programs for step in flattened(program.schedule.steps)]
     kernels_of = defaultdict(list)
     kernels = [step for step in steps if isinstance(step, Kernel)]
     for kernel in sorted(kernels, key=lambda x: isinstance(x.routine, Map)):  # a map often only prepares data

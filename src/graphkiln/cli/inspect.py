@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from graphkiln.signature import Spec
 
-_STAGES = "imported, sweep-1, sweep-2..., optimised, expanded, schedule, llvm or assembly"
+_STAGES = "imported, sweep-1, sweep-2..., optimised, quantised, expanded, schedule, llvm or assembly"
 
 
 @with_option_groups
@@ -43,7 +43,7 @@ def inspect(
     if stage or output:
         from graphkiln.cli.stages import format_stage
 
-        text = format_stage(subject, stage or "optimised")
+        text = format_stage(subject.lower(), subject.options, stage or "optimised")
         if output:
             write_file(output, f"{text}\n".encode())
         elif json:
@@ -75,7 +75,7 @@ def _describe_onnx(subject: Subject) -> dict[str, Any]:
         size += sum(map(os.path.getsize, source.files.values()))
         module = source.lower()
         inputs, outputs = dict(module.inputs), dict(module.outputs)
-        verdict = {"interpreted": list(cpu.segments.interpreted_operators(cpu.prepare(module.graph)))}
+        verdict = {"interpreted": [*cpu.PIPELINE.splitter.interpreted_operators(cpu.prepare(module.graph))]}
     except NeedsExample as error:
         verdict = {"deferred": f"compiled at the first run, since {error}"}
     except ModelError as error:

@@ -19,6 +19,7 @@ from graphkiln.errors import GraphkilnError, InputError, ModelError
 from graphkiln.support.extras import require
 
 if TYPE_CHECKING:
+    from graphkiln.ir import Module
     from graphkiln.runtime.options import Options
     from graphkiln.runtime.program import Program
 
@@ -99,6 +100,11 @@ class Subject:
     def onnx_path(self) -> str:
         self._require_onnx()
         return self.path
+
+    def lower(self) -> Module:
+        from graphkiln.frontends.onnx import read_model
+
+        return read_model(self.onnx_path, self.shapes).lower()
 
     def _require_onnx(self) -> None:
         if self.is_saved:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import Protocol
 
 from graphkiln.errors import NeedsExample
@@ -11,6 +10,7 @@ from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Executable, Tensors
 from graphkiln.signature import Spec
 from graphkiln.support.progress import showing_progress
+from graphkiln.targets import target_named
 
 
 class Lowerable(Protocol):
@@ -27,7 +27,7 @@ class Lowerable(Protocol):
 
 def build(module: Module, options: Options) -> Executable:
     with showing_progress("compiling"):
-        return importlib.import_module(f"graphkiln.targets.{options.target}").build(module, options)
+        return target_named(options.target).build(module, options)
 
 
 def build_usual(source: Lowerable, options: Options) -> Executable | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from graphkiln.ir import Graph, Node
 from graphkiln.ops import Builder, Composite
@@ -21,33 +22,52 @@ from graphkiln.passes import (
     views,
     weights,
 )
-from graphkiln.passes.engine import Replacement, RewriteLog, apply_rules, rewrite
+from graphkiln.passes.engine import Replacement, RewriteLog, Rule, apply_rules, rewrite
 
+# Tidying moves data about less; simplifying also computes less; recovering finds an operator, such as GELU
+# or attention, that an exporter spelt out in pieces.
 TIDYING = (*views.RULES, *casts.RULES, *concats.RULES)
 SIMPLIFYING = (*TIDYING, *algebra.RULES, *indices.RULES, *padding.RULES, *regrouping.RULES)
 RECOVERING = (*activations.RULES, *normalisation.RULES, *attention.RULES)
 
-# Recovery has a sweep to itself first, since folding scales and moving slices would break up its patterns.
-SWEEPS = (
-    (*SIMPLIFYING, *RECOVERING),
-    (*SIMPLIFYING, *RECOVERING, *weights.RULES, *narrowing.RULES),
-    siblings.RULES,
-)
+
+class Stage(NamedTuple):
+    """Some sweeps over a graph, each with its list of rules. They are skipped unless `is_needed(graph)`."""
+
+    sweeps: Sequence[Sequence[Rule]]
+    is_needed: Callable[[Graph], bool] = lambda graph: True
 
 
-def optimise(graph: Graph, log: RewriteLog | None = None) -> Graph:
-    """The same function, with the same input and output types, after every portable rewrite."""
-    log = log or RewriteLog()
-    for rules in SWEEPS:
-        graph = apply_rules(graph, rules, log)
-    return graph
+# The stages that suit every target. Recovery has a sweep to itself first, since folding scales and moving
+# slices would break up its patterns.
+PORTABLE = {
+    "sweep-1": Stage([(*SIMPLIFYING, *RECOVERING)]),
+    "sweep-2": Stage([(*SIMPLIFYING, *RECOVERING, *weights.RULES, *narrowing.RULES)]),
+    "sweep-3": Stage([siblings.RULES]),
+}
 
 
-def expand_composites(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
-    """Decompose every composite that `keep` refuses, those inside decompositions included."""
+def expansion(keep: Callable[[Node], bool]) -> Stage:
+    """Decomposes every composite that `keep` refuses, those inside decompositions included."""
 
     @rewrite(Composite)
     def decompose(g: Builder, node: Node) -> Replacement:
         return None if keep(node) else node.op.decompose(g, *node.inputs)
 
-    return apply_rules(graph, (decompose, *TIDYING))
+    return Stage([(decompose, *TIDYING)])
+
+
+def run_stages(graph: Graph, stages: Iterable[Stage], log: RewriteLog | None = None) -> Graph:
+    for stage in stages:
+        for rules in stage.sweeps if stage.is_needed(graph) else ():
+            graph = apply_rules(graph, rules, log)
+    return graph
+
+
+def optimise(graph: Graph, log: RewriteLog | None = None) -> Graph:
+    """The same function, with the same input and output types, after every portable rewrite."""
+    return run_stages(graph, PORTABLE.values(), log)
+
+
+def expand_composites(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
+    return run_stages(graph, [expansion(keep)])

@@ -5,21 +5,22 @@ from __future__ import annotations
 import sys
 from dataclasses import replace
 
-from graphkiln.errors import ModelError
+from graphkiln.errors import GraphkilnError, ModelError
 from graphkiln.ir import Graph, Module
-from graphkiln.passes import apply_rules, expand_composites, optimise, quantisation, requantisation
+from graphkiln.passes import quantisation, requantisation
+from graphkiln.passes.pipeline import PORTABLE, Stage, expansion
 from graphkiln.runtime.abi import Context
 from graphkiln.runtime.artifact import Artifact
 from graphkiln.runtime.native import NativeExecutable
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Executable
 from graphkiln.schedule import build_schedule
-from graphkiln.schedule.interpreted import Interpreted
+from graphkiln.schedule.pipeline import Pipeline
 from graphkiln.schedule.segments import Splitter
 from graphkiln.targets.cpu import kernels
 from graphkiln.targets.cpu.chains import chain
 from graphkiln.targets.cpu.emit.conversions import NATIVE_TYPES
-from graphkiln.targets.cpu.isa.machine import machine_for
+from graphkiln.targets.cpu.isa.machine import MACHINES, machine_for
 from graphkiln.targets.cpu.kernels.lowerings import LOWERINGS
 from graphkiln.targets.cpu.kernels.writer import Target
 from graphkiln.targets.cpu.native.support import support_image
@@ -28,41 +29,41 @@ from graphkiln.targets.cpu.program.frame import gather_weights
 from graphkiln.targets.cpu.toolchain.linker import link
 from graphkiln.targets.cpu.toolchain.llvm import compile_object
 
-__all__ = ["build", "build_artifact", "prepare", "prepare_native", "segments", "write_program"]
+__all__ = ["PIPELINE", "build", "build_artifact", "prepare", "prepare_native", "write_program"]
 
 kernels.register_all()
-segments = Splitter(LOWERINGS, NATIVE_TYPES)
+PIPELINE = Pipeline(
+    {
+        **PORTABLE,
+        "quantised": Stage([quantisation.RULES, requantisation.RULES], quantisation.is_quantised),
+        "expanded": expansion(keep=lambda node: type(node.op) in LOWERINGS),
+    },
+    Splitter(LOWERINGS, NATIVE_TYPES),
+)
+prepare = PIPELINE.prepare
 
 
 def build(module: Module, options: Options) -> Executable:
-    def native(part: Module) -> Executable:
-        return NativeExecutable(build_artifact(part, options), options.threads)
-
-    module = replace(module, graph=prepare(module.graph))
-    if segments.is_native(module.graph):
-        return native(module)
-    mixed = replace(module, graph=segments.split(module.graph, native))
-    return Interpreted(mixed, segments.interpreted_operators(module.graph))
-
-
-def prepare(graph: Graph) -> Graph:
-    graph = optimise(graph)
-    if quantisation.is_quantised(graph):
-        graph = apply_rules(apply_rules(graph, quantisation.RULES), requantisation.RULES)
-    return expand_composites(graph, keep=lambda node: type(node.op) in LOWERINGS)
+    return PIPELINE.build(
+        module, lambda part: NativeExecutable(build_artifact(part, options), options.threads)
+    )
 
 
 def prepare_native(module: Module) -> Module:
     """For code that is written out whole, and so can have nothing interpreted."""
     graph = prepare(module.graph)
-    if not segments.is_native(graph):
-        interpreted = ", ".join(segments.interpreted_operators(graph)) or "its inputs"
+    if not PIPELINE.splitter.is_native(graph):
+        interpreted = ", ".join(PIPELINE.splitter.interpreted_operators(graph)) or "its inputs"
         raise ModelError(f"this model cannot be compiled ahead of time: NumPy must interpret {interpreted}")
     return replace(module, graph=graph)
 
 
 def write_program(graph: Graph, options: Options) -> ProgramWriter:
-    """`graph` is prepared, and all of it is native."""
+    """`graph` is prepared, and all of it is native. This machine need not be able to run the code."""
+    if options.target != "cpu":
+        raise GraphkilnError(f"only the cpu target has machine code to write, and {options.target} has none")
+    if options.chosen_cpu not in MACHINES:
+        raise GraphkilnError(f"unknown CPU {options.cpu!r}; choose from {', '.join(MACHINES)}")
     machine = machine_for(options)
     schedule = build_schedule(graph, LOWERINGS, Target(machine, options.winograd))
     chain(schedule, machine)

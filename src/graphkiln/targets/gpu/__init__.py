@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from functools import partial
 
 from graphkiln.errors import GraphkilnError
-from graphkiln.ir import Graph, Module
-from graphkiln.passes import expand_composites, optimise
+from graphkiln.ir import Module
+from graphkiln.passes.pipeline import PORTABLE, expansion
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Executable
 from graphkiln.schedule import build_schedule
+from graphkiln.schedule.pipeline import Pipeline
 from graphkiln.schedule.segments import Splitter
 from graphkiln.schedule.steps import Schedule
 from graphkiln.targets.gpu import kernels
 from graphkiln.targets.gpu.conversions import NATIVE_TYPES
 from graphkiln.targets.gpu.policy import LOWERINGS
 
-__all__ = ["build", "device_schedules", "kernels"]
+__all__ = ["PIPELINE", "build", "device_schedules", "kernels"]
 
-_SPLITTER = Splitter(LOWERINGS, NATIVE_TYPES)
+PIPELINE = Pipeline(
+    PORTABLE | {"expanded": expansion(keep=lambda node: type(node.op) in LOWERINGS)},
+    Splitter(LOWERINGS, NATIVE_TYPES),
+)
 
 
 def build(module: Module, options: Options) -> Executable:
@@ -32,26 +36,11 @@ def build(module: Module, options: Options) -> Executable:
     def on_device(part: Module) -> Executable:
         return GpuExecutable(part, build_schedule(part.graph, LOWERINGS), device)
 
-    module = replace(module, graph=_prepare(module.graph))
-    if _SPLITTER.is_native(module.graph):
-        return on_device(module)
-    mixed = replace(module, graph=_SPLITTER.split(module.graph, on_device))
-    return PartlyOnHost(mixed, _SPLITTER.interpreted_operators(module.graph), device)
+    return PIPELINE.build(module, on_device, partial(PartlyOnHost, device=device))
 
 
 def device_schedules(module: Module) -> list[Schedule]:
     """What `build` would make kernels of. It needs no device."""
-    graph, parts = _prepare(module.graph), []
-
-    def note(part: Module) -> Executable:
-        parts.append(build_schedule(part.graph, LOWERINGS))
-        return Executable()
-
-    if _SPLITTER.is_native(graph):
-        return [build_schedule(graph, LOWERINGS)]
-    _SPLITTER.split(graph, note)
-    return parts
-
-
-def _prepare(graph: Graph) -> Graph:
-    return expand_composites(optimise(graph), keep=lambda node: type(node.op) in LOWERINGS)
+    return [
+        build_schedule(graph, LOWERINGS) for graph in PIPELINE.native_parts(PIPELINE.prepare(module.graph))
+    ]
