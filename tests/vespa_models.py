@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 
 from graphkiln import vespa
-from graphkiln.frontends.vespa.types import Type
+from graphkiln.frontends.vespa.language.types import Type
 from tests.onnx_models import onnxruntime_outputs
 
 

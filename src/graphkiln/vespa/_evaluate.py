@@ -12,13 +12,13 @@ import numpy as np
 from graphkiln.compilation.variants import build
 from graphkiln.errors import InputError, ModelError
 from graphkiln.frontends.vespa import values
-from graphkiln.frontends.vespa.profile import canonical_feature
-from graphkiln.frontends.vespa.types import SCALAR, Type
+from graphkiln.frontends.vespa.language.types import SCALAR, Type
+from graphkiln.frontends.vespa.profiles.profile import canonical_feature
 from graphkiln.ir import Array
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Program
 from graphkiln.support.files import read_arrays
-from graphkiln.vespa._rankers import expression_ranker, profile_ranker
+from graphkiln.vespa._loading import expression_output, profile_outputs
 
 
 class Evaluation:
@@ -40,12 +40,12 @@ class Evaluation:
         batch = [canonical_feature(name) for name in batch]
         implied = {name: _own_type(value, name in batch) for name, value in given.items()}
         if source.lower().endswith((".sd", ".profile")):
-            ranker = profile_ranker(Path(source), outputs, profile, types, batch)
-            declared = ranker.profile.features
-            ranker.profile.declare({name: type for name, type in implied.items() if name not in declared})
+            wanted = profile_outputs(Path(source), outputs, profile, types, batch)
+            declared = wanted.profile.features
+            wanted.profile.declare({name: type for name, type in implied.items() if name not in declared})
         else:
-            ranker = expression_ranker(source, implied | types, batch)
-        self._lowered, self._is_batched = ranker.lower(given), bool(batch)
+            wanted = expression_output(source, implied | types, batch)
+        self._lowered, self._is_batched = wanted.lower(given), bool(batch)
         self.inputs = {}
         for name, value in given.items():
             if (type := self._lowered.input_types.get(name)) is None:

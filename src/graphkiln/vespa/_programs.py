@@ -6,17 +6,17 @@ import os
 from collections.abc import Mapping, Sequence
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa.parser import parse_text
-from graphkiln.frontends.vespa.printer import format_expression
+from graphkiln.frontends.vespa.language.parser import parse_text
+from graphkiln.frontends.vespa.language.printer import format_expression
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Program
-from graphkiln.vespa._rankers import OUTPUT, expression_ranker, listed
+from graphkiln.vespa._loading import OUTPUT, expression_output, listed
 from graphkiln.vespa._recipes import RankingRecipe
 
 
 def type_of(expression: str, inputs: Mapping[str, str] | None = None) -> str:
     """The type of an expression, given its features' types, such as `{"query(q)": "tensor<float>(x[8])"}`."""
-    return str(expression_ranker(expression, inputs).lower().output_types[OUTPUT])
+    return str(expression_output(expression, inputs).lower().output_types[OUTPUT])
 
 
 def format(expression: str) -> str:

@@ -9,14 +9,14 @@ from typing import Any
 
 from graphkiln.compilation.recipe import Recipe, refusing_without_memory, require_unchanged
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa.paths import application_root, path_inside, recording_files
-from graphkiln.frontends.vespa.ranker import Ranker
+from graphkiln.frontends.vespa.outputs import Outputs
+from graphkiln.frontends.vespa.profiles.paths import application_root, path_inside, recording_files
 from graphkiln.ir import Module
 from graphkiln.runtime.digests import identity
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Tensors
 from graphkiln.runtime.saved import Bundle
-from graphkiln.vespa._rankers import expression_ranker, profile_ranker
+from graphkiln.vespa._loading import expression_output, profile_outputs
 
 
 class Ranking:
@@ -92,9 +92,9 @@ def read_bundle(bundle: Bundle) -> Ranking:
     return ranking
 
 
-def _ranker(arguments: dict[str, Any], root: Path) -> Ranker:
+def _ranker(arguments: dict[str, Any], root: Path) -> Outputs:
     inputs, batch = arguments.get("inputs"), arguments.get("batch", [])
     if "path" not in arguments:
-        return expression_ranker(arguments.get("expression", ""), inputs, batch)
+        return expression_output(arguments.get("expression", ""), inputs, batch)
     path = root / arguments["path"]
-    return profile_ranker(path, arguments.get("outputs"), arguments.get("profile"), inputs, batch)
+    return profile_outputs(path, arguments.get("outputs"), arguments.get("profile"), inputs, batch)

@@ -5,7 +5,7 @@ import pytest
 
 import graphkiln
 from graphkiln import ModelError, ops, vespa
-from graphkiln.vespa._rankers import expression_ranker
+from graphkiln.vespa._loading import expression_output
 from tests.vespa_models import evaluate
 
 U, M = np.array([1.5, -2.0, 0.25, 3.0]), np.arange(12.0).reshape(4, 3) - 4
@@ -168,7 +168,7 @@ def test_random_cells_differ_between_runs():
 )
 def test_a_join_and_a_sum_are_one_float_matmul_with_no_outer_product(text):
     types = {"q": "tensor<float>(i[30],x[50])", "d": "tensor<float>(j[40],x[50])"}
-    nodes = expression_ranker(text, types, ["d"]).lower().module.graph.nodes
+    nodes = expression_output(text, types, ["d"]).lower().module.graph.nodes
     (product,) = (node.output for node in nodes if isinstance(node.op, ops.MatMul))
     assert str(product.dtype) == "float32"
     assert not any({30, 40, 50} <= set(node.output.shape) for node in nodes)
@@ -196,5 +196,5 @@ def test_a_sum_of_trees_is_one_operator_with_the_same_values(target):
     expected = sum(evaluate(each, batch=["a", "b"], **features) for each in trees)
     forest = " + ".join(["u[0]", *trees])
     np.testing.assert_allclose(evaluate(forest, target, ["a", "b"], **features), expected + U[0])
-    nodes = expression_ranker(forest, TYPES | {"b": "double"}).lower().module.graph.nodes
+    nodes = expression_output(forest, TYPES | {"b": "double"}).lower().module.graph.nodes
     assert [len(node.op.forest.roots) for node in nodes if isinstance(node.op, ops.TreeEnsemble)] == [20]

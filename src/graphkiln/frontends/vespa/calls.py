@@ -8,9 +8,9 @@ from functools import cache
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.functions import FUNCTIONS
-from graphkiln.frontends.vespa.profile import Function
-from graphkiln.frontends.vespa.steps import Steps
-from graphkiln.frontends.vespa.syntax import Call, descendants
+from graphkiln.frontends.vespa.language.steps import Steps
+from graphkiln.frontends.vespa.language.syntax import Call, descendants
+from graphkiln.frontends.vespa.profiles.profile import Function
 
 MAX_EXPANSION = 200_000
 

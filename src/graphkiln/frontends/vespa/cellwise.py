@@ -10,8 +10,8 @@ from functools import reduce
 import numpy as np
 
 from graphkiln.errors import ModelError
+from graphkiln.frontends.vespa.language.types import joined
 from graphkiln.frontends.vespa.tensors import Tensor, arranged, common_sizes, stored
-from graphkiln.frontends.vespa.types import joined
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
 

@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa import values
-from graphkiln.frontends.vespa.profile import Feature, Profile, file_named
-from graphkiln.frontends.vespa.source import Span
+from graphkiln.frontends.vespa.language.spans import Span
+from graphkiln.frontends.vespa.language.types import Type
+from graphkiln.frontends.vespa.profiles.profile import Feature, Profile, file_named
 from graphkiln.frontends.vespa.tensors import DOCUMENTS, Sizes, Tensor, from_sorted
-from graphkiln.frontends.vespa.types import Type
 from graphkiln.ir import Array, Symbol, TensorType
 from graphkiln.ops import Builder
 from graphkiln.signature import Spec

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphkiln.frontends.vespa.printer import feature_name
-from graphkiln.frontends.vespa.syntax import (
+from graphkiln.frontends.vespa.language.printer import feature_name
+from graphkiln.frontends.vespa.language.syntax import (
     Call,
     Expression,
     Literal,

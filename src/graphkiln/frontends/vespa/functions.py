@@ -14,6 +14,7 @@ import numpy as np
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa import cellwise, reductions
 from graphkiln.frontends.vespa.cellwise import apply
+from graphkiln.frontends.vespa.language.types import SCALAR, Type, cell_named, joined
 from graphkiln.frontends.vespa.tensors import (
     Sizes,
     Tensor,
@@ -28,7 +29,6 @@ from graphkiln.frontends.vespa.tensors import (
     stored,
     to_sorted,
 )
-from graphkiln.frontends.vespa.types import SCALAR, Type, cell_named, joined
 from graphkiln.ir import Array, DType, TensorType
 from graphkiln.ops import Builder
 from graphkiln.ops.opaque import Stateful, interpret

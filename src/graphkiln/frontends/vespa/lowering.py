@@ -6,19 +6,16 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa import cellwise, forests, functions, syntax
-from graphkiln.frontends.vespa import ranking as ranking  # it adds to FUNCTIONS
+from graphkiln.frontends.vespa import cellwise, forests, functions
+from graphkiln.frontends.vespa import extensions as extensions  # it adds to FUNCTIONS
 from graphkiln.frontends.vespa.calls import Expansion, argument_kinds, require_count
 from graphkiln.frontends.vespa.features import Features
 from graphkiln.frontends.vespa.functions import FUNCTIONS, require_scalar
-from graphkiln.frontends.vespa.models import ModelReader, Models
-from graphkiln.frontends.vespa.parser import literal_index
-from graphkiln.frontends.vespa.printer import feature_name
-from graphkiln.frontends.vespa.profile import Function
-from graphkiln.frontends.vespa.scopes import Scope
-from graphkiln.frontends.vespa.slicing import peek
-from graphkiln.frontends.vespa.steps import Steps, each
-from graphkiln.frontends.vespa.syntax import (
+from graphkiln.frontends.vespa.language import syntax
+from graphkiln.frontends.vespa.language.parser import literal_index
+from graphkiln.frontends.vespa.language.printer import feature_name
+from graphkiln.frontends.vespa.language.steps import Steps, each
+from graphkiln.frontends.vespa.language.syntax import (
     Call,
     Expression,
     Lambda,
@@ -27,8 +24,12 @@ from graphkiln.frontends.vespa.syntax import (
     bare_name,
     ungrouped,
 )
+from graphkiln.frontends.vespa.language.types import CELLS, SCALAR, joined
+from graphkiln.frontends.vespa.models import ModelReader, Models
+from graphkiln.frontends.vespa.profiles.profile import Function
+from graphkiln.frontends.vespa.scopes import Scope
+from graphkiln.frontends.vespa.slicing import peek
 from graphkiln.frontends.vespa.tensors import Tensor, hide, index_along, reveal, scalar
-from graphkiln.frontends.vespa.types import CELLS, SCALAR, joined
 
 _LAMBDA_ARITY = {"map": 1, "map_subspaces": 1, "join": 2, "merge": 2}
 _PHASE_FEATURES = {"firstPhase": "first-phase", "secondPhase": "second-phase"}

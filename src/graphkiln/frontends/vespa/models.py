@@ -9,13 +9,13 @@ from typing import NamedTuple, Protocol
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.batching import over_documents
-from graphkiln.frontends.vespa.parser import parse
-from graphkiln.frontends.vespa.printer import feature_name
-from graphkiln.frontends.vespa.profile import OnnxModel, Profile
-from graphkiln.frontends.vespa.steps import Steps
-from graphkiln.frontends.vespa.syntax import Call, Expression, Literal
+from graphkiln.frontends.vespa.language.parser import parse
+from graphkiln.frontends.vespa.language.printer import feature_name
+from graphkiln.frontends.vespa.language.steps import Steps
+from graphkiln.frontends.vespa.language.syntax import Call, Expression, Literal
+from graphkiln.frontends.vespa.language.types import Type
+from graphkiln.frontends.vespa.profiles.profile import OnnxModel, Profile
 from graphkiln.frontends.vespa.tensors import DOCUMENTS, Sizes, Tensor, from_sorted, hidden_sizes, to_sorted
-from graphkiln.frontends.vespa.types import Type
 from graphkiln.ir import DType, Module, TensorType, Value
 from graphkiln.ops import Builder
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence, Set
 
 from graphkiln.errors import ModelError
+from graphkiln.frontends.vespa.language.types import joined
 from graphkiln.frontends.vespa.tensors import (
     DOCUMENTS,
     Axis,
@@ -18,7 +19,6 @@ from graphkiln.frontends.vespa.tensors import (
     own_sizes,
     spread,
 )
-from graphkiln.frontends.vespa.types import joined
 from graphkiln.ir import DType, Value, dims
 from graphkiln.ops import Builder, Sort
 from graphkiln.ops.reductions import Combiner

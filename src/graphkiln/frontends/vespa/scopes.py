@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa.syntax import Call, Expression, Group, bare_name
+from graphkiln.frontends.vespa.language.syntax import Call, Expression, Group, bare_name
 from graphkiln.frontends.vespa.tensors import Tensor
 
 MAX_NAMES = 128  # that a generated tensor's cell can see

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa.types import MAX_CELLS, SCALAR, Type
+from graphkiln.frontends.vespa.language.types import MAX_CELLS, SCALAR, Type
 from graphkiln.ir import Dim, DType, Value
 from graphkiln.ops import Bitcast, Builder
 

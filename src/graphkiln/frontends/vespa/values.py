@@ -13,12 +13,12 @@ import lz4.frame
 import numpy as np
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa import syntax
 from graphkiln.frontends.vespa.functions import MAX_LITERAL_CELLS
-from graphkiln.frontends.vespa.parser import parse_text
-from graphkiln.frontends.vespa.paths import noted
+from graphkiln.frontends.vespa.language import syntax
+from graphkiln.frontends.vespa.language.parser import parse_text
+from graphkiln.frontends.vespa.language.types import SCALAR, Type
+from graphkiln.frontends.vespa.profiles.paths import noted
 from graphkiln.frontends.vespa.tensors import stored
-from graphkiln.frontends.vespa.types import SCALAR, Type
 from graphkiln.ir import Array, DType
 from graphkiln.ops import Builder
 from graphkiln.support.files import unreadable

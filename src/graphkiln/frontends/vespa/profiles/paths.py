@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from graphkiln.errors import ModelError
+from graphkiln.frontends.vespa.language.spans import Span
 from graphkiln.support.files import is_inside, unreadable
 
 _SCHEMA_FOLDERS = ("schemas", "searchdefinitions")
@@ -57,3 +58,10 @@ def recording_files() -> Iterator[dict[Path, Path]]:
 def noted(path: Path, place: Path | None = None) -> Path:
     _files_read.get({})[Path(os.path.abspath(place or path))] = path
     return path
+
+
+def read_span(path: Path) -> Span:
+    try:
+        return Span.of(noted(path).read_text(encoding="utf-8-sig"), str(path))
+    except (OSError, ValueError) as error:
+        raise unreadable(path, error) from None

@@ -18,7 +18,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from graphkiln.targets.vespa.terms import Dimension, Term, Use
+from graphkiln.vespa.exporter.terms import Dimension, Term, Use
 
 _LARGE_CONSTANT = 4096  # cells; a smaller one is stored again under other names, rather than cause a rename
 _MAX_SEARCH = 256  # an order that takes more steps to prove free of cycles is dropped

@@ -13,10 +13,10 @@ import numpy as np
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken, v_args
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa import syntax
-from graphkiln.frontends.vespa.source import Span
-from graphkiln.frontends.vespa.syntax import Call, Expression, Literal, Operation, bare_name
-from graphkiln.frontends.vespa.types import Type, written_dimensions
+from graphkiln.frontends.vespa.language import syntax
+from graphkiln.frontends.vespa.language.spans import Span
+from graphkiln.frontends.vespa.language.syntax import Call, Expression, Literal, Operation, bare_name
+from graphkiln.frontends.vespa.language.types import Type, written_dimensions
 
 MAX_NESTING = 50_000
 MAX_CHAIN = 100_000  # operators in a row, each of which is a level of the tree too

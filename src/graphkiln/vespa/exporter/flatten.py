@@ -13,7 +13,7 @@ from graphkiln.ir import Bindings, Constant, Graph, Node, ReadSizes, Require, Sy
 from graphkiln.ir.interpreter import run_node
 from graphkiln.ops import Broadcast, Builder, Composite, Concat, If, Loop, Softmax
 from graphkiln.ops.shape_rules import concrete
-from graphkiln.targets.vespa.expansions import EXPANSIONS, softmax_on_original_axes
+from graphkiln.vespa.exporter.expansions import EXPANSIONS, softmax_on_original_axes
 
 MAX_OPERATIONS = 200_000
 MAX_FOLDED_CELLS = 2**29

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from graphkiln.frontends.vespa import syntax
-from graphkiln.frontends.vespa.steps import Steps, finish
-from graphkiln.frontends.vespa.syntax import Expression, Operation, ungrouped
+from graphkiln.frontends.vespa.language import syntax
+from graphkiln.frontends.vespa.language.steps import Steps, finish
+from graphkiln.frontends.vespa.language.syntax import Expression, Operation, ungrouped
 
 
 def format_expression(node: Expression) -> str:

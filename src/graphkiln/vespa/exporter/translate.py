@@ -9,14 +9,15 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln.errors import ModelError
+from graphkiln.frontends.vespa.language.types import Type, joined
 from graphkiln.ir import Constant, DType, Graph, Node, Value
 from graphkiln.ops.indexing import OUT_OF_RANGE
 from graphkiln.ops.shape_rules import concrete
 from graphkiln.ops.trees import TreeEnsemble
-from graphkiln.targets.vespa import algebra, formulas, trees, views
-from graphkiln.targets.vespa.expansions import Patches
-from graphkiln.targets.vespa.flatten import Refusal
-from graphkiln.targets.vespa.terms import Dimension, Placed, Term, cell_of, constant, fresh_axes, present
+from graphkiln.vespa.exporter import algebra, formulas, trees, views
+from graphkiln.vespa.exporter.expansions import Patches
+from graphkiln.vespa.exporter.flatten import Refusal
+from graphkiln.vespa.exporter.terms import Dimension, Placed, Term, cell_of, constant, fresh_axes, present
 
 _AGGREGATORS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
@@ -24,12 +25,11 @@ _COMMUTATIVE = {"add", "mul", "max", "min", "eq", "and", "or", "xor"}
 
 
 @dataclass(frozen=True)
-class Source:
-    """What an input reads: an expression, with its type. Its dimensions are in Vespa's order."""
+class BoundInput:
+    """What an input reads: an expression, with its type."""
 
     text: str
-    cell: str
-    dimensions: Sequence[tuple[str, int]]
+    type: Type
     is_feature: bool = True
 
 
@@ -44,7 +44,7 @@ def require_numbers(dtype: DType) -> None:
         raise ModelError(f"Vespa's tensors cannot hold {what}")
 
 
-def translate(graph: Graph, sources: Mapping[str, Source]) -> list[Term]:
+def translate(graph: Graph, sources: Mapping[str, BoundInput]) -> list[Term]:
     """A term for each output, with the dimensions of `axis_names`."""
     placed = {value: _input(value, sources[value.name]) for value in graph.inputs if value.name in sources}
     scores = _start_of_scores(graph)
@@ -83,14 +83,13 @@ def _start_of_scores(graph: Graph) -> set[Value]:
     return starts.difference(graph.outputs)
 
 
-def _input(value: Value, source: Source) -> Placed:
-    cell, sizes = cell_of(value.dtype), [size for _, size in source.dimensions if size > 1]
-    pinned = tuple(Dimension(size, name) for name, size in source.dimensions if size > 1)
-    if trivial := [name for name, size in source.dimensions if size == 1]:
-        widened = "double" if source.cell == "double" else "float"
-        term = Term([f"reduce({source.text}, sum, {', '.join(trivial)})"], pinned, widened)
+def _input(value: Value, source: BoundInput) -> Placed:
+    cell, sizes = cell_of(value.dtype), [size for _, size in source.type.dimensions if size > 1]
+    pinned = tuple(Dimension(size, name) for name, size in source.type.dimensions if size > 1)
+    if trivial := [name for name, size in source.type.dimensions if size == 1]:
+        term = Term([f"reduce({source.text}, sum, {', '.join(trivial)})"], pinned, joined(source.type).cell)
     else:
-        term = Term([source.text], pinned, source.cell, is_reference=source.is_feature)
+        term = Term([source.text], pinned, source.type.cell, is_reference=source.is_feature)
     # One rename between these two terms serves all the readers.
     axes = fresh_axes(Placed(term, pinned))
     shared = Placed(Term([Placed(term, pinned).use(axes)], present(axes), term.cell, label=value.name), axes)

@@ -6,11 +6,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa.paths import noted
-from graphkiln.support.files import unreadable
 
 # An escaped quote starts no string, or a line of them would be searched to its end from each.
 STRING = r"""(?<!\\)(?:"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')"""
@@ -35,13 +32,6 @@ class Span:
     def of(text: str, name: str = "") -> Span:
         blanked = _STRING_OR_COMMENT.sub(lambda found: " " * len(found[1]) if found[1] else found[0], text)
         return Span(name, blanked, 0, len(blanked))
-
-    @staticmethod
-    def read(path: Path) -> Span:
-        try:
-            return Span.of(noted(path).read_text(encoding="utf-8-sig"), str(path))
-        except (OSError, ValueError) as error:
-            raise unreadable(path, error) from None
 
     @property
     def text(self) -> str:

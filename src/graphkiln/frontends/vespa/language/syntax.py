@@ -6,8 +6,8 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from graphkiln.frontends.vespa.source import Span
-from graphkiln.frontends.vespa.types import Type
+from graphkiln.frontends.vespa.language.spans import Span
+from graphkiln.frontends.vespa.language.types import Type
 
 
 @dataclass(eq=False, repr=False, slots=True)

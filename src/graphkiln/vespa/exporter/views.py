@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from graphkiln.ir import Dim, dims
-from graphkiln.targets.vespa.terms import (
+from graphkiln.vespa.exporter.terms import (
     Axes,
     Declaration,
     Dimension,

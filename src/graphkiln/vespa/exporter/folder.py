@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from graphkiln.ir import Array
-from graphkiln.targets.vespa.script import Script
+from graphkiln.vespa.exporter.script import Script
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa.blocks import Statement, statements
-from graphkiln.frontends.vespa.members import header, read_member
-from graphkiln.frontends.vespa.paths import application_root, schema_folder
-from graphkiln.frontends.vespa.profile import Profile
-from graphkiln.frontends.vespa.source import Span
+from graphkiln.frontends.vespa.profiles.blocks import Statement, statements
+from graphkiln.frontends.vespa.profiles.members import header, read_member
+from graphkiln.frontends.vespa.profiles.paths import application_root, read_span, schema_folder
+from graphkiln.frontends.vespa.profiles.profile import Profile
 
 MAX_ANCESTORS = 256  # of a profile, each of which is merged with all its own
 
@@ -60,7 +59,7 @@ class _Schema:
         lineage = [path]
         members: list[list[Statement]] = []
         for file in lineage:
-            for schema in statements(Span.read(file)):
+            for schema in statements(read_span(file)):
                 if schema.keyword not in ("schema", "search", "document"):
                     continue
                 found = list(schema.block())
@@ -146,7 +145,7 @@ def _clashes(first: Profile, second: Profile, heir: Profile) -> list[str]:
 
 
 def _profiles_in(path: Path) -> dict[str, Statement]:
-    return {header(each).name: each for each in statements(Span.read(path)) if each.keyword == "rank-profile"}
+    return {header(each).name: each for each in statements(read_span(path)) if each.keyword == "rank-profile"}
 
 
 def _home_of(profile: Path) -> Path | None:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphkiln.frontends.vespa.language.types import Type
 from graphkiln.ir import Array
-from graphkiln.targets.vespa import naming
-from graphkiln.targets.vespa.identifiers import Identifiers
-from graphkiln.targets.vespa.terms import Declaration, Dimension, Part, Term, Use, in_order
+from graphkiln.vespa.exporter import naming
+from graphkiln.vespa.exporter.identifiers import Identifiers
+from graphkiln.vespa.exporter.terms import Declaration, Dimension, Part, Term, Use, in_order
 
 _LAMBDA_PARAMETERS = "a", "b"
 _MAX_NESTING = 12  # Vespa's parsers recurse, and so does a reader
@@ -29,11 +30,6 @@ class Script:
 
     functions: dict[str, str] = field(default_factory=dict)
     constants: dict[str, Stored] = field(default_factory=dict)
-
-
-def type_text(cell: str, dimensions: Iterable[tuple[str, int]]) -> str:
-    listed = ",".join(f"{name}[{size}]" for name, size in sorted(dimensions))
-    return f"tensor{'' if cell == 'double' else f'<{cell}>'}({listed})" if listed else "double"
 
 
 def write_script(
@@ -85,7 +81,8 @@ class _Writer:
         if isinstance(part, Use):
             return self._operand(part)
         if isinstance(part, Declaration):
-            return _Text(type_text(part.cell, ((self.names[each], each.size) for each in part.dimensions)), 0)
+            dimensions = sorted((self.names[each], each.size) for each in part.dimensions)
+            return _Text(str(Type(part.cell, tuple(dimensions))), 0)
         return _Text(part if isinstance(part, str) else self.names[part], 0)
 
     def _operand(self, use: Use) -> _Text:
@@ -111,6 +108,6 @@ class _Writer:
             denominator = is_finite.astype(values.dtype)
             return f"({self._constant(term, numerator, names)} / {self._constant(term, denominator, names)})"
         name = self.identifiers.new(term.label or "constant", self.prefix)
-        dimensions = zip(sorted(names), values.shape, strict=True)
-        self.script.constants[name] = Stored(type_text(term.cell, dimensions), values)
+        type = Type(term.cell, tuple(zip(sorted(names), values.shape, strict=True)))
+        self.script.constants[name] = Stored(str(type), values)
         return f"constant({name})"

@@ -8,8 +8,8 @@ from graphkiln import GraphkilnError, ModelError, vespa
 from graphkiln.frontends.onnx import read_model
 from graphkiln.ir import format_graph
 from graphkiln.passes import optimise
-from graphkiln.targets.vespa import formulas
-from graphkiln.vespa._rankers import profile_ranker
+from graphkiln.vespa._loading import profile_outputs
+from graphkiln.vespa.exporter import formulas
 from tests.onnx_models import model, node, parse, random, tensor
 from tests.vespa_models import application, export
 
@@ -78,10 +78,10 @@ def test_a_batch_of_the_export_is_the_same_work_as_the_model(tmp_path):
         steps = (re.search(r": (\w+).* = (\w+)", line).groups() for line in lines)
         return [step for step in steps if step[1] not in ("Constant", "Reshape")]
 
-    ranker = profile_ranker(
+    wanted = profile_outputs(
         export(RANKER, tmp_path).profile, ["score"], None, None, ["query(user)", "query(item)"]
     )
-    assert work(ranker.lower().module) == work(read_model(RANKER).lower())
+    assert work(wanted.lower().module) == work(read_model(RANKER).lower())
 
 
 @pytest.mark.parametrize(

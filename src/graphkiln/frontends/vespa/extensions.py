@@ -9,10 +9,10 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa import functions
 from graphkiln.frontends.vespa.cellwise import apply, choose
 from graphkiln.frontends.vespa.functions import builtin, require_scalar
+from graphkiln.frontends.vespa.language.types import Type
 from graphkiln.frontends.vespa.reductions import ranks
 from graphkiln.frontends.vespa.slicing import peek
 from graphkiln.frontends.vespa.tensors import DOCUMENTS, Tensor, hide, index_along, reveal, scalar
-from graphkiln.frontends.vespa.types import Type
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
 

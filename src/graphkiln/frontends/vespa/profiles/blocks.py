@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from graphkiln.frontends.vespa.source import STRING, Span
+from graphkiln.frontends.vespa.language.spans import STRING, Span
 
 _MARK = re.compile(rf"{STRING}|[()\[\]{{}}:\n]")
 _BRACE = re.compile(rf"{STRING}|[{{}}]")

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.features import Features, optional_spec
+from graphkiln.frontends.vespa.language.parser import parse_text
+from graphkiln.frontends.vespa.language.steps import finish
+from graphkiln.frontends.vespa.language.syntax import bare_name
+from graphkiln.frontends.vespa.language.types import Type
 from graphkiln.frontends.vespa.lowering import Lowering
 from graphkiln.frontends.vespa.models import ModelReader
-from graphkiln.frontends.vespa.parser import parse_text
-from graphkiln.frontends.vespa.profile import PHASES, Profile, canonical_feature
+from graphkiln.frontends.vespa.profiles.profile import PHASES, Profile, canonical_feature
 from graphkiln.frontends.vespa.scopes import Scope
-from graphkiln.frontends.vespa.steps import finish
-from graphkiln.frontends.vespa.syntax import bare_name
 from graphkiln.frontends.vespa.tensors import Tensor, to_sorted
-from graphkiln.frontends.vespa.types import Type
 from graphkiln.ir import Module
 from graphkiln.ops import Builder
 from graphkiln.signature import Spec
@@ -32,9 +32,9 @@ class Lowered:
 
 
 @dataclass(frozen=True)
-class Ranker:
+class Outputs:
     profile: Profile
-    outputs: Mapping[str, str]  # each is a phase's name or an expression
+    texts: Mapping[str, str]  # each is a phase's name or an expression
     batch: Sequence[str]
     reader: ModelReader
 
@@ -44,7 +44,7 @@ class Ranker:
         batch, given = list(map(canonical_feature, self.batch)), list(map(canonical_feature, given))
         features = Features(g, self.profile, batch, given)
         lowering = Lowering(features, self.reader)
-        tensors = {name: self._output(lowering, text) for name, text in self.outputs.items()}
+        tensors = {name: self._output(lowering, text) for name, text in self.texts.items()}
         for name in (*batch, *given):
             if name not in features.tensors and name not in self.profile.features:
                 raise ModelError(f"batch has {name}, which is not declared, and which no output reads")

@@ -11,7 +11,7 @@ import re
 from collections.abc import Sequence
 
 from graphkiln.ops.shape_rules import with_item
-from graphkiln.targets.vespa.terms import (
+from graphkiln.vespa.exporter.terms import (
     Axes,
     Declaration,
     Dimension,

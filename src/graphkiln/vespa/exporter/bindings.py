@@ -8,26 +8,26 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from graphkiln.errors import InputError, ModelError
+from graphkiln.frontends.vespa.language.parser import parse_text
+from graphkiln.frontends.vespa.language.printer import feature_name, format_expression
+from graphkiln.frontends.vespa.language.syntax import Call, Operation, bare_name, descendants, ungrouped
+from graphkiln.frontends.vespa.language.types import Type
 from graphkiln.frontends.vespa.lowering import RESERVED
-from graphkiln.frontends.vespa.parser import parse_text
-from graphkiln.frontends.vespa.printer import feature_name, format_expression
-from graphkiln.frontends.vespa.profile import Feature, Profile
-from graphkiln.frontends.vespa.ranker import Ranker
-from graphkiln.frontends.vespa.syntax import Call, Operation, bare_name, descendants, ungrouped
-from graphkiln.frontends.vespa.types import Type
+from graphkiln.frontends.vespa.outputs import Outputs
+from graphkiln.frontends.vespa.profiles.profile import Feature, Profile
 from graphkiln.ir import Module, Value
 from graphkiln.ops.shape_rules import concrete
-from graphkiln.targets.vespa.identifiers import Identifiers
-from graphkiln.targets.vespa.terms import cell_of
-from graphkiln.targets.vespa.translate import Source, axis_names, require_numbers
-from graphkiln.vespa._rankers import OnnxReader
+from graphkiln.vespa._loading import OnnxReader
+from graphkiln.vespa.exporter.identifiers import Identifiers
+from graphkiln.vespa.exporter.terms import cell_of
+from graphkiln.vespa.exporter.translate import BoundInput, axis_names, require_numbers
 
 Binding: TypeAlias = str | Sequence[str]
 
 
 @dataclass
 class Bindings:
-    sources: dict[str, Source] = field(default_factory=dict)  # by the model's input
+    sources: dict[str, BoundInput] = field(default_factory=dict)  # by the model's input
     features: dict[str, Type] = field(default_factory=dict)  # all that the sources read
     words: set[str] = field(default_factory=lambda: set(RESERVED))  # that a function's name would hide
     modules: dict[str, Module] = field(default_factory=dict)  # that compute the sources from the features
@@ -62,7 +62,7 @@ def _bind(bindings: Bindings, value: Value, binding: Binding, known: Profile) ->
     text = feature_name(node) if is_feature else format_expression(node)
     if is_feature and text not in known.features:
         known.features[text] = Feature(text, str(natural))
-    lowered = Ranker(known, {value.name: f"({text})"}, (), OnnxReader()).lower()
+    lowered = Outputs(known, {value.name: f"({text})"}, (), OnnxReader()).lower()
     (type,) = lowered.output_types.values()
     sizes, needed = ([size for size in each if size > 1] for each in (type.shape, shape))
     if sizes not in (needed, [math.prod(shape)]):
@@ -70,7 +70,7 @@ def _bind(bindings: Bindings, value: Value, binding: Binding, known: Profile) ->
             f"it has shape {list(shape)}, but {text} is {type}; `inputs` gives features their types"
         )
     text = f"({text})" if isinstance(node, Operation) else text
-    bindings.sources[value.name] = Source(text, type.cell, type.dimensions, is_feature)
+    bindings.sources[value.name] = BoundInput(text, type, is_feature)
     bindings.modules[value.name] = lowered.module
     bindings.features |= {name: lowered.input_types[name] for name in lowered.module.inputs}
     if not is_feature:

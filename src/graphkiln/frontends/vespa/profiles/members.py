@@ -6,9 +6,9 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from graphkiln.frontends.vespa.blocks import Statement
-from graphkiln.frontends.vespa.profile import PHASES, Feature, Function, OnnxModel, Profile
-from graphkiln.frontends.vespa.source import Span
+from graphkiln.frontends.vespa.language.spans import Span
+from graphkiln.frontends.vespa.profiles.blocks import Statement
+from graphkiln.frontends.vespa.profiles.profile import PHASES, Feature, Function, OnnxModel, Profile
 
 _HEADER = r"[\w-]++\s*+((?!inherits\s)[\w.-]++|)\s*+(?:inherits\s([\w.,\s-]+))?"
 _FUNCTION = r"\w+\s+(?:inline\s+)?([\w@$]+)\s*(?:\(([\w@$,\s]*)\))?"

@@ -1,4 +1,4 @@
-"""From expressions and rank profiles to rankers."""
+"""Reads an expression or a rank profile, and picks the outputs to compute."""
 
 from __future__ import annotations
 
@@ -7,33 +7,35 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from graphkiln.errors import GraphkilnError, ModelError
-from graphkiln.frontends.vespa.paths import noted
-from graphkiln.frontends.vespa.profile import Profile
-from graphkiln.frontends.vespa.ranker import Ranker, usual_outputs
-from graphkiln.frontends.vespa.schema import read_profile
+from graphkiln.frontends.vespa.outputs import Outputs, usual_outputs
+from graphkiln.frontends.vespa.profiles.paths import noted
+from graphkiln.frontends.vespa.profiles.profile import Profile
+from graphkiln.frontends.vespa.profiles.schema import read_profile
 from graphkiln.ir import Module
 
 OUTPUT = "value"
 
 
-def expression_ranker(expression: str, inputs: Mapping[str, str] | None, batch: Sequence[str] = ()) -> Ranker:
+def expression_output(
+    expression: str, inputs: Mapping[str, str] | None, batch: Sequence[str] = ()
+) -> Outputs:
     profile = Profile()
     profile.declare(inputs or {})
-    return Ranker(profile, {OUTPUT: expression}, listed(batch), OnnxReader())
+    return Outputs(profile, {OUTPUT: expression}, listed(batch), OnnxReader())
 
 
-def profile_ranker(
+def profile_outputs(
     path: Path,
     outputs: Sequence[str] | None,
     name: str | None,
     inputs: Mapping[str, str] | None,
     batch: Sequence[str],
-) -> Ranker:
+) -> Outputs:
     profile = read_profile(path, name)
     profile.declare(inputs or {})
     if not (outputs := usual_outputs(profile) if outputs is None else listed(outputs)):
         raise ModelError(f"the profile in {path} has no phase or function to compute")
-    return Ranker(profile, {output: output for output in outputs}, listed(batch), OnnxReader())
+    return Outputs(profile, {output: output for output in outputs}, listed(batch), OnnxReader())
 
 
 def listed(names: Collection[str]) -> list[str]:

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from graphkiln.errors import InputError, ModelError
-from graphkiln.frontends.vespa.types import Type
+from graphkiln.frontends.vespa.language.types import Type
 from graphkiln.ir import Array, Module, TensorType, run_graph
 from graphkiln.ops.shape_rules import concrete
-from graphkiln.vespa._bindings import Bindings
 from graphkiln.vespa._programs import load
+from graphkiln.vespa.exporter.bindings import Bindings
 
 TOLERANCE = 1e-3  # as a share of an output's largest magnitude
 NARROW_TOLERANCE = 5e-2  # where the model rounds to 16 bits and the expressions do not

@@ -8,11 +8,11 @@ from functools import cached_property
 from pathlib import Path
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa.parser import parse, parse_text
-from graphkiln.frontends.vespa.paths import application_root, path_inside, schema_folder
-from graphkiln.frontends.vespa.printer import feature_name
-from graphkiln.frontends.vespa.source import Span
-from graphkiln.frontends.vespa.syntax import Call, Expression
+from graphkiln.frontends.vespa.language.parser import parse, parse_text
+from graphkiln.frontends.vespa.language.printer import feature_name
+from graphkiln.frontends.vespa.language.spans import Span
+from graphkiln.frontends.vespa.language.syntax import Call, Expression
+from graphkiln.frontends.vespa.profiles.paths import application_root, path_inside, read_span, schema_folder
 
 PHASES = ("first-phase", "second-phase", "global-phase")
 
@@ -41,7 +41,7 @@ class Function:
         with self.text.blamed():
             beside = path_inside(application_root(here), name, here.parent)
             in_schemas = path_inside(application_root(here), name, schema_folder(here))
-            return parse(Span.read(in_schemas if in_schemas.exists() else beside))
+            return parse(read_span(in_schemas if in_schemas.exists() else beside))
 
 
 @dataclass(frozen=True, eq=False)

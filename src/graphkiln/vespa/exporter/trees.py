@@ -12,8 +12,8 @@ from graphkiln.errors import ModelError
 from graphkiln.ir import DType
 from graphkiln.ops.reductions import identity_of
 from graphkiln.ops.trees import Forest, TreeEnsemble
-from graphkiln.targets.vespa import algebra, views
-from graphkiln.targets.vespa.terms import Part, Placed, Term, Use, number_text
+from graphkiln.vespa.exporter import algebra, views
+from graphkiln.vespa.exporter.terms import Part, Placed, Term, Use, number_text
 
 MAX_SCORES = 10_000
 

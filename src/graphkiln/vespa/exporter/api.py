@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING, TypeAlias
 from graphkiln.compilation.onnx_recipe import Shapes
 from graphkiln.compilation.recipe import refusing_without_memory
 from graphkiln.errors import GraphkilnError, InputError, ModelError
-from graphkiln.frontends.vespa.profile import Profile
-from graphkiln.frontends.vespa.schema import read_declarations
+from graphkiln.frontends.vespa.profiles.profile import Profile
+from graphkiln.frontends.vespa.profiles.schema import read_declarations
 from graphkiln.ir import Module, Value
-from graphkiln.targets.vespa.flatten import flatten
-from graphkiln.targets.vespa.folder import Package
-from graphkiln.targets.vespa.identifiers import Identifiers
-from graphkiln.targets.vespa.precision import precision_warnings
-from graphkiln.targets.vespa.script import write_script
-from graphkiln.targets.vespa.translate import translate
-from graphkiln.vespa._bindings import Binding, Bindings, bind_inputs
-from graphkiln.vespa._rankers import listed
-from graphkiln.vespa._verify import verify
+from graphkiln.vespa._loading import listed
+from graphkiln.vespa.exporter.bindings import Binding, Bindings, bind_inputs
+from graphkiln.vespa.exporter.check import verify
+from graphkiln.vespa.exporter.flatten import flatten
+from graphkiln.vespa.exporter.folder import Package
+from graphkiln.vespa.exporter.identifiers import Identifiers
+from graphkiln.vespa.exporter.precision import precision_warnings
+from graphkiln.vespa.exporter.script import write_script
+from graphkiln.vespa.exporter.translate import translate
 
 if TYPE_CHECKING:
     from onnx import ModelProto

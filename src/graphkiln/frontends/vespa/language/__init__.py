@@ -1,0 +1,1 @@
+"""The language of ranking expressions: its syntax, its types, a parser and a printer."""

@@ -1,0 +1,1 @@
+"""Reads schemas and rank profiles from an application's files."""
