@@ -11,7 +11,7 @@ from graphkiln.frontends.vespa.language.printer import format_expression
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Program
 from graphkiln.vespa._loading import OUTPUT, expression_output, listed
-from graphkiln.vespa._recipes import RankingRecipe
+from graphkiln.vespa._recipes import VespaRecipe
 
 
 def type_of(expression: str, inputs: Mapping[str, str] | None = None) -> str:
@@ -38,7 +38,7 @@ def compile(
     output, have one more in front, for the documents.
     """
     arguments = {"expression": expression, "inputs": inputs, "batch": listed(batch)}
-    return RankingRecipe(arguments, Options(target, threads)).compile()
+    return VespaRecipe(arguments, Options(target, threads)).compile()
 
 
 def load(
@@ -65,4 +65,4 @@ def load(
         "inputs": inputs,
         "batch": listed(batch),
     }
-    return RankingRecipe(arguments, Options(target, threads)).compile()
+    return VespaRecipe(arguments, Options(target, threads)).compile()

@@ -19,7 +19,7 @@ from graphkiln.runtime.saved import Bundle
 from graphkiln.vespa._loading import expression_output, profile_outputs
 
 
-class Ranking:
+class LoadedProfile:
     """`arguments` are those of `vespa.compile`, or of `vespa.load` with the path relative to `root`."""
 
     cacheable = True
@@ -28,8 +28,8 @@ class Ranking:
     @refusing_without_memory()
     def __init__(self, arguments: dict[str, Any], root: Path) -> None:
         with recording_files() as self._paths:
-            self._ranker = _ranker(arguments, root)
-            self._usual = self._ranker.lower()
+            self._wanted = _wanted_outputs(arguments, root)
+            self._usual = self._wanted.lower()
         self._identities = {path: identity(path) for path in self._paths.values()}
         self.inputs, self.outputs = self._usual.specs, self._usual.module.outputs
         self.files: dict[str, str] = {}
@@ -38,7 +38,7 @@ class Ranking:
         if example is None:
             return self._usual.module
         with recording_files() as read_again:
-            module = self._ranker.lower(example).module
+            module = self._wanted.lower(example).module
         for path in self._identities.keys() & read_again.values():
             require_unchanged(path, self._identities[path])
         return module
@@ -50,7 +50,7 @@ class Ranking:
         return {place: path.read_bytes() for place, path in self._paths.items()}
 
 
-class RankingRecipe(Recipe):
+class VespaRecipe(Recipe):
     """`arguments` are those of `vespa.compile` or of `vespa.load`, by name."""
 
     def __init__(self, arguments: dict[str, Any], options: Options) -> None:
@@ -59,22 +59,22 @@ class RankingRecipe(Recipe):
             path = Path(os.path.abspath(arguments["path"]))
             self._root = application_root(path)
             arguments["path"] = path.relative_to(self._root).as_posix()
-        self._ranking = Ranking(arguments, self._root)
+        self._loaded = LoadedProfile(arguments, self._root)
         self._arguments = arguments | {"inputs": dict(arguments["inputs"] or {})}
 
-    def read(self) -> Ranking:
-        return self._ranking
+    def read(self) -> LoadedProfile:
+        return self._loaded
 
     def bundle(self) -> Bundle:
         files = {}
-        for place, contents in self._ranking.contents().items():
+        for place, contents in self._loaded.contents().items():
             if not place.is_relative_to(self._root):
                 raise ModelError(f"{place} cannot be saved, since it is outside {self._root}")
             files[place.relative_to(self._root).as_posix()] = contents
         return Bundle("vespa", self._arguments, files)
 
 
-def read_bundle(bundle: Bundle) -> Ranking:
+def read_bundle(bundle: Bundle) -> LoadedProfile:
     folder = tempfile.TemporaryDirectory(prefix="graphkiln-")
     root, path = Path(folder.name), bundle.arguments.get("path", "")
     if not isinstance(path, str):
@@ -87,12 +87,12 @@ def read_bundle(bundle: Bundle) -> Ranking:
             file.write_bytes(contents)
     except (OSError, RecursionError) as error:
         raise ModelError(f"cannot unpack its rank profile: {error}") from None
-    ranking = Ranking(bundle.arguments, root)
-    ranking.unpacked = folder
-    return ranking
+    loaded = LoadedProfile(bundle.arguments, root)
+    loaded.unpacked = folder
+    return loaded
 
 
-def _ranker(arguments: dict[str, Any], root: Path) -> Outputs:
+def _wanted_outputs(arguments: dict[str, Any], root: Path) -> Outputs:
     inputs, batch = arguments.get("inputs"), arguments.get("batch", [])
     if "path" not in arguments:
         return expression_output(arguments.get("expression", ""), inputs, batch)
