@@ -15,9 +15,10 @@ from graphkiln.ops.normalisation import Normalize, Softmax
 from graphkiln.ops.recurrence import Recurrence, recur
 from graphkiln.ops.reductions import Cumulative, Reduce, Sort
 from graphkiln.ops.selection import NonZero
+from graphkiln.ops.transposed_convolution import ConvTranspose
 from graphkiln.ops.trees import Forest, TreeEnsemble
 from graphkiln.ops.views import Broadcast, Reshape, Slice, Transpose, View
-from graphkiln.ops.windows import Conv, ConvTranspose, Pool, Window
+from graphkiln.ops.windows import Conv, Pool, Window
 
 __all__ = [
     "FUNCTIONS", "Attention", "Bitcast", "Broadcast", "Builder", "Cast", "Composite", "Concat", "Conv",

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Literal
 
@@ -14,9 +13,6 @@ from graphkiln.ir import DType, Operand, Shape, TensorType, Value, dims
 from graphkiln.ops.builder import Builder
 from graphkiln.ops.composite import Composite
 from graphkiln.ops.reductions import identity_of
-from graphkiln.ops.shape_rules import common_dtype, with_item
-
-MAX_SPREAD = 1 << 20  # of a transposed convolution, whose weights are laid out with a zero for each gap
 
 
 @dataclass(frozen=True)
@@ -48,6 +44,14 @@ class Window:
         for tap in itertools.product(*map(range, self.kernel)):
             starts = (k * dilation for k, dilation in zip(tap, self.dilations, strict=True))
             yield tap, g.strided(padded, (0, 0, *starts), (1, 1, *self.strides), (*x.shape[:2], *self.output))
+
+    def cropped(self, g: Builder, x: Value) -> tuple[Window, Value]:
+        """With negative padding taken off the input instead, since a convolution's kernels allow none."""
+        for axis, before in enumerate(self.before, 2):
+            if not dims.known_le(0, before):
+                skipped = dims.clamp(-before, 0, x.shape[axis])
+                x = g.narrow(x, axis, skipped, x.shape[axis] - skipped)
+        return replace(self, before=tuple(dims.maximum(before, 0) for before in self.before)), x
 
     def check(self, x: TensorType) -> None:
         if {len(self.strides), len(self.dilations), len(self.before), x.rank - 2} != {self.rank}:
@@ -81,73 +85,6 @@ class Conv(Composite):
             for tap, met in self.window.taps(g, x, 0)
         )
         return g.cast(g.reshape(reduce(Value.__add__, products), (batch, outputs, *space)), self.dtype)
-
-
-@dataclass(frozen=True)
-class ConvTranspose(Composite):
-    """Tap `k` of input `i` adds to output `i * stride + k * dilation - before`.
-
-    Weights are `[channels, outputs / groups, *kernel]`.
-    """
-
-    window: Window
-    groups: int
-
-    def infer(self, x: TensorType, weights: TensorType) -> TensorType:
-        self.window.check(x)
-        if weights.shape[2:] != self.window.kernel or x.shape[1] != weights.shape[0]:
-            raise ModelError(f"weights {weights} do not suit {x}")
-        fields = zip(self.window.kernel, self.window.dilations, self.window.strides, strict=True)
-        if (
-            math.prod(max((size - 1) * dilation + 1, stride) for size, dilation, stride in fields)
-            > MAX_SPREAD
-        ):
-            raise ModelError(
-                f"its strides and dilated kernel cover more than the limit of {MAX_SPREAD} places"
-            )
-        shape = (x.shape[0], weights.shape[1] * self.groups, *self.window.output)
-        return TensorType(common_dtype(x, weights), shape)
-
-    def decompose(self, g: Builder, x: Value, weights: Value) -> Value:
-        """One convolution gives every phase of the strides as channels, which are then interleaved."""
-        window, rank = self.window, self.window.rank
-        outputs = weights.shape[1] * self.groups
-        phased = self._phase_weights(g, weights)
-        kernel = tuple(size for size in phased.shape[2:] if isinstance(size, int))
-        fields = list(zip(window.before, window.strides, window.output, kernel, strict=True))
-        cells = tuple(dims.ceil_div(before % stride + size, stride) for before, stride, size, _ in fields)
-        reach = tuple(taps - 1 - before // stride for before, stride, _, taps in fields)
-        ones = (1,) * rank
-        y = g.emit(Conv(Window(kernel, ones, ones, reach, cells), self.groups, x.dtype), x, phased)
-        phase_axes = range(2, 2 + rank)
-        y = g.reshape(y, (x.shape[0], self.groups, *window.strides, weights.shape[1], *cells))
-        woven = itertools.chain.from_iterable((axis + rank + 1, axis) for axis in phase_axes)
-        y = g.transpose(y, (0, *woven, 1, 2 + rank))  # channels last, which is how convolutions keep them
-        space = (count * stride for count, stride in zip(cells, window.strides, strict=True))
-        y = g.move_axis(g.reshape(y, (x.shape[0], *space, outputs)), -1, 1)
-        starts = (0, 0, *(before % stride for before, stride, _, _ in fields))
-        return g.strided(y, starts, (1, 1, *ones), (x.shape[0], outputs, *window.output))
-
-    def _phase_weights(self, g: Builder, weights: Value) -> Value:
-        """`[groups * phases * outputs per group, channels per group, *taps]`."""
-        window, rank = self.window, self.window.rank
-        channels, outputs = weights.shape[:2]
-        taps = []
-        fields = zip(window.kernel, window.strides, window.dilations, strict=True)
-        for axis, (size, stride, dilation) in enumerate(fields, 2):
-            span = (size - 1) * dilation + 1
-            taps.append(-(-span // stride))
-            offsets = [tap * stride + phase for tap in reversed(range(taps[-1])) for phase in range(stride)]
-            # A place between the taps, or past them, takes a zero that is added at position `size`.
-            sources = [min(size, at // dilation) if at % dilation == 0 else size for at in offsets]
-            none = (0,) * weights.rank
-            with_zero = g.pad(weights, none, with_item(none, axis, 1)) if size in sources else weights
-            weights = g.gather(with_zero, axis, g.constant(sources))
-        split = itertools.chain.from_iterable(zip(taps, window.strides, strict=True))
-        weights = g.reshape(weights, (self.groups, channels // self.groups, outputs, *split))
-        weights = g.transpose(weights, (0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)))
-        phases = math.prod(window.strides)
-        return g.reshape(weights, (self.groups * phases * outputs, channels // self.groups, *taps))
 
 
 @dataclass(frozen=True)

@@ -160,7 +160,9 @@ class Filter:
         positions, weights = self._taps(g, stretch, at, length)
         indices, weights = _clamped_index(g, positions, length), g.cast(weights, x.dtype)
         if self.antialias:
-            terms = g.gather(x, axis, indices) * along_channels(g, weights, x.rank + 1, axis)
+            # Every sample has as many taps as the widest. A spare one must not bring in a NaN.
+            weights = along_channels(g, weights, x.rank + 1, axis)
+            terms = g.where(g.apply("eq", weights, 0), 0, g.gather(x, axis, indices) * weights)
             return g.squeeze(g.reduce("add", terms, [axis]), [axis])
         taps = range(2 * self.radius)
         products = (g.gather(x, axis, indices[t]) * along_channels(g, weights[t], x.rank, axis) for t in taps)

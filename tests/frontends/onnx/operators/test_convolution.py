@@ -19,6 +19,13 @@ def test_conv(target, x, weights, attributes):
     check_node(target, "Conv", inputs, dynamic=True, **attributes)
 
 
+@pytest.mark.parametrize(("operator", "dtype"), [("Conv", np.float32), ("ConvInteger", np.uint8)])
+def test_negative_padding_crops(target, operator, dtype):
+    x, weights = random(2, 3, 6, dtype=dtype), const(random(8, 3, 2, dtype=dtype))
+    expected = run_node("ref", operator, [x[..., 2:], weights], pads=[0, 2])
+    check_node(target, operator, [x, weights], expected, pads=[-2, 2], dynamic=True)
+
+
 def test_a_kernel_may_be_known_only_to_the_run(target):
     check_node(target, "Conv", [random(1, 4, 5, 5), random(2, 2, 2, 3), random(2)], group=2, dynamic=True)
 
@@ -37,6 +44,24 @@ def test_conv_transpose(target, attributes):
     bias = const(random(3 * attributes.get("group", 1)))
     inputs = [random(2, 4, 4, 5), const(random(4, 3, 3, 3)), bias]
     check_node(target, "ConvTranspose", inputs, dynamic=True, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("weights", "attributes"),
+    [
+        ((4, 9, 3, 3), {"strides": [2, 2], "pads": [1, 1, 1, 1], "output_padding": [1, 1]}),
+        ((4, 1, 5, 3), {"strides": [2, 2], "pads": [3, 0, 2, 1]}),
+        ((4, 1, 3, 3), {"strides": [2, 2], "group": 4}),
+        ((4, 2, 1, 2), {"strides": [2, 3]}),
+        ((4, 2, 3, 2), {"dilations": [2, 3]}),
+        ((4, 1, 4, 3), {"strides": [3, 4], "dilations": [2, 6]}),
+        ((4, 8, 5), {"strides": [3], "dilations": [2], "pads": [7, 1]}),
+    ],
+)
+def test_conv_transpose_keeps_nan_and_infinity_within_the_kernel(target, weights, attributes):
+    x = random(2, 4, *(6, 7)[: len(weights) - 2])
+    x[0, 1].flat[x[0, 1].size // 2], x[1, 2].flat[3] = np.nan, np.inf
+    check_node(target, "ConvTranspose", [x, const(random(*weights))], dynamic=True, **attributes)
 
 
 @pytest.mark.parametrize(

@@ -92,3 +92,10 @@ def test_scales_must_be_positive(target, scale):
 def test_scales_and_sizes_exclude_each_other():
     with pytest.raises(ModelError, match="exactly one"):
         run_node("ref", "Resize", [X, None, SCALES, const(X.shape)])
+
+
+@pytest.mark.parametrize("scale", [0.4, 0.75, 2.0])
+def test_antialiasing_keeps_a_nan_within_the_filter(target, scale):
+    x = random(1, 1, 20, 20)
+    x[0, 0, 9, 10] = x[0, 0, 0, 3] = np.nan
+    check_node(target, "Resize", [x, None, const([1, 1, scale, scale])], mode="linear", antialias=1)

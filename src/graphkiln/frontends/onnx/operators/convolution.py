@@ -44,8 +44,8 @@ def add_bias(g: Builder, y: Value, bias: Value | None) -> Value:
 
 def convolve(g: Builder, x: Value, weights: Value, dtype: DType, group: int, geometry: Geometry) -> Value:
     weights, geometry = fit_weights(g, x, weights, group, geometry)
-    op = Conv(geometry.sliding(g, x.shape[2:]), group, dtype)
-    return g.emit(op, with_channels(g, x, weights.shape[1] * group), weights)
+    window, x = geometry.sliding(g, x.shape[2:]).cropped(g, x)
+    return g.emit(Conv(window, group, dtype), with_channels(g, x, weights.shape[1] * group), weights)
 
 
 @importer("Conv")

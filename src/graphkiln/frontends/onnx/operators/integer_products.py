@@ -81,7 +81,8 @@ def integer_conv(
     x_zero = g.cast(scalar(g, x_zero), x.dtype) if shifts(x_zero) else g.constant(0, x.dtype)
     weights_zero = per_element(g, weights_zero, weights, 0) if shifts(weights_zero) else None
     steps = centred_weights(g, weights, weights_zero)
-    return g.emit(IntegerConv(geometry.sliding(g, x.shape[2:]), group), x, steps, x_zero)
+    window, x = geometry.sliding(g, x.shape[2:]).cropped(g, x)
+    return g.emit(IntegerConv(window, group), x, steps, x_zero)
 
 
 @importer("QLinearConv")
