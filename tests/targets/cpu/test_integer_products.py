@@ -14,7 +14,7 @@ from graphkiln.runtime.processor import runnable_cpus
 from graphkiln.targets import cpu as cpu_target
 from graphkiln.targets.cpu.emit import Val
 from graphkiln.targets.cpu.isa.machine import MACHINES
-from graphkiln.targets.cpu.kernels.matmul.dot import ByteDot
+from graphkiln.targets.cpu.isa.microkernels.byte_dot import ByteDot
 from graphkiln.targets.cpu.toolchain.llvm import compile_assembly
 from tests.graphs import agrees, assert_close, compiled, kinds, module_of, normal, run
 from tests.targets.cpu.test_other_cpus import needs_qemu, run_on_arm
@@ -205,7 +205,7 @@ LARGE_LAYERS = [
 def test_a_lone_row_in_digits_is_as_accurate_as_floats(cpu, dtype, block, has_zeros):
     module = module_of(large_layer(dtype, block, has_zeros), ("m", 4224))
     code, x, machine = compiled(module, cpu=cpu), normal(1, 4224), MACHINES[cpu]
-    in_digits = machine.dot_bytes or (machine.has_pmaddubsw and DType.of(dtype).bits == 4)
+    in_digits = machine.dot_bytes or ("avx2" in machine.features and DType.of(dtype).bits == 4)
     assert ("Digits" in kinds(code)) == bool(in_digits)
     special = [np.where(np.arange(4224) == 77, value, x).astype("f") for value in (np.inf, np.nan, 1e4)]
     just_below_two = np.full_like(x, np.nextafter(np.float32(2), 0))

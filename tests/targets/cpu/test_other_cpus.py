@@ -15,6 +15,7 @@ from graphkiln.runtime.options import Options
 from graphkiln.targets import cpu as cpu_target
 from graphkiln.targets.cpu.emit import Unit
 from graphkiln.targets.cpu.isa.machine import MACHINES
+from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.matmul import tile
 from graphkiln.targets.cpu.native.support import support_image
 from graphkiln.targets.cpu.toolchain.linker import link
@@ -64,7 +65,7 @@ def test_arm_code_leaves_the_platform_register_alone(module):
 
 @pytest.mark.parametrize("machine", MACHINES.values(), ids=MACHINES)
 def test_the_register_tile_spills_no_vector(machine):
-    unit, shape = Unit(machine), tile.Tile(tile.TILE_ROWS, machine.tile_vectors, DType.FLOAT32, DType.FLOAT32)
+    unit, shape = Unit(machine), Microkernel.on(machine, DType.FLOAT32)
     unit.shared(tile._tile, shape, True)
     blocks = re.split(r"\n\.LBB\w+:", compile_assembly(unit, "linux"))
     loops = [block for block in blocks if len(re.findall("fmadd|fmla|mulps", block)) >= 12]

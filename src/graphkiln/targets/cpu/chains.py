@@ -19,7 +19,6 @@ from graphkiln.schedule.strides import dense_strides, nominal
 from graphkiln.targets.cpu.isa.machine import Machine
 from graphkiln.targets.cpu.kernels.convolution.sliding import Sliding
 from graphkiln.targets.cpu.kernels.matmul.product import Product
-from graphkiln.targets.cpu.kernels.matmul.tile import TILE_ROWS
 from graphkiln.targets.cpu.kernels.rows.normalisation import RowNormalize, RowSoftmax
 from graphkiln.targets.cpu.kernels.rows.reduction import Reduction
 from graphkiln.targets.cpu.program.frame import THREADS
@@ -165,18 +164,19 @@ class _Chainer:
     def _by_rows(self, kernels: Sequence[Kernel]) -> Spread | None:
         inside = Counter(buffer for kernel in kernels for buffer in (*kernel.reads, *kernel.writes))
         passed = {y.buffer: y for k in kernels for y in k.results if inside[y.buffer] == self.uses[y.buffer]}
-        if not passed or sum(isinstance(kernel.routine, Product) for kernel in kernels) < 2:
+        heights = [x.routine.microkernel.rows for x in kernels if isinstance(x.routine, Product)]
+        if not passed or len(heights) < 2:
             return None
-        total = kernels[0].results[0].shape[0]
+        total, height = kernels[0].results[0].shape[0], max(heights)
         row_bytes = sum(nominal(y.strides[0]) * y.dtype.itemsize for y in passed.values())
-        most = self.budget // 4 // row_bytes // TILE_ROWS  # tiles in a band
+        most = self.budget // 4 // row_bytes // height  # tiles in a band
         if most < 2 or dims.known_le(total * row_bytes, self.budget):
             return None
-        rows = dims.clamp(dims.ceil_div(total, THREADS * _BANDS_PER_THREAD * TILE_ROWS), 2, most) * TILE_ROWS
+        rows = dims.clamp(dims.ceil_div(total, THREADS * _BANDS_PER_THREAD * height), 2, most) * height
         index = Symbol("band", late=True)
         top, count = index * rows, dims.clamp(total - index * rows, 0, rows)
         homes = {
-            old: (Buffer(y.dtype, (most * TILE_ROWS, y.strides[0])), top * y.strides[0])
+            old: (Buffer(y.dtype, (most * height, y.strides[0])), top * y.strides[0])
             for old, y in passed.items()
         }
         body: list[Step] = [

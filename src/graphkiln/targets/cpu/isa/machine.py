@@ -36,11 +36,6 @@ class Machine:
         """How many vectors wide a register tile can be."""
         return self.registers // 8
 
-    @property
-    def has_pmaddubsw(self) -> bool:
-        """A byte dot product that is exact only for some operands."""
-        return self.architecture == "x86_64" and self.vector_bytes >= 32
-
     def triple(self, system: str) -> str:
         """Code is ELF on every system, since graphkiln loads it. Only the calling convention varies."""
         is_windows_x64 = (system, self.architecture) == ("win32", "x86_64")

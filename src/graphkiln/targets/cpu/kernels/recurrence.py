@@ -7,8 +7,8 @@ from graphkiln.ops import Recurrence
 from graphkiln.schedule.control import lower_recurrence
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.lowerings import lowers
-from graphkiln.targets.cpu.kernels.matmul.tile import TILE_ROWS
 
 
 @lowers(Recurrence)
@@ -24,4 +24,4 @@ def _lower_recurrence(s: Scheduler, node: Node) -> list[Formula]:
     is_packed = len(node.inputs) == node.op.states + node.op.sequences
     weight_bytes = sum(value.data.nbytes for value in set(values) if value.data is not None)
     fits = is_bounded and is_packed and weight_bytes <= s.target.machine.l2_bytes * 3 // 4
-    return lower_recurrence(s, node, TILE_ROWS if fits else None)
+    return lower_recurrence(s, node, Microkernel.rows if fits else None)

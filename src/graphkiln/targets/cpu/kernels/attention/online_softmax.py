@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphkiln.ir import Dim, Node, dims
 from graphkiln.ops import Attention
@@ -21,23 +21,22 @@ from graphkiln.schedule.strides import nominal
 from graphkiln.targets.cpu.emit import Int, Lanes, Pointer, Val, Variable
 from graphkiln.targets.cpu.emit.transcendental import exp_of_negative
 from graphkiln.targets.cpu.isa.machine import CACHE_LINE
+from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.formula_vectors import Line
 from graphkiln.targets.cpu.kernels.lowerings import lowers
 from graphkiln.targets.cpu.kernels.maps.transposition import Matrix, transpose
 from graphkiln.targets.cpu.kernels.matmul.tile import (
     TABLE_WIDTH,
-    TILE_ROWS,
     Left,
     Prefetch,
-    Tile,
-    heights,
+    by_height,
     multiply,
     multiply_transposed,
     point_at_rows,
 )
 from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer, is_multiple
 
-_KEYS_IN_BLOCK = 22 * TILE_ROWS
+_TILES_IN_BLOCK = 22  # of keys: their scores against a panel of queries about fill the first cache
 _FEW_QUERIES = 3
 _MAX_FEATURES = 512
 
@@ -59,9 +58,10 @@ class _AttentionWriter:
         *self.batch, self.query_count, self.key_count = self.scores.shape
         self.depth, self.features = nominal(self.q.shape[-1]), nominal(self.values.shape[-1])
         self.dtype = self.q.dtype
-        self.lanes = Lanes(k.machine.lanes(self.dtype))
-        self.width = k.machine.tile_vectors * self.lanes.width
-        self.weights = k.scratch((_KEYS_IN_BLOCK + TILE_ROWS) * self.width, self.dtype)
+        self.microkernel = Microkernel.on(k.machine, self.dtype)
+        self.lanes, self.width = Lanes(self.microkernel.lanes), self.microkernel.width
+        self.block = _TILES_IN_BLOCK * self.microkernel.rows
+        self.weights = k.scratch((self.block + self.microkernel.rows) * self.width, self.dtype)
 
     def write(self) -> Work:
         k, panels = self.k, dims.ceil_div(self.query_count, self.width)
@@ -81,8 +81,8 @@ class _AttentionWriter:
     def _key_blocks(self) -> Iterator[tuple[Int, Int]]:
         """Blocks of about equal size: each one's first key, and how many it has."""
         k, total = self.k, self.key_count
-        even = dims.ceil_div(total, dims.maximum(dims.ceil_div(total, _KEYS_IN_BLOCK), 1))
-        size = k.size(dims.maximum(dims.ceil_div(even, TILE_ROWS), 1) * TILE_ROWS)
+        even = dims.ceil_div(total, dims.maximum(dims.ceil_div(total, self.block), 1))
+        size = k.size(dims.maximum(dims.ceil_div(even, self.microkernel.rows), 1) * self.microkernel.rows)
         for start in k.range(0, k.size(total), size):
             yield start, k.minimum(k.size(total) - start, size)
 
@@ -105,7 +105,7 @@ class _AttentionWriter:
     # Many queries
 
     def _panel(self, head: Sequence[Int], first: Int, count: Int) -> None:
-        k, step, most = self.k, self.lanes.width, self.k.machine.tile_vectors
+        k, step, most = self.k, self.lanes.width, self.microkernel.vectors
         if isinstance(total := self.query_count, int):
             first_and_last = min(total, self.width), total % self.width
             cases = sorted({math.ceil(queries / step) for queries in first_and_last if queries})
@@ -132,7 +132,7 @@ class _AttentionWriter:
 
     def _prefetch(self, head: Sequence[Int], first: Int, count: Int) -> None:
         """Short rows that lie far apart would otherwise miss the cache one after another."""
-        k, keys = self.k, self.k.size(dims.minimum(self.key_count, _KEYS_IN_BLOCK))
+        k, keys = self.k, self.k.size(dims.minimum(self.key_count, self.block))
         for tensor, start, rows in (
             (self.q, first, count),
             (self.keys, 0, keys),
@@ -148,28 +148,27 @@ class _AttentionWriter:
         k, pitch, table = self.k, used.width, self.k.stack(TABLE_WIDTH)
         peak, total = (k.variable(start, self.dtype, pitch) for start in (-math.inf, 0))
 
-        def tile(rows: int) -> Tile:
-            return Tile(rows, pitch // self.lanes.width, self.dtype, self.dtype)
+        tile = replace(self.microkernel, vectors=pitch // self.lanes.width)
 
         def update_sums(change: Callable[[Val], Val]) -> None:
             for feature in k.range(self.features):
                 (sums + feature * pitch).store(change((sums + feature * pitch).load(Lanes(pitch))))
 
         for start, keys in self._key_blocks():
-            for key in k.range(0, keys, TILE_ROWS):
+            for key in k.range(0, keys, tile.rows):
                 rows = k.address(self.keys, [*head, start + key])
-                point_at_rows(k, table, rows, k.size(self.keys.strides[-2]), keys - key - 1)
-                multiply(k, tile(TILE_ROWS), Left(table, 1, self.depth), queries, self.weights + key * pitch)
+                point_at_rows(k, tile.rows, table, rows, k.size(self.keys.strides[-2]), keys - key - 1)
+                multiply(k, tile, Left(table, 1, self.depth), queries, self.weights + key * pitch)
             decay = self._soften([*head, first], used, start, keys, peak, total)
             with k.if_(k.number(start) > 0):
                 update_sums(decay.__mul__)
             values, spacing = k.address(self.values, [*head, start]), k.size(self.values.strides[-2])
-            for feature in k.range(0, self.features, TILE_ROWS):
-                ahead = self._line_of_next_block([*head, start + keys], k.number(feature // TILE_ROWS))
-                for height in k.switch(k.minimum(self.features - feature, TILE_ROWS), heights(self.features)):
+            for feature in k.range(0, self.features, tile.rows):
+                ahead = self._line_of_next_block([*head, start + keys], k.number(feature // tile.rows))
+                for part in by_height(k, tile, k.minimum(self.features - feature, tile.rows), self.features):
                     rows = sums + feature * pitch
                     multiply_transposed(
-                        k, tile(height), values + feature, spacing, keys, self.weights, rows, start, ahead
+                        k, part, values + feature, spacing, keys, self.weights, rows, start, ahead
                     )
         share, is_zero = self._share(total.value)
         update_sums(lambda row: is_zero.select(0, row * share))

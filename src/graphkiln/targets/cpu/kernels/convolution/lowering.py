@@ -12,6 +12,7 @@ from graphkiln.schedule.expressions import Load
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.lowerings import pad
 from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.convolution.sliding import (
     channels_first,
     channels_last,
@@ -21,7 +22,6 @@ from graphkiln.targets.cpu.kernels.convolution.sliding import (
 )
 from graphkiln.targets.cpu.kernels.convolution.winograd_lowering import best_tile_size, winograd
 from graphkiln.targets.cpu.kernels.lowerings import lowers
-from graphkiln.targets.cpu.kernels.matmul.dot import PLAIN_DOT, Dot, SmallByteDot
 from graphkiln.targets.cpu.kernels.matmul.integers import integer_operand
 from graphkiln.targets.cpu.kernels.matmul.packing import lengthened, pack
 from graphkiln.targets.cpu.kernels.matmul.product import Product, against
@@ -59,34 +59,35 @@ def _lower_integer_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
     if not isinstance(depth, int) or depth == 0:
         return s.expand(node)
     by_tap = s[weights].transposed([*range(2, weights.rank), 1, 0])
-    operand = integer_operand(s, x, by_tap, zero)
-    step = operand.dot.elements
+    operand = integer_operand(s, x, by_tap, zero, weights.shape[0] // groups)
+    step = operand.microkernel.elements
     if _slides(s, weights, groups, DType.INT32):
         sums = slide(s, channels_last(operand.stored(s, 1)), window, "add", s.copy(by_tap), operand.zero)
     elif groups > 1 and depth % step:
         return s.expand(node)
     else:
-        window, lengthened_weights = _in_whole_steps(s, window, by_tap, operand.dot)
+        window, lengthened_weights = _in_whole_steps(s, window, by_tap, operand.microkernel)
         if groups == 1 and (depth < _FEW_CHANNELS or depth % step):
             added_channels = lengthened_weights.shape[-2] - depth
             source, window = _padded(s, channels_last(operand.x), window, operand.zero, added_channels)
-            sums = _direct(s, source, window, lengthened_weights, groups, operand.dot)
+            sums = _direct(s, source, window, lengthened_weights, groups, operand.microkernel)
         else:
             source = channels_last(operand.stored(s, 1))
-            sums = _direct(s, source, window, lengthened_weights, groups, operand.dot, operand.zero)
+            sums = _direct(s, source, window, lengthened_weights, groups, operand.microkernel, operand.zero)
     return channels_first(operand.corrected(sums, by_tap, range(by_tap.rank - 1)))
 
 
-def _in_whole_steps(s: Scheduler, window: Window, by_tap: Formula, dot: Dot) -> tuple[Window, Formula]:
+def _in_whole_steps(
+    s: Scheduler, window: Window, by_tap: Formula, microkernel: Microkernel
+) -> tuple[Window, Formula]:
     """Adds zero weights: as channels, or as taps at the end of each row if that is no more work."""
     depth, taps = by_tap.shape[-2], window.kernel[-1]
     assert isinstance(depth, int)
-    multiple = dot.elements // math.gcd(depth, dot.elements)
-    more_taps, more_channels = -taps % multiple, -depth % dot.elements
-    # SmallByteDot is proved safe only for neighbours within one tap.
-    may_join_taps = window.dilations[-1] == 1 and not isinstance(dot, SmallByteDot)
+    multiple = microkernel.elements // math.gcd(depth, microkernel.elements)
+    more_taps, more_channels = -taps % multiple, -depth % microkernel.elements
+    may_join_taps = window.dilations[-1] == 1 and not microkernel.may_saturate
     if not may_join_taps or more_taps * depth > more_channels * taps:
-        return window, lengthened(s, by_tap, -2, dot.elements)
+        return window, lengthened(s, by_tap, -2, microkernel.elements)
     kernel = (*window.kernel[:-1], taps + more_taps)
     return dataclasses.replace(window, kernel=kernel), lengthened(s, by_tap, -3, multiple)
 
@@ -121,7 +122,7 @@ def _direct(
     window: Window,
     by_tap: Formula,
     groups: int,
-    dot: Dot = PLAIN_DOT,
+    microkernel: Microkernel | None = None,
     fill: Formula | None = None,
 ) -> Formula:
     """A product whose rows are the output's pixels, with a tap for each position in the kernel.
@@ -148,7 +149,8 @@ def _direct(
     run = depth
     while taps and taps[-1].limit is None and (taps[-1].taps == 1 or taps[-1].stride == run):
         run = run * taps.pop().taps
-    assert is_multiple(run, dot.elements)
+    microkernel = microkernel or Microkernel.on(s.target.machine, x.dtype, outputs // groups)
+    assert is_multiple(run, microkernel.elements)
     corner = x.load.offset - sum(before * step for before, step in zip(window.before, steps, strict=True))
     strides = (
         x.strides[0],
@@ -161,13 +163,13 @@ def _direct(
     matrices = s.reshape(by_tap, (math.prod(window.kernel) * depth, groups, outputs // groups)).transposed(
         (1, 0, 2)
     )
-    panels = pack(s, matrices, dot.sum_type(x.dtype), dot)
+    panels = pack(s, matrices, microkernel)
     per_pixel = panels.formula.viewed((1,) * (1 + window.rank) + panels.formula.shape)
     zeros = [row_of(s, fill, run)] if fill and coordinates else []
-    result = s.allocate(dot.sum_type(x.dtype), (*leading, outputs // groups))
+    result = s.allocate(microkernel.dtype, (*leading, outputs // groups))
     adds_nothing = fill is not None and fill.dtype.is_integer and bool(fill.array() == 0)
     s.launch(
-        Product(panels.vectors, dims.product(leading), tuple(taps), dot, skips_padding=adds_nothing),
+        Product(panels.microkernel, dims.product(leading), tuple(taps), skips_padding=adds_nothing),
         [left, against(per_pixel, leading), *zeros, *coordinates],
         result,
     )

@@ -16,13 +16,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphkiln.ir import Dim, DType, dims
 from graphkiln.ops import Window
 from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.schedule.strides import nominal
 from graphkiln.targets.cpu.emit import Int, Lanes, Pointer, Val
+from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.convolution.winograd_transforms import (
     F32,
     is_wild,
@@ -31,19 +32,17 @@ from graphkiln.targets.cpu.kernels.convolution.winograd_transforms import (
 )
 from graphkiln.targets.cpu.kernels.formula_vectors import Output
 from graphkiln.targets.cpu.kernels.matmul.tile import (
-    ALL_HEIGHTS,
     TABLE_WIDTH,
-    TILE_ROWS,
     Left,
     Prefetch,
-    Tile,
+    by_height,
     multiply,
     point_at_rows,
 )
 from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer, is_multiple
 from graphkiln.targets.cpu.program.frame import THREADS
 
-_BLOCK = 3 * TILE_ROWS  # tiles: enough to share each fetch of weights, with all their points still in cache
+_PRODUCTS_IN_BLOCK = 3  # enough to share each fetch of weights, with all the block's points still in cache
 
 # Where a row of a tile's input pixels are, from so far down and across. Padding is the pixel of zeros.
 _Addresses = Callable[[Int, Int], Val]
@@ -57,6 +56,7 @@ class Winograd(CpuRoutine):
 
     size: int
     window: Window
+    microkernel: Microkernel
     fuses_along = -1
 
     def write(self, k: Writer, kernel: Kernel) -> Work:
@@ -68,6 +68,7 @@ class _WinogradWriter:
 
     def __init__(self, k: Writer, routine: Winograd, kernel: Kernel) -> None:
         self.k, self.size, self.window = k, routine.size, routine.window
+        self.microkernel, self.block = routine.microkernel, _PRODUCTS_IN_BLOCK * routine.microkernel.rows
         self.x, self.weights, self.direct_weights, self.zeros = kernel.operands
         self.result, self.epilogue = with_epilogue(kernel)
         self.panels, self.point_count, self.channels, self.width = (
@@ -78,15 +79,15 @@ class _WinogradWriter:
         self.tiles = dims.product(self.grid)
         # An extra cache line between points keeps them out of each other's cache sets.
         self.row = -(-self.channels // self.lanes) * self.lanes
-        self.input_pitch, self.output_pitch = _BLOCK * self.row + 16, _BLOCK * self.width + 16
+        self.input_pitch, self.output_pitch = self.block * self.row + 16, self.block * self.width + 16
         self.inputs = k.scratch(self.point_count * self.input_pitch, F32)
         self.outputs = k.scratch(self.point_count * self.output_pitch, F32)
-        self.is_wild = k.scratch(_BLOCK, DType.INT64)
+        self.is_wild = k.scratch(self.block, DType.INT64)
         self.pixel_channels = nominal(self.x.shape[-1])
 
     def write(self) -> Work:
         k, share = self.k, dims.ceil_div(self.tiles * self.panels, THREADS)
-        size = dims.clamp(share, 1, _BLOCK)  # smaller blocks only where threads would otherwise be idle
+        size = dims.clamp(share, 1, self.block)  # smaller blocks only where threads would otherwise be idle
         blocks = dims.ceil_div(self.tiles, size)
         for (block,), begin, end in k.runs([blocks, self.panels]):
             first = k.number(block * k.size(size))
@@ -137,7 +138,7 @@ class _WinogradWriter:
         """One product for each row of the tile's outputs, with a tap for each position in the kernel."""
         k, addresses, taps = self.k, self._inputs(tile), math.prod(self.window.kernel)
         table, across = k.scratch(taps * TABLE_WIDTH, DType.INT64), self.window.kernel[-1]
-        shape = Tile(self.size, self.width // self.lanes, F32, self.direct_weights.dtype)
+        shape = replace(self.microkernel, rows=self.size, panel_dtype=self.direct_weights.dtype)
         for row in k.range(self.size ** (self.window.rank - 1)):
             for tap in k.range(taps):
                 (table + tap * TABLE_WIDTH).store(addresses(row + tap // across, tap % across))
@@ -147,15 +148,17 @@ class _WinogradWriter:
     def _multiply(self, panel: Int, count: Val) -> None:
         k, table, matrix = self.k, self.k.stack(TABLE_WIDTH), self.channels * self.width
         stays_cached = self.panels * self.point_count * matrix * F32.itemsize <= k.machine.l2_bytes // 4
-        pace = self.width * F32.itemsize // ((count + TILE_ROWS - 1) // TILE_ROWS)
+        rows = self.microkernel.rows
+        pace = self.width * F32.itemsize // ((count + rows - 1) // rows)
         for point in k.range(self.point_count):
             weights = k.address(self.weights, [panel, point])
-            for row in k.range(0, count, TILE_ROWS):
-                point_at_rows(k, table, self.inputs + point * self.input_pitch + row * self.row, self.row)
-                ahead = (weights + matrix).of(DType.UINT8) + row // TILE_ROWS * pace * self.channels
+            for row in k.range(0, count, rows):
+                point_at_rows(
+                    k, rows, table, self.inputs + point * self.input_pitch + row * self.row, self.row
+                )
+                ahead = (weights + matrix).of(DType.UINT8) + row // rows * pace * self.channels
                 sums = self.outputs + point * self.output_pitch + row * self.width
-                for height in k.switch((count - row).at_most(TILE_ROWS), ALL_HEIGHTS):
-                    tile = Tile(height, self.width // self.lanes, F32, F32)
+                for tile in by_height(k, self.microkernel, (count - row).at_most(rows)):
                     prefetch = None if stays_cached else Prefetch(ahead, pace)
                     multiply(k, tile, Left(table, 1, self.channels), weights, sums, 0, prefetch)
 

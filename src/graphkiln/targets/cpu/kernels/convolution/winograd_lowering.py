@@ -15,9 +15,10 @@ from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.strides import nominal
+from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.convolution.winograd import Winograd, tile_grid
 from graphkiln.targets.cpu.kernels.convolution.winograd_transforms import F32, LARGEST_SAFE, WEIGHT_TRANSFORMS
-from graphkiln.targets.cpu.kernels.matmul.packing import packed_array, panel_vectors
+from graphkiln.targets.cpu.kernels.matmul.packing import packed_array
 from graphkiln.targets.cpu.kernels.writer import Target
 
 _TRANSFORM_CYCLES = 7  # for each point of a tile, and each vector of channels in or out
@@ -75,8 +76,8 @@ def _is_tame(weights: Array | None) -> bool:
 def winograd(s: Scheduler, x: Formula, window: Window, weights: Array, size: int) -> Formula:
     """`x` and the result are channels-last, and `weights` is `[*kernel, channels, outputs]`."""
     channels, outputs = weights.shape[-2:]
-    width = panel_vectors(s.target.machine, F32, outputs) * s.target.machine.lanes()
-    direct = packed_array(weights.reshape(-1, outputs), width)
+    microkernel = Microkernel.on(s.target.machine, F32, outputs)
+    direct = packed_array(weights.reshape(-1, outputs), microkernel.width)
     if window.rank == 1:
         whole_pieces = np.pad(weights, [(0, -len(weights) % 3), (0, 0), (0, 0)])
         weights = whole_pieces.reshape(-1, 3, channels, outputs).swapaxes(0, 1)
@@ -84,7 +85,7 @@ def winograd(s: Scheduler, x: Formula, window: Window, weights: Array, size: int
     points = np.einsum(
         "pt,tw->pw", transform, weights.astype(np.float32, copy=False).reshape(3**window.rank, -1)
     )
-    panels = np.swapaxes(packed_array(points.reshape(len(points), -1, outputs), width), 0, 1)
+    panels = np.swapaxes(packed_array(points.reshape(len(points), -1, outputs), microkernel.width), 0, 1)
     operands = (
         x,
         Formula.of(Buffer(F32, panels.shape, panels)),
@@ -92,5 +93,5 @@ def winograd(s: Scheduler, x: Formula, window: Window, weights: Array, size: int
         Formula.constant(np.zeros(channels, np.float32)),
     )
     result = s.allocate(F32, (x.shape[0], *window.output, outputs))
-    s.launch(Winograd(size, window), operands, result)
+    s.launch(Winograd(size, window, microkernel), operands, result)
     return result

@@ -7,23 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphkiln.ir import Array, DType, Value
+from graphkiln.ir import Dim, DType, Value
 from graphkiln.ops.quantisation import BYTES
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Scheduler
-from graphkiln.targets.cpu.isa.machine import Machine
-from graphkiln.targets.cpu.kernels.matmul.dot import ByteDot, Dot, PairDot, SmallByteDot
+from graphkiln.targets.cpu.isa.microkernel import Microkernel, Operands
+from graphkiln.targets.cpu.isa.microkernels import cheapest
 
 SMALL_INTEGERS = frozenset([*BYTES, DType.INT16])
 
 
 class IntegerOperand(NamedTuple):
-    """`x - zero` is the value less its zero point. `x` alone is what `dot` multiplies."""
+    """`x - zero` is the value less its zero point. `x` alone is what is multiplied."""
 
     value: Value
     x: Formula
     zero: Formula  # a scalar
-    dot: Dot
+    microkernel: Microkernel
 
     def stored(self, s: Scheduler, axis: int) -> Formula:
         """`x` in memory, with `axis` innermost."""
@@ -47,36 +47,19 @@ class IntegerOperand(NamedTuple):
 
 
 def integer_operand(
-    s: Scheduler, value: Value, weights: Formula, zero_point: Value | None = None
+    s: Scheduler, value: Value, weights: Formula, zero_point: Value | None = None, columns: Dim | None = None
 ) -> IntegerOperand:
-    """Bytes meet constant int8 weights four at a time, where the CPU can. Anything else goes in pairs.
-
-    `weights` is `[..., depth, columns]`.
-    """
-    x, machine = s[value], s.target.machine
+    """`weights` is `[..., depth, columns]`. `columns` is given if they are multiplied in groups."""
+    x = s[value]
+    microkernel = cheapest(s.target.machine, Operands(x.dtype, weights, columns or weights.shape[-1]))
+    assert microkernel
     zero = Formula.filled((), 0, x.dtype) if zero_point is None else s.store(zero_point).viewed(())
-    if x.dtype in BYTES and (dot := _byte_dot(machine, weights)):
-        wanted = machine.dot_bytes or DType.UINT8
-        return IntegerOperand(value, _as_bytes(x, wanted), _as_bytes(zero, wanted), dot)
+    if (wanted := microkernel.left_dtype) in BYTES:
+        return IntegerOperand(value, _as_bytes(x, wanted), _as_bytes(zero, wanted), microkernel)
     x = x.cast(DType.INT16)
     if (known := zero.array()) is None or known:
         x = apply("sub", x, zero.viewed((1,) * x.rank).cast(DType.INT16))
-    return IntegerOperand(value, x, Formula.filled((), 0, DType.INT16), PairDot())
-
-
-def _byte_dot(machine: Machine, weights: Formula) -> Dot | None:
-    array = weights.array() if weights.dtype is DType.INT8 else None
-    if array is None:
-        return None
-    if machine.dot_bytes:
-        return ByteDot()
-    return SmallByteDot() if machine.has_pmaddubsw and not _could_saturate(array) else None
-
-
-def _could_saturate(weights: Array) -> bool:
-    """Whether two unsigned bytes times some two neighbours in depth add up to more than an int16 holds."""
-    sums = weights[..., :-1:2, :].astype(np.int16) + weights[..., 1::2, :]
-    return int(np.abs(sums).max(initial=0)) * 255 > np.iinfo(np.int16).max
+    return IntegerOperand(value, x, Formula.filled((), 0, DType.INT16), microkernel)
 
 
 def _as_bytes(x: Formula, dtype: DType) -> Formula:

@@ -7,12 +7,12 @@ from graphkiln.ops import MatMul, Reshape
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.strides import order_of
+from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.lowerings import lowers
-from graphkiln.targets.cpu.kernels.matmul.dot import PLAIN_DOT, Dot
 from graphkiln.targets.cpu.kernels.matmul.integers import SMALL_INTEGERS, integer_operand
-from graphkiln.targets.cpu.kernels.matmul.packing import Panels, lengthened, pack
+from graphkiln.targets.cpu.kernels.matmul.packing import Panels, lengthened, pack, pack_plainly
 from graphkiln.targets.cpu.kernels.matmul.product import Product, against
-from graphkiln.targets.cpu.kernels.matmul.row_as_bytes import DigitDot, converted_row
+from graphkiln.targets.cpu.kernels.matmul.row_conversion import converted_row
 from graphkiln.targets.cpu.kernels.rows.reduction import reduced
 from graphkiln.targets.cpu.kernels.writer import is_multiple
 
@@ -32,34 +32,29 @@ def _lower_matmul(s: Scheduler, node: Node) -> Formula:
     if wide is DType.INT32 and {a.dtype, b.dtype} <= SMALL_INTEGERS:
         return _integer_matmul(s, a, b, shape)
     left, right = _flattened_in_place(s, node) or (s.contiguous(a, -1, wide), s[b])
-    return multiplied(s, left, pack(s, right, wide), shape).cast(node.output.dtype)
+    return multiplied(s, left, pack_plainly(s, right, wide), shape).cast(node.output.dtype)
 
 
 def multiplied(
-    s: Scheduler,
-    left: Formula,
-    panels: Panels,
-    shape: Shape,
-    dot: Dot = PLAIN_DOT,
-    lone: DigitDot | None = None,
+    s: Scheduler, left: Formula, panels: Panels, shape: Shape, lone: Microkernel | None = None
 ) -> Formula:
     *batch, count, depth, width = panels.formula.shape
     per_row = panels.formula.viewed((*batch, 1, count, depth, width))
-    result = s.allocate(dot.sum_type(left.dtype), shape)
+    result = s.allocate(panels.microkernel.dtype, shape)
     rows = dims.product(shape[:-1])
     operands = [left.broadcast((*shape[:-1], left.shape[-1])), against(per_row, shape[:-1])]
     if lone:
         operands.append(converted_row(s, left, rows, lone))
-    s.launch(Product(panels.vectors, rows, dot=dot, lone_dot=lone), operands, result)
+    s.launch(Product(panels.microkernel, rows, lone=lone), operands, result)
     return result
 
 
 def _integer_matmul(s: Scheduler, a: Value, b: Value, shape: Shape) -> Formula:
     operand = integer_operand(s, a, s[b])
-    dot = operand.dot
-    left = operand.stored(s, -1) if is_multiple(a.shape[-1], dot.elements) else operand.x
-    left, right = lengthened(s, left, -1, dot.elements), lengthened(s, s[b], -2, dot.elements)
-    return operand.corrected(multiplied(s, left, pack(s, right, DType.INT32, dot), shape, dot), s[b], [-2])
+    step = operand.microkernel.elements
+    left = operand.stored(s, -1) if is_multiple(a.shape[-1], step) else operand.x
+    left, right = lengthened(s, left, -1, step), lengthened(s, s[b], -2, step)
+    return operand.corrected(multiplied(s, left, pack(s, right, operand.microkernel), shape), s[b], [-2])
 
 
 def _flattened_in_place(s: Scheduler, node: Node) -> tuple[Formula, Formula] | None:

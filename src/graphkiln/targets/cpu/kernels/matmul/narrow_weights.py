@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from graphkiln.ir import Array, DType, Node, dims
 from graphkiln.ops.quantisation import DequantizingMatMul, shifts
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.targets.cpu.isa.microkernels.row_as_bytes import for_one_row
+from graphkiln.targets.cpu.isa.microkernels.scaled_codes import ScaledCodes
 from graphkiln.targets.cpu.kernels.lowerings import lowers
-from graphkiln.targets.cpu.kernels.matmul.block_dot import BlockDot
 from graphkiln.targets.cpu.kernels.matmul.lowering import multiplied
-from graphkiln.targets.cpu.kernels.matmul.packing import Panels, lengthened, pack, packed_array, panel_vectors
-from graphkiln.targets.cpu.kernels.matmul.row_as_bytes import digit_dot
+from graphkiln.targets.cpu.kernels.matmul.packing import Panels, lengthened, pack_plainly, packed_array
 
 _FLOAT = DType.FLOAT32
 _MAX_STEP = 128  # a longer block is cut into several that repeat its scale
@@ -26,24 +28,25 @@ def _lower_dequantizing_matmul(s: Scheduler, node: Node) -> Formula:
     weights, scales, zeros = b.data, scale.data, zero.data
     assert weights is not None and scales is not None and zeros is not None
     zeros = zeros.astype(np.float32) - b.dtype.extremes[0]
-    dot = BlockDot(_step(block, len(weights)), 4 if b.dtype.bits <= 4 else 8, _common_zero(zeros))
+    step, bits = _step(block, len(weights)), 4 if b.dtype.bits <= 4 else 8
+    form = ScaledCodes.on(machine, _FLOAT, b.shape[1], block=step, bits=bits, zero=_common_zero(zeros))
+    form = replace(form, panel_dtype=DType.UINT32)
     # Weights that stay in cache gain too little to repay converting a row.
-    is_large = weights.size * dot.bits // 8 > machine.l2_bytes // 4
+    is_large = weights.size * form.bits // 8 > machine.l2_bytes // 4
     may_be_lone = dims.equal(dims.product(shape[:-1]), 1) != 0
-    lone = digit_dot(machine, dot) if is_large and may_be_lone else None
+    lone = for_one_row(machine, form) if is_large and may_be_lone else None
 
     if not lone and b.dtype is DType.INT8 and block == len(weights) and not shifts(zero):
-        plain = pack(s, s[b].viewed(added_axes + b.shape), _FLOAT)
+        plain = pack_plainly(s, s[b].viewed(added_axes + b.shape), _FLOAT)
         sums = multiplied(s, s.contiguous(a, -1, _FLOAT), plain, shape)
         return apply("mul", sums, s[scale].viewed(added_axes + scale.shape).cast(_FLOAT))
 
-    vectors = panel_vectors(machine, _FLOAT, b.shape[1])
-    if (key := (dot, b, scale, zero)) not in s.memo:
-        matrix = _with_parameters(weights, scales, zeros, block, dot)
-        s.memo[key] = Formula.constant(np.ascontiguousarray(packed_array(matrix, vectors * machine.lanes())))
-    left = s.contiguous(a, -1, _FLOAT) if len(weights) % dot.block == 0 else s[a].cast(_FLOAT)
-    panels = Panels(s.memo[key].viewed(added_axes + s.memo[key].shape), vectors)
-    return multiplied(s, lengthened(s, left, -1, dot.block), panels, shape, dot, lone)
+    if (key := (form, b, scale, zero)) not in s.memo:
+        matrix = _with_parameters(weights, scales, zeros, block, form)
+        s.memo[key] = Formula.constant(np.ascontiguousarray(packed_array(matrix, form.width)))
+    left = s.contiguous(a, -1, _FLOAT) if len(weights) % form.block == 0 else s[a].cast(_FLOAT)
+    panels = Panels(s.memo[key].viewed(added_axes + s.memo[key].shape), form)
+    return multiplied(s, lengthened(s, left, -1, form.block), panels, shape, lone)
 
 
 def _step(block: int, depth: int) -> int:
@@ -57,24 +60,24 @@ def _common_zero(zeros: Array) -> int | None:
     return int(first) if first in range(256) and (zeros == first).all() else None
 
 
-def _with_parameters(weights: Array, scales: Array, zeros: Array, block: int, dot: BlockDot) -> Array:
+def _with_parameters(weights: Array, scales: Array, zeros: Array, block: int, form: ScaledCodes) -> Array:
     """A matrix of words with the weights' columns, in which each step has its parameters before its codes."""
     depth, columns = weights.shape
-    owners = np.arange(0, depth, dot.block) // block
+    owners = np.arange(0, depth, form.block) // block
     parameters = [
         np.broadcast_to(x.astype(np.float32), (owners[-1] + 1, columns))[owners, None].view(np.uint32)
-        for x in (scales, zeros)[: dot.parameter_rows]
+        for x in (scales, zeros)[: form.parameter_rows]
     ]
-    return np.concatenate([*parameters, _codes(weights, dot)], 1).reshape(-1, columns)
+    return np.concatenate([*parameters, _codes(weights, form)], 1).reshape(-1, columns)
 
 
-def _codes(weights: Array, dot: BlockDot) -> Array:
+def _codes(weights: Array, form: ScaledCodes) -> Array:
     """`[blocks, words of a block, columns]`, counted from the lowest value of the weights' type."""
     codes = weights.astype(np.uint8 if weights.dtype == np.uint8 else np.int8).view(np.uint8)
     codes += np.uint8(-DType.of(weights.dtype).extremes[0])
-    blocks = np.pad(codes, [(0, -len(codes) % dot.block), (0, 0)]).reshape(-1, dot.block, codes.shape[1])
-    words = np.zeros((len(blocks), -(-dot.block // dot.codes_in_word), codes.shape[1]), np.uint32)
-    for place in range(dot.codes_in_word):
-        part = blocks[:, place :: dot.codes_in_word]
-        words[:, : part.shape[1]] |= part.astype(np.uint32) << place * dot.bits
+    blocks = np.pad(codes, [(0, -len(codes) % form.block), (0, 0)]).reshape(-1, form.block, codes.shape[1])
+    words = np.zeros((len(blocks), -(-form.block // form.codes_in_word), codes.shape[1]), np.uint32)
+    for place in range(form.codes_in_word):
+        part = blocks[:, place :: form.codes_in_word]
+        words[:, : part.shape[1]] |= part.astype(np.uint32) << place * form.bits
     return words

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,22 +13,13 @@ from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.lowerings import pad
 from graphkiln.schedule.scheduler import Scheduler
-from graphkiln.targets.cpu.isa.machine import Machine
-from graphkiln.targets.cpu.kernels.matmul.dot import PLAIN_DOT, Dot
+from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.writer import is_multiple
 
 
 class Panels(NamedTuple):
-    formula: Formula  # [..., panels, depth, vectors * lanes], with zeros past the last column
-    vectors: int
-
-
-def panel_vectors(machine: Machine, dtype: DType, columns: Dim) -> int:
-    """The width that wastes the least on padding, counting that narrow tiles load more for each product."""
-    if not isinstance(columns, int):
-        return machine.tile_vectors
-    needed = -(-columns // machine.lanes(dtype))
-    return min(range(machine.tile_vectors, 0, -1), key=lambda n: -(-needed // n) * (n + 0.4))
+    formula: Formula  # [..., panels, depth, width], with zeros past the last column
+    microkernel: Microkernel
 
 
 def packed_array(matrix: Array, width: int) -> Array:
@@ -37,16 +29,19 @@ def packed_array(matrix: Array, width: int) -> Array:
     return np.swapaxes(matrix.reshape(*matrix.shape[:-1], -1, width), -2, -3)
 
 
-def pack(s: Scheduler, matrix: Formula, dtype: DType, dot: Dot = PLAIN_DOT) -> Panels:
-    """A constant keeps its own type, and is widened in registers. The depth is whole steps of `dot`."""
-    vectors = panel_vectors(s.target.machine, dtype, matrix.shape[-1])
-    width = vectors * s.target.machine.lanes(dtype)
+def pack(s: Scheduler, matrix: Formula, microkernel: Microkernel) -> Panels:
+    """The depth is whole steps of the microkernel."""
     if (array := matrix.array()) is None:
-        return Panels(_packed_at_run_time(s, dot.joined(matrix.cast(dtype)), width), vectors)
-    if (key := (pack, matrix, width, dot)) not in s.memo:
-        contents = packed_array(dot.joined_array(array), width)
+        joined = microkernel.joined(matrix.cast(microkernel.dtype))
+        return Panels(_packed_at_run_time(s, joined, microkernel.width), microkernel)
+    if (key := (pack, matrix, microkernel)) not in s.memo:
+        contents = packed_array(microkernel.joined_array(array), microkernel.width)
         s.memo[key] = Formula.of(Buffer(DType.of(contents.dtype), contents.shape, contents))
-    return Panels(s.memo[key], vectors)
+    return Panels(s.memo[key], replace(microkernel, panel_dtype=s.memo[key].dtype))
+
+
+def pack_plainly(s: Scheduler, matrix: Formula, dtype: DType) -> Panels:
+    return pack(s, matrix, Microkernel.on(s.target.machine, dtype, matrix.shape[-1]))
 
 
 def lengthened(s: Scheduler, x: Formula, axis: int, step: int) -> Formula:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from graphkiln.ir import Dim, DType
 from graphkiln.schedule.formulas import Formula
 from graphkiln.targets.cpu.emit import Int, Lanes, Pointer, Val
-from graphkiln.targets.cpu.kernels.matmul.tile import TABLE_WIDTH, TILE_ROWS
+from graphkiln.targets.cpu.kernels.matmul.tile import TABLE_WIDTH
 from graphkiln.targets.cpu.kernels.writer import Writer
 
 
@@ -27,6 +27,7 @@ class TapAxis(NamedTuple):
 class RowTable:
     k: Writer
     start: Pointer
+    rows: int  # of a whole tile
     left: Formula  # [*groups, *rows], at each row's first element
     group_rank: int
     window: Sequence[TapAxis]
@@ -40,7 +41,7 @@ class RowTable:
         row_shape = self.left.shape[self.group_rank :]
         if not self.window and len(row_shape) == 1:
             first, stride = k.address(self.left, [*group_position, first_row]), k.size(self.left.strides[-1])
-            for row in range(TILE_ROWS):
+            for row in range(self.rows):
                 self.start[row] = (first + row * stride).address
             return None
         columns = [k.stack(TABLE_WIDTH) if self.window else self.start for _ in formulas]

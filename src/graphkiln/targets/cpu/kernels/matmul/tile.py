@@ -1,12 +1,16 @@
-"""The register tile that matmul, convolution, Winograd, attention and recurrence all multiply with.
+"""The loops around a microkernel, which matmul, convolution, attention and recurrence all multiply with.
 
-It holds a few rows of the result in registers. The left operand is read in place, through a table with a
-pointer for each row and tap. The right one is a panel: `[taps * depth, vectors * lanes]`, contiguous.
+    for each tap, and each step in depth:
+        sums[rows, width] += left[rows, tap, step] * panel[tap, step, width]
+
+The left operand is read in place, through a table with a pointer for each row and tap. The right one is a
+panel: `[taps * depth, width]`, contiguous.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -14,21 +18,11 @@ from graphkiln.ir import Dim, DType
 from graphkiln.targets.cpu.emit import Function, Int, Lanes, Pointer, Val, Variable
 from graphkiln.targets.cpu.emit.conversions import memory_type
 from graphkiln.targets.cpu.isa.machine import CACHE_LINE
-from graphkiln.targets.cpu.kernels.matmul.dot import PLAIN_DOT, Dot, PanelRows
+from graphkiln.targets.cpu.isa.microkernel import Microkernel
 
-TILE_ROWS = 6
-ALL_HEIGHTS = (TILE_ROWS, *range(1, TILE_ROWS))
 TABLE_WIDTH = 8  # words for each tap, so that a vector can fill them
 MIN_ACCUMULATORS = 4  # fewer would wait on each other
-
-
-class Tile(NamedTuple):
-    rows: int
-    vectors: int
-    dtype: DType
-    panel_dtype: DType
-    splits_sums: bool = False  # into more accumulators, which changes how they round
-    dot: Dot = PLAIN_DOT
+_AVX2_UNROLLING = 4  # its tile is so quick that the loop's own instructions would crowd out the arithmetic
 
 
 class Left(NamedTuple):
@@ -49,7 +43,7 @@ class Prefetch(NamedTuple):
 
 def multiply(
     f: Function,
-    tile: Tile,
+    tile: Microkernel,
     left: Left,
     panel: Pointer,
     sums: Pointer,
@@ -63,7 +57,7 @@ def multiply(
 
 def multiply_transposed(
     f: Function,
-    tile: Tile,
+    tile: Microkernel,
     left: Pointer,
     pitch: Int,
     depth: Int,
@@ -77,26 +71,27 @@ def multiply_transposed(
 
 
 def point_at_rows(
-    f: Function, table: Pointer, first: Pointer, stride: Int, last_row: Int | None = None
+    f: Function, rows: int, table: Pointer, first: Pointer, stride: Int, last_row: Int | None = None
 ) -> None:
     """Fill one tap of a table with evenly spaced rows. Those past `last_row` repeat it."""
-    for row in range(TILE_ROWS):
+    for row in range(rows):
         table[row] = (first + (row if last_row is None else f.minimum(row, last_row)) * stride).address
 
 
-def heights(rows: Dim) -> Sequence[int]:
-    """The heights of the tiles that cover this many rows, commonest first."""
-    if not isinstance(rows, int):
-        return ALL_HEIGHTS
-    return [height for height in dict.fromkeys([min(rows, TILE_ROWS), rows % TILE_ROWS]) if height] or [1]
+def by_height(f: Function, tile: Microkernel, height: Int, rows: Dim | None = None) -> Iterator[Microkernel]:
+    """Branches to the microkernel with `height` rows. Knowing the `rows` of all tiles leaves fewer cases."""
+    cases = [tile.rows, *range(1, tile.rows)]  # the commonest first
+    if isinstance(rows, int):
+        cases = [n for n in dict.fromkeys([min(rows, tile.rows), rows % tile.rows]) if n] or [1]
+    for case in f.switch(height, cases):
+        yield replace(tile, rows=case)
 
 
 class Accumulators:
     """A tile's sums, in registers."""
 
-    def __init__(self, f: Function, tile: Tile, prefetch: Prefetch | None = None) -> None:
-        self._f, self._tile, self._lanes = f, tile, Lanes(f.machine.lanes(tile.dtype))
-        self.width = tile.vectors * self._lanes.width
+    def __init__(self, f: Function, tile: Microkernel, prefetch: Prefetch | None = None) -> None:
+        self._f, self._tile, self._lanes = f, tile, Lanes(tile.lanes)
         chains = -(-MIN_ACCUMULATORS // (tile.rows * tile.vectors)) if tile.splits_sums else 1
 
         def new_row() -> list[Variable]:
@@ -118,37 +113,35 @@ class Accumulators:
         return [reduce(Val.__add__, (part.value for part in parts)) for parts in columns]
 
     def add_product(self, rows: Sequence[Pointer], panel: Pointer, depth: Int) -> None:
-        f, chains, dot = self._f, len(self._chains), self._tile.dot
-        # In AVX2's small, quick tile, the loop's own instructions would crowd out the arithmetic.
-        is_quick = f.machine.vector_bytes == 32 and self._tile.rows == TILE_ROWS and dot == PLAIN_DOT
-        unrolled = 4 if is_quick else chains
-        pitch = self.width * dot.rows
+        f, tile = self._f, self._tile
+        is_quick = (
+            f.machine.vector_bytes == 32 and type(tile) is Microkernel and tile.rows == Microkernel.rows
+        )
+        unrolled = _AVX2_UNROLLING if is_quick else len(self._chains)
+        pitch = tile.width * tile.panel_rows
         bulk = depth - depth % unrolled
         for index in f.range(0, bulk, unrolled):
             self._fetch_ahead(unrolled)
-            moved, weights = [row + index * dot.words for row in rows], panel + index * pitch
+            moved, weights = [row + index * tile.words for row in rows], panel + index * pitch
             for part in range(unrolled):
-                self.add_outer([row + part * dot.words for row in moved], weights + part * pitch, part)
+                self.add_step([row + part * tile.words for row in moved], weights + part * pitch, part)
         for index in f.range(bulk, depth) if unrolled > 1 else ():
-            self.add_outer([row + index * dot.words for row in rows], panel + index * pitch)
+            self.add_step([row + index * tile.words for row in rows], panel + index * pitch)
 
-    def add_outer(self, elements: Sequence[Pointer], weights: Pointer, chain: int = 0) -> None:
-        """One step in depth: an element of each row times one row of the panel, for the plain dot."""
-        tile = self._tile
-        panel = PanelRows(weights, tile.panel_dtype, self._lanes.width, tile.vectors)
-        tile.dot.step(elements, panel, self._chains[chain % len(self._chains)])
+    def add_step(self, elements: Sequence[Pointer], weights: Pointer, chain: int = 0) -> None:
+        self._tile.step(elements, weights, self._chains[chain % len(self._chains)])
 
     def _fetch_ahead(self, steps: int) -> None:
         """At most every other line of what these steps read, since tiles share the work."""
         if self._prefetch:
             ahead, pace = self._prefetch
-            count = max(1, steps * self.width * self._tile.panel_dtype.itemsize // (2 * CACHE_LINE))
+            count = max(1, steps * self._tile.width * self._tile.panel_dtype.itemsize // (2 * CACHE_LINE))
             for _ in range(count):
                 self._f.pointer(ahead.value).prefetch()
                 ahead.value += pace * steps // count
 
 
-def _tile(f: Function, tile: Tile, prefetches: bool) -> None:
+def _tile(f: Function, tile: Microkernel, prefetches: bool) -> None:
     panel, sums = f.pointer_parameter(memory_type(tile.panel_dtype)), f.pointer_parameter(tile.dtype)
     accumulates, table = f.integer_parameter(), f.pointer_parameter()
     taps, depth, skip = (f.integer_parameter() for _ in range(3))
@@ -159,11 +152,11 @@ def _tile(f: Function, tile: Tile, prefetches: bool) -> None:
         totals.load(sums)
     for tap in f.range(taps):
         rows = [table.pointer(tap * TABLE_WIDTH + row, tile.dtype) + skip for row in range(tile.rows)]
-        totals.add_product(rows, panel + tap * depth * totals.width, depth)
+        totals.add_product(rows, panel + tap * depth * tile.width, depth)
     totals.store(sums)
 
 
-def _transposed_tile(f: Function, tile: Tile) -> None:
+def _transposed_tile(f: Function, tile: Microkernel) -> None:
     panel = f.pointer_parameter(tile.dtype)
     sums = f.pointer_parameter(tile.dtype)
     accumulates = f.integer_parameter()
@@ -175,7 +168,7 @@ def _transposed_tile(f: Function, tile: Tile) -> None:
     for index in f.range(depth):
         (ahead + index * pace).prefetch()
         column = left + index * pitch
-        totals.add_outer([column + row for row in range(tile.rows)], panel + index * totals.width)
+        totals.add_step([column + row for row in range(tile.rows)], panel + index * tile.width)
     totals.store(sums)
 
 

@@ -1,4 +1,4 @@
-"""The step of a register tile whose weights are small integers, with a scale for each block."""
+"""Floats times weights that are small integers, with a scale for each block of depth."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln.ir import DType
-from graphkiln.targets.cpu.emit import Function, Int, Val
-from graphkiln.targets.cpu.kernels.matmul.dot import Dot, PanelRows
+from graphkiln.targets.cpu.emit import Function, Int, Pointer, Val
+from graphkiln.targets.cpu.isa.microkernel import Microkernel
 
 _FLOAT = DType.FLOAT32
 _HALF_WORD = 16  # bits: the codes in the low half of a word lie within a float's mantissa
 
 
-@dataclass(frozen=True)
-class BlockDot(Dot):
+@dataclass(frozen=True, kw_only=True)
+class ScaledCodes(Microkernel):
     """Floats times a block of unsigned codes, which become `(code - zero) * scale` in registers.
 
     Its panel is 32-bit words: a row of scales, a row of zeros unless all blocks have one whole `zero`, and
@@ -36,23 +36,23 @@ class BlockDot(Dot):
         return 32 // self.bits
 
     @property
-    def rows(self) -> int:
+    def panel_rows(self) -> int:
         return self.parameter_rows + -(-self.block // self.codes_in_word)
 
     @property
     def parameter_rows(self) -> int:
         return 2 if self.zero is None else 1
 
-    def terms(self, panel: PanelRows, dtype: DType) -> Iterator[tuple[Int, list[Val]]]:
-        scales = floats(panel, 0)
+    def terms(self, panel: Pointer) -> Iterator[tuple[Int, list[Val]]]:
+        scales = self.floats(panel, 0)
         for word, codes in self._centred_codes(panel):
             yield word, list(map(Val.__mul__, codes, scales))
 
-    def _centred_codes(self, panel: PanelRows) -> Iterator[tuple[Int, list[Val]]]:
-        zeros = floats(panel, 1) if self.zero is None else None
+    def _centred_codes(self, panel: Pointer) -> Iterator[tuple[Int, list[Val]]]:
+        zeros = self.floats(panel, 1) if self.zero is None else None
 
         def unpack(row: Int, count: int) -> Iterator[tuple[Int, list[Val]]]:
-            packed = panel.load(row + self.parameter_rows)
+            packed = self.load(panel, row + self.parameter_rows)
             for place in range(count):
                 codes = [self._code(word, place) for word in packed]
                 yield (
@@ -61,7 +61,7 @@ class BlockDot(Dot):
                 )
 
         whole, rest = divmod(self.block, self.codes_in_word)
-        for row in panel.start.f.range(whole):
+        for row in panel.f.range(whole):
             yield from unpack(row, self.codes_in_word)
         yield from unpack(whole, rest) if rest else ()
 
@@ -72,19 +72,16 @@ class BlockDot(Dot):
         field = (word >> half * _HALF_WORD) & ((2**self.bits - 1) << shift)
         return (field | int(base.view(np.uint32))).bits_as(_FLOAT) - (float(base) + (self.zero or 0))
 
+    def floats(self, panel: Pointer, row: int) -> list[Val]:
+        return [word.bits_as(_FLOAT) for word in self.load(panel, row)]
 
-def floats(panel: PanelRows, row: int) -> list[Val]:
-    return [word.bits_as(_FLOAT) for word in panel.load(row)]
+    @property
+    def widened(self) -> Microkernel:
+        return Microkernel(dtype=_FLOAT, panel_dtype=_FLOAT, lanes=self.lanes, vectors=self.vectors)
 
-
-def widen(f: Function, dot: BlockDot, vectors: int) -> None:
-    """Writes some blocks of a panel as a panel of float32, for many rows to share."""
-    panel = f.pointer_parameter(DType.UINT32)
-    wide = f.pointer_parameter(_FLOAT)
-    blocks = f.integer_parameter()
-    lanes = f.machine.lanes()
-    for block in f.range(blocks):
-        rows = PanelRows(panel + block * (dot.rows * vectors * lanes), DType.UINT32, lanes, vectors)
-        for word, weights in dot.terms(rows, _FLOAT):
-            for index, vector in enumerate(weights):
-                (wide + ((block * dot.block + word) * vectors + index) * lanes).store(vector)
+    def widen(self, f: Function) -> None:
+        panel, wide = f.pointer_parameter(DType.UINT32), f.pointer_parameter(_FLOAT)
+        for block in f.range(f.integer_parameter()):
+            for word, weights in self.terms(panel + block * (self.panel_rows * self.width)):
+                for index, vector in enumerate(weights):
+                    (wide + ((block * self.block + word) * self.vectors + index) * self.lanes).store(vector)

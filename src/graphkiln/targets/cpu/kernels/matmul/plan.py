@@ -1,0 +1,67 @@
+"""How a product is cut up to suit the caches. None of these choices changes a result.
+
+          columns                       A tile is a microkernel's rows against one panel.
+       | panel | panel |                A block is some tiles, which share each fetch of a panel.
+slab   |#######|       |   depth        A slab is as much of a panel as stays in the second cache.
+slab   |       |       |
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from graphkiln.ir import Dim, dims
+from graphkiln.schedule.strides import nominal
+from graphkiln.targets.cpu.isa.machine import Machine
+from graphkiln.targets.cpu.isa.microkernel import Microkernel
+
+MOST_NARROW_ROWS = 4  # with more, it is quicker to widen a slab once than to do so in each tile
+_TILES_IN_LARGE_BLOCK = 48  # fetching a panel is then a small share, and the block's rows still fit the cache
+_TILES_IN_SMALL_BLOCK = 4  # if the weights stay cached, so that the rows stay in the first cache
+_SHALLOW_DEPTH = 128  # below this, passing the sums through memory is a large share of a tile's work
+
+
+class Plan(NamedTuple):
+    tiles: Dim
+    panels: Dim
+    block_tiles: int  # at most
+    extent: Dim  # what slabs divide: the taps, or the steps of the only tap
+    slab: int
+    prefetches: bool  # the next slab of weights
+    may_widen: bool
+    is_shallow: bool  # then an epilogue may take its sums straight from the registers
+
+    @property
+    def has_slabs(self) -> bool:
+        return not dims.known_le(self.extent, self.slab)
+
+
+def plan_product(
+    machine: Machine, microkernel: Microkernel, rows: Dim, columns: Dim, steps: Dim, taps: int = 1
+) -> Plan:
+    """`steps` is the depth of one tap, in the microkernel's steps."""
+    room = machine.l2_bytes // 4  # for weights; rows and results need the rest
+    panels = dims.ceil_div(columns, microkernel.width)
+    step_bytes = microkernel.panel_rows * microkernel.width * microkernel.panel_dtype.itemsize
+    stays_cached = dims.known_le(taps * steps * step_bytes * panels, room)
+    wide = None if dims.known_le(rows, MOST_NARROW_ROWS) else microkernel.widened
+    if wide:
+        step_bytes = max(step_bytes, microkernel.elements * wide.width * wide.panel_dtype.itemsize)
+    extent = taps if taps > 1 else steps
+    slab = max(1, room // step_bytes // (max(nominal(steps), 1) if taps > 1 else 1))
+    if isinstance(extent, int) and extent > slab:
+        slab = math.ceil(extent / math.ceil(extent / slab))  # as many slabs, but even ones
+    shares_little = stays_cached and not wide
+    return Plan(
+        tiles=dims.ceil_div(rows, microkernel.rows),
+        panels=panels,
+        block_tiles=_TILES_IN_SMALL_BLOCK if shares_little else _TILES_IN_LARGE_BLOCK,
+        extent=extent,
+        slab=slab,
+        prefetches=not stays_cached,
+        may_widen=wide is not None,
+        is_shallow=shares_little
+        and dims.known_le(taps * steps * microkernel.words, _SHALLOW_DEPTH)
+        and not dims.known_le(rows, microkernel.rows - 1),
+    )
