@@ -18,7 +18,7 @@ import skimage
 from tokenizers import Tokenizer
 
 import graphkiln
-from graphkiln.cli.peers import PEERS, open_peer
+from graphkiln.diagnostics.peers import PEERS, open_peer
 
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket")
 TURNS, TURN_SECONDS = 8, 0.15

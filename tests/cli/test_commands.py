@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import graphkiln
-from graphkiln.cli.samples import Wishes, suitable_inputs
+from graphkiln.diagnostics.samples import Wishes, suitable_inputs
 from graphkiln.runtime.processor import runnable_cpus
 from tests.onnx_models import model, node, parse, tensor
 

@@ -8,7 +8,8 @@ import onnx
 import pytest
 
 from graphkiln import InputError
-from graphkiln.cli import datasets, main
+from graphkiln.cli import main
+from graphkiln.diagnostics import datasets
 from graphkiln.signature import Spec
 from graphkiln.support.files import read_arrays
 from tests.onnx_models import model, node, tensor

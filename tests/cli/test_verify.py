@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import graphkiln
-from graphkiln.cli import datasets
-from graphkiln.cli.comparison import Tolerance
+from graphkiln.diagnostics import datasets
+from graphkiln.diagnostics.comparison import Tolerance
 from graphkiln.passes import quantisation
 
 

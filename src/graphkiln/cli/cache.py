@@ -8,7 +8,7 @@ from contextlib import suppress
 import typer
 
 from graphkiln.cli.reports import megabytes, print_json, print_line
-from graphkiln.cli.subject import Json
+from graphkiln.cli.shared_options import Json
 
 app = typer.Typer(help="Show or clear the cache of compiled programs.")
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from graphkiln.cli.reports import print_json, print_written
-from graphkiln.cli.subject import Json, Subject, with_option_groups
+from graphkiln.cli.shared_options import Json, ModelOptions, with_option_groups
 
 
 class Emit(StrEnum):
@@ -19,7 +19,7 @@ class Emit(StrEnum):
 
 @with_option_groups
 def compile(
-    subject: Subject,
+    model: ModelOptions,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="By default, the model's name in this folder.")
     ] = None,
@@ -29,53 +29,41 @@ def compile(
     json: Json = False,
 ) -> None:
     """Write a .kiln file or a C library, for any CPU."""
-    stem = Path(subject.path).stem
+    stem = Path(model.path).stem
     if emit is Emit.C_LIBRARY:
         output = output or Path(stem)
-        files = _write_library(subject, output / stem if output.is_dir() else output)
+        files = _write_library(model, output / stem if output.is_dir() else output)
     else:
         files = [output or Path(f"{stem}.kiln")]
-        if not subject.is_saved:  # which may be compiled again in place
-            subject.check_outputs(*files)
-        _write_program(subject, files[0])
+        if not model.is_saved:  # which may be compiled again in place
+            model.check_outputs(*files)
+        _write_program(model, files[0])
     if json:
         print_json({"files": {str(file): file.stat().st_size for file in files}})
     else:
         print_written(*files)
 
 
-def _write_program(subject: Subject, path: Path) -> None:
+def _write_program(model: ModelOptions, path: Path) -> None:
+    from graphkiln.compilation.onnx_recipe import OnnxRecipe
     from graphkiln.runtime.processor import runnable_cpus
 
-    if subject.target == "cpu" and subject.cpu not in (None, *runnable_cpus()):
-        _write_for_another_cpu(subject, path)
+    if model.target == "cpu" and model.cpu not in (None, *runnable_cpus()):
+        OnnxRecipe(model.onnx_path, model.shapes, model.options).save_for_another_cpu(path)
         return
-    program = subject.compile()
+    program = model.compile()
     program.save(path)
-    if program.fallbacks and subject.target == "cpu":
+    if program.fallbacks and model.target == "cpu":
         interpreted = ", ".join(program.fallbacks)
         typer.echo(f"warning: NumPy interprets {interpreted}, so each load will compile again", err=True)
 
 
-def _write_for_another_cpu(subject: Subject, path: Path) -> None:
-    from graphkiln.compilation.onnx_recipe import OnnxRecipe
-    from graphkiln.runtime.entries import Entry
-    from graphkiln.runtime.saved import replacing
-    from graphkiln.targets import cpu
-
-    recipe = OnnxRecipe(subject.onnx_path, subject.shapes, subject.options)
-    source = recipe.read()
-    artifact = cpu.build_artifact(cpu.prepare_native(source.lower()), recipe.options)
-    with replacing(path) as file:
-        recipe.write(file, Entry(artifact, source.inputs))
-
-
-def _write_library(subject: Subject, stem: Path) -> list[Path]:
-    from graphkiln.cli.outputs import write_files
+def _write_library(model: ModelOptions, stem: Path) -> list[Path]:
+    from graphkiln.diagnostics.outputs import write_files
     from graphkiln.targets.cpu.toolchain.library import build_library
 
     stem = stem.with_suffix("") if stem.suffix in (".o", ".h") else stem
-    library = build_library(subject.lower(), subject.options, stem.name)
+    library = build_library(model.lower(), model.options, stem.name)
     files = {Path(f"{stem}{extension}"): pieces for extension, pieces in library.items()}
     write_files(files)
     return list(files)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from graphkiln.cli.subject import Several, pairs
+from graphkiln.cli.shared_options import Several, pairs
 from graphkiln.errors import InputError
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Feeds:
     seed: Annotated[int, typer.Option(min=0, help="For generated inputs.")] = 0
 
     def for_program(self, program: Program) -> Tensors:
-        from graphkiln.cli.samples import Wishes, suitable_inputs
+        from graphkiln.diagnostics.samples import Wishes, suitable_inputs
 
         given: Tensors = {}
         for text in self.input or ():

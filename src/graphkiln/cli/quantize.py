@@ -10,7 +10,7 @@ import typer
 
 import graphkiln
 from graphkiln.cli.reports import print_json, print_lines, print_written
-from graphkiln.cli.subject import MODES, Calibration, Json, Subject
+from graphkiln.cli.shared_options import MODES, Calibration, Json, ModelOptions
 
 if TYPE_CHECKING:
     from graphkiln.quantizer.report import Report
@@ -34,19 +34,19 @@ def quantize(
     json: Json = False,
 ) -> None:
     """Write a standard ONNX model of lower precision, and report its error."""
-    from graphkiln.cli.outputs import write_files
+    from graphkiln.diagnostics.outputs import write_files
     from graphkiln.quantizer.protos import as_files
 
     reports: list[Report] = []
-    subject = Subject(model)
-    source = subject.onnx_path
+    chosen = ModelOptions(model)
+    source = chosen.onnx_path
     output = output or Path(f"{Path(source).stem}.{mode}.onnx")
-    subject.check_outputs(output)
+    chosen.check_outputs(output)
     result = graphkiln.quantize(
         source, mode, calibration, percentile=percentile, max_error=max_error, report=reports.append
     )
     files = as_files(result, output)
-    subject.check_outputs(*files)
+    chosen.check_outputs(*files)
     write_files(files)
     if json:
         print_json(

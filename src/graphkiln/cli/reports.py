@@ -9,10 +9,7 @@ from typing import Any
 
 import typer
 
-
-def printable(text: str) -> str:
-    """Names and paths may hold line breaks, or codes that a terminal would obey. These become escapes."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+from graphkiln.support.text import printable, type_of
 
 
 def print_line(text: str, *, err: bool = False) -> None:
@@ -39,12 +36,6 @@ def print_table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> 
     for row in cells:
         padded = (x.rjust(widths[i]) if i in right else x.ljust(widths[i]) for i, x in enumerate(row))
         typer.echo("  ".join(padded).rstrip())
-
-
-def type_of(value: Any) -> str:
-    if not hasattr(value, "dtype"):
-        return type(value).__name__
-    return f"{'string' if value.dtype.kind in 'OU' else value.dtype}{list(value.shape)}"
 
 
 def describe_inputs(inputs: dict[str, Any]) -> str:

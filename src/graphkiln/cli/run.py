@@ -8,24 +8,25 @@ from typing import Annotated, Any
 import typer
 
 from graphkiln.cli.feeds import Feeds
-from graphkiln.cli.reports import print_json, print_table, type_of
-from graphkiln.cli.subject import Json, Subject, with_option_groups
+from graphkiln.cli.reports import print_json, print_table
+from graphkiln.cli.shared_options import Json, ModelOptions, with_option_groups
+from graphkiln.support.text import type_of
 
 _VALUES_SHOWN = 6
 
 
 @with_option_groups
 def run(
-    subject: Subject,
+    model: ModelOptions,
     feeds: Feeds,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the outputs as .npz.")] = None,
     json: Json = False,
 ) -> None:
     """Run a model once, and show its outputs."""
-    from graphkiln.cli.outputs import write_arrays
+    from graphkiln.diagnostics.outputs import write_arrays
 
-    subject.check_outputs(output)
-    program = subject.compile()
+    model.check_outputs(output)
+    program = model.compile()
     results = program.run(feeds.for_program(program))
     if output:
         write_arrays(output, results)

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from graphkiln.cli.feeds import Feeds
-from graphkiln.cli.peers import PEERS
-from graphkiln.cli.reports import describe_inputs, print_json, print_line, print_table, type_of
-from graphkiln.cli.subject import Json, Subject, with_option_groups
+from graphkiln.cli.reports import describe_inputs, print_json, print_line, print_table
+from graphkiln.cli.shared_options import Json, ModelOptions, with_option_groups
+from graphkiln.diagnostics.peers import PEERS
 from graphkiln.errors import GraphkilnError
+from graphkiln.support.text import type_of
+
+if TYPE_CHECKING:
+    from graphkiln.diagnostics.trials import Trials
 
 
 @with_option_groups
 def verify(
-    subject: Subject,
+    model: ModelOptions,
     feeds: Feeds,
     against: Annotated[
         str, typer.Option(help="ref (NumPy), onnxruntime, openvino, or an ONNX test_data_set folder.")
@@ -35,19 +40,20 @@ def verify(
     json: Json = False,
 ) -> None:
     """Check a model's answers. On a difference, name the first node that is wrong, and exit with 1."""
-    from graphkiln.cli import datasets
-    from graphkiln.cli.comparison import Tolerance
-    from graphkiln.cli.diagnosis import Diagnosis, reference_outputs
+    from graphkiln.diagnostics import datasets
+    from graphkiln.diagnostics.comparison import Tolerance
+    from graphkiln.diagnostics.trials import Trials, reference_outputs
 
     is_engine = against in ("ref", *PEERS)
     if not (is_engine or Path(against).is_dir()):
         raise GraphkilnError(f"--against takes ref, {', '.join(PEERS)} or a folder, not {against!r}")
-    subject.check_outputs(reduce and reduce / "model.onnx")
-    program, tolerance = subject.compile(), Tolerance(atol, rtol)
+    model.check_outputs(reduce and reduce / "model.onnx")
+    program, tolerance = model.compile(), Tolerance(atol, rtol)
     if is_engine:
         inputs = feeds.for_program(program)
         actual = program.run(inputs)
-        theirs = reference_outputs(against, subject, inputs)
+        path = model.path if against == "ref" else model.onnx_path
+        theirs = reference_outputs(against, path, inputs, model.shapes)
         expected = {name: theirs[name] for name in actual}
     else:
         inputs, expected = datasets.read(Path(against), program.inputs, program.outputs)
@@ -60,11 +66,12 @@ def verify(
             (name, type_of(actual[name]), f"largest error {x.largest_error:.2g}", x.problem or "ok")
             for name, x in outcomes.items()
         )
-        print_line(f"{subject.target} {'differs from' if wrong else 'agrees with'} {against}.")
+        print_line(f"{model.target} {'differs from' if wrong else 'agrees with'} {against}.")
     findings: dict[str, Any] = {}
-    if wrong and not subject.is_saved:
-        diagnosis = Diagnosis(subject, against if is_engine else "ref", inputs, tolerance)
-        for key, finding, sentence in diagnosis.findings(wrong[0], bisect=bisect, reduce=reduce):
+    if wrong and not model.is_saved:
+        engine = against if is_engine else "ref"
+        trials = Trials(model.path, model.shapes, model.options, engine, inputs, tolerance)
+        for key, finding, sentence in _findings(trials, wrong[0], bisect, reduce):
             findings[key] = finding
             if not json:
                 print_line(sentence)
@@ -73,3 +80,24 @@ def verify(
         print_json({"agrees": not wrong, "against": against, "outputs": outputs} | findings)
     if wrong:
         raise typer.Exit(1)
+
+
+def _findings(
+    trials: Trials, output: str, bisect: bool, reduce: Path | None
+) -> Iterator[tuple[str, Any, str]]:
+    """Each finding's name and value for JSON, and a sentence that says it."""
+    from graphkiln.diagnostics import bisection, reduction, surgery
+
+    node = trials.surgeon.producers.get(output)
+    if node is None or not trials.is_wrong(node):
+        agreement = f"Computed alone, {output!r} agrees with {trials.engine}"
+        yield "node", None, f"{agreement}, so no node is named. Try another --against."
+        return
+    node = bisection.first_wrong_node(trials, node)
+    label = surgery.label_of(trials.surgeon.nodes[node])
+    yield "node", label, f"The first node that diverges is {label}."
+    if bisect:
+        yield "rewrite", *bisection.faulty_rewrite(trials, node)
+    if reduce:
+        count = reduction.write_reduced(trials, node, reduce)
+        yield "reduced", str(reduce), f"Wrote {reduce / 'model.onnx'}, of {count} node(s), and its test data."

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.cli.subject import Several, pairs, sizes
+from graphkiln.cli.shared_options import Several, pairs, sizes
 
 app = typer.Typer(
     help="Turn ONNX models into Vespa ranking expressions, and run rank profiles.", no_args_is_help=True

@@ -5,7 +5,8 @@
     saved_recipe.py   the recipe for a `.kiln` file
     variants.py       has a target generate the code
     caching.py        avoids that, if the disk cache has the code
-    pickling.py       a program as bytes
+    saving.py         a program as a file
+pickling.py       a program as bytes
 
 Starting from compiled code imports neither `onnx` nor the compiler.
 """

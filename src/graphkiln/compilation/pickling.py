@@ -5,16 +5,16 @@ from __future__ import annotations
 import importlib
 import io
 import mmap
-from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
+from graphkiln.compilation.saving import Contents
 from graphkiln.runtime.saved import Saved
 
 
-def pickled(write: Callable[[IO[bytes]], None], threads: int | None) -> tuple[Any, ...]:
+def pickled(contents: Contents) -> tuple[Any, ...]:
     """The value for `__reduce__`. Its function's name is part of the format, so every release has it."""
-    write(file := io.BytesIO())
-    return importlib.import_module("graphkiln.recipes")._unpickle, (file.getvalue(), threads)
+    contents.write(file := io.BytesIO())
+    return importlib.import_module("graphkiln.recipes")._unpickle, (file.getvalue(), contents.options.threads)
 
 
 def unpickled(contents: bytes) -> Saved:

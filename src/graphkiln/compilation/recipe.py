@@ -9,7 +9,7 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 from graphkiln.errors import ModelError
 from graphkiln.runtime.digests import identity
@@ -19,6 +19,7 @@ from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Executable, Program, Tensors
 
 if TYPE_CHECKING:
+    from graphkiln.compilation.saving import Contents
     from graphkiln.compilation.variants import Lowerable
     from graphkiln.runtime.saved import Bundle
 
@@ -71,23 +72,25 @@ class Recipe:
         return build(self.read().lower(example), self.options)
 
     def save(self, program: Program, path: str | os.PathLike[str]) -> None:
-        from graphkiln.runtime.saved import replacing
+        self._contents(entry_of(program)).save(path)
 
-        with replacing(path) as file:
-            self.write(file, entry_of(program))
+    def save_for_another_cpu(self, path: str | os.PathLike[str]) -> None:
+        """This machine cannot run the code, so there is no program to save."""
+        from graphkiln.targets import cpu
+
+        source = self.read()
+        artifact = cpu.build_artifact(cpu.prepare_native(source.lower()), self.options)
+        self._contents(Entry(artifact, source.inputs)).save(path)
 
     def pickled(self, program: Program) -> tuple[Any, ...]:
         from graphkiln.compilation.pickling import pickled
 
-        return pickled(lambda file: self.write(file, entry_of(program)), self.options.threads)
+        return pickled(self._contents(entry_of(program)))
 
-    def write(self, file: IO[bytes], entry: Entry | None) -> None:
-        """As a `.kiln` file, with the code in `entry`."""
-        from graphkiln.runtime.saved import write_saved
+    def _contents(self, code: Entry | None) -> Contents:
+        from graphkiln.compilation.saving import Contents
 
-        options = self.options._asdict() | {"winograd": bool(self.options.winograd)}
-        del options["threads"]  # they belong to the machine that loads it
-        write_saved(file, self.bundle(), options, entry, self.code_cpu)
+        return Contents(self.bundle(), self.options, code, self.code_cpu)
 
     @property
     def code_cpu(self) -> str:

@@ -1,1 +1,1 @@
-"""What every layer may use: users' files, optional packages, and a sign of progress."""
+"""What every layer may use: users' files, optional packages, names in messages, and a sign of progress."""

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 from onnx import numpy_helper
 
-from graphkiln.cli.outputs import write_files
+from graphkiln.diagnostics.outputs import write_files
 from graphkiln.errors import InputError
 from graphkiln.frontends.onnx.tensors import TensorReader
 from graphkiln.signature import Spec

@@ -3,22 +3,11 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import onnx
 from onnx import helper, numpy_helper
-
-from graphkiln.frontends.onnx.loading import load_file
-from graphkiln.frontends.onnx.tensors import TensorReader
-
-
-def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from all_nodes(attribute.g)
 
 
 def reads_of(node: onnx.NodeProto) -> list[str]:
@@ -37,9 +26,8 @@ def label_of(node: onnx.NodeProto) -> str:
 class Surgeon:
     """Knows the nodes of a valid model by their places in a topological order."""
 
-    def __init__(self, path: str) -> None:
-        self._model, self._tensors = load_file(Path(path)), TensorReader(Path(path))
-        graph = self._model.graph
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model, graph = model, model.graph
         self._list(graph.node)
         awaited = {index: self.sources(reads_of(node)) for index, node in enumerate(self.nodes)}
         if any(source > index for index, sources in awaited.items() for source in sources):
@@ -71,20 +59,18 @@ class Surgeon:
         return found
 
     def severed(self, kept: Collection[int]) -> list[str]:
-        """The values that these nodes read and other nodes make."""
+        """The values that these nodes read and other nodes make: where a cut around them goes through."""
         names = dict.fromkeys(name for index in sorted(kept) for name in reads_of(self.nodes[index]))
         return [name for name in names if name in self.producers and self.producers[name] not in kept]
 
     def cut(
         self, kept: Collection[int], outputs: Iterable[str], values: Mapping[str, Any]
     ) -> tuple[onnx.ModelProto, dict[str, Any]]:
-        """A model of these nodes with its data inside it, and its inputs. `values` has any `severed` ones."""
+        """A model of these nodes, and its inputs. `values` has any `severed` ones."""
         outputs, nodes = list(outputs), [self.nodes[index] for index in sorted(kept)]
         read = dict.fromkeys([*(name for node in nodes for name in reads_of(node)), *outputs])
         inputs = [self._inputs[name] for name in read if name in self._inputs and name in values]
-        constants = [
-            self._inlined(self._constants[x]) for x in read if x in self._constants and x not in values
-        ]
+        constants = [self._constants[x] for x in read if x in self._constants and x not in values]
         for name in self.severed(kept):
             if self.producers[name] in self.variable:
                 inputs.append(declaration(name, values[name]))
@@ -105,11 +91,6 @@ class Surgeon:
         self.producers = {
             name: index for index, node in enumerate(self.nodes) for name in node.output if name
         }
-
-    def _inlined(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
-        if tensor.data_location != tensor.EXTERNAL:
-            return tensor
-        return numpy_helper.from_array(self._tensors.dense(tensor), tensor.name)
 
 
 def declaration(name: str, array: Any) -> onnx.ValueInfoProto:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphkiln.cli.reports import type_of
+from graphkiln.support.text import type_of
 
 
 class Outcome(NamedTuple):

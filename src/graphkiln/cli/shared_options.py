@@ -1,4 +1,4 @@
-"""The model that a command works on, with the options that every such command shares."""
+"""The options that several commands share: above all, which model to work on and how to compile it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import typer
 
 import graphkiln
 from graphkiln.errors import GraphkilnError, InputError, ModelError
-from graphkiln.support.extras import require
+from graphkiln.support.hub import download
 
 if TYPE_CHECKING:
     from graphkiln.ir import Module
@@ -31,8 +31,10 @@ MODES = "int8, int8-dynamic, int8-weights, int4-weights, float16 or bfloat16"
 
 
 @dataclass
-class Subject:
-    model: Annotated[
+class ModelOptions:
+    """Each field is an option of the commands that take this class; see `with_option_groups`."""
+
+    name: Annotated[
         str, typer.Argument(metavar="MODEL", help="An ONNX or .kiln file, or hf://owner/repo/file.onnx.")
     ]
     shape: Annotated[Several, typer.Option(metavar="INPUT=1,16", help="Pin an input's axes.")] = None
@@ -52,9 +54,9 @@ class Subject:
     @functools.cached_property
     def source(self) -> str:
         """The file that the user named."""
-        if self.model.lower().endswith(".mxr"):
-            raise ModelError(f"{self.model} is MIGraphX's own format; give the ONNX model that it came from")
-        return _download(self.model) if self.model.startswith("hf://") else self.model
+        if self.name.lower().endswith(".mxr"):
+            raise ModelError(f"{self.name} is MIGraphX's own format; give the ONNX model that it came from")
+        return download(self.name) if self.name.startswith("hf://") else self.name
 
     @functools.cached_property
     def path(self) -> str:
@@ -68,7 +70,7 @@ class Subject:
     def _quantized(self, path: str, mode: str) -> str:
         """A file of the same name, which lasts as long as this object."""
         from graphkiln.cli.feeds import Feeds
-        from graphkiln.cli.outputs import write_files
+        from graphkiln.diagnostics.outputs import write_files
         from graphkiln.quantizer.protos import as_files
 
         self._require_onnx()
@@ -84,7 +86,7 @@ class Subject:
 
     @property
     def is_saved(self) -> bool:
-        return self.model.lower().endswith(".kiln")
+        return self.name.lower().endswith(".kiln")
 
     @property
     def shapes(self) -> dict[str, list[int]] | None:
@@ -108,7 +110,7 @@ class Subject:
 
     def _require_onnx(self) -> None:
         if self.is_saved:
-            raise GraphkilnError(f"this needs an ONNX model, and {self.model} is a saved program")
+            raise GraphkilnError(f"this needs an ONNX model, and {self.name} is a saved program")
 
     def check_outputs(self, *paths: Path | None) -> None:
         """Refuses, before any work is done, to write over the model."""
@@ -120,7 +122,7 @@ class Subject:
         if not self.is_saved:
             return graphkiln.compile(self.path, shapes=self.shapes, **self.options._asdict())
         if self.shape or self.cpu or self.target != "cpu" or not self.winograd or self.tf32:
-            raise GraphkilnError(f"{self.model} is already compiled, so only --threads applies to it")
+            raise GraphkilnError(f"{self.name} is already compiled, so only --threads applies to it")
         return graphkiln.load(self.path, self.threads, recompile=self.recompile)
 
 
@@ -152,16 +154,3 @@ def sizes(text: str) -> list[int]:
     if not re.fullmatch(r"[\[(]?[0-9x, ]*[\])]?", text):
         raise InputError(f"a shape is sizes with commas between them, such as 1,16, not {text!r}")
     return [int(size) for size in re.findall(r"[0-9]+", text)]
-
-
-def _download(address: str) -> str:
-    """External data is by convention in files whose names start with the model's."""
-    if not (parts := re.fullmatch(r"hf://([^/]+/[^/@]+)(?:@([^/]+))?/(.+)", address)):
-        raise ModelError(f"a hub address is hf://owner/repo/file.onnx, not {address}")
-    hub = require("huggingface_hub", "an hf:// address", "graphkiln[hub]")
-    repository, revision, file = parts.groups()
-    try:
-        patterns = [file, f"{file}[._]data*"]
-        return f"{hub.snapshot_download(repository, revision=revision, allow_patterns=patterns)}/{file}"
-    except Exception as error:  # the client raises its HTTP library's errors too
-        raise ModelError(f"cannot download {address}: {error}") from None

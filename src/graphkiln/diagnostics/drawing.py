@@ -7,12 +7,14 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Iterator
 
-from graphkiln.cli.reports import printable
-from graphkiln.cli.subject import Subject
-from graphkiln.cli.surgery import Surgeon, label_of, reads_of
+from graphkiln.diagnostics.surgery import Surgeon, label_of, reads_of
 from graphkiln.errors import GraphkilnError
+from graphkiln.frontends.onnx.loading import load_file
+from graphkiln.ir import Module
+from graphkiln.runtime.options import Options
 from graphkiln.schedule.expressions import Apply
 from graphkiln.schedule.steps import Kernel, Map, flattened
+from graphkiln.support.text import printable
 from graphkiln.targets import cpu
 
 _PREAMBLE = """digraph model {
@@ -26,14 +28,14 @@ _INTERPRETED = 'fillcolor="#f8d0d0"'
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
-def draw_model(subject: Subject, suffix: str) -> bytes:
-    """The contents of a file with that suffix."""
+def draw_model(path: str, module: Module, options: Options, suffix: str) -> bytes:
+    """The contents of a file with that suffix. `module` is the model at `path`, as imported."""
     form = suffix.lower().lstrip(".")
     if form not in ("dot", "svg", "png"):
         raise GraphkilnError("--draw takes a file that ends in .dot, .svg or .png")
     if form != "dot" and not shutil.which("dot"):
         raise GraphkilnError(f"a .{form} file needs Graphviz: apt install graphviz, or draw a .dot")
-    drawing = "\n".join(_dot_lines(subject)).encode()
+    drawing = "\n".join(_dot_lines(Surgeon(load_file(path)), module, options)).encode()
     if form == "dot":
         return drawing
     done = subprocess.run(["dot", f"-T{form}"], input=drawing, capture_output=True)
@@ -42,12 +44,10 @@ def draw_model(subject: Subject, suffix: str) -> bytes:
     return done.stdout
 
 
-def _dot_lines(subject: Subject) -> Iterator[str]:
-    module = subject.lower()
-    prepared, surgeon = cpu.prepare(module.graph), Surgeon(subject.onnx_path)
-    has_kernel = cpu.PIPELINE.splitter.has_kernel
+def _dot_lines(surgeon: Surgeon, module: Module, options: Options) -> Iterator[str]:
+    prepared, has_kernel = cpu.prepare(module.graph), cpu.PIPELINE.splitter.has_kernel
     interpreted = {name for node in prepared.walk() if not has_kernel(node) for name in node.origin}
-    programs = [cpu.write_program(part, subject.options) for part in cpu.PIPELINE.native_parts(prepared)]
+    programs = [cpu.write_program(part, options) for part in cpu.PIPELINE.native_parts(prepared)]
     steps = [step for program in programs for step in flattened(program.schedule.steps)]
     kernels_of = defaultdict(list)
     kernels = [step for step in steps if isinstance(step, Kernel)]
