@@ -15,7 +15,7 @@ from graphkiln.runtime.options import Options
 from graphkiln.support.files import map_file
 
 if TYPE_CHECKING:
-    from graphkiln.frontends.onnx import Source as OnnxSource
+    from graphkiln.frontends.onnx import OnnxSource
     from graphkiln.runtime.saved import Bundle
 
 Shapes = Mapping[str, Sequence[int | str | None]]
@@ -76,7 +76,7 @@ class _ModelFile:
         self._copy = memoryview(bytes(contents)) if is_kept else None
 
     def read(self, shapes: Shapes | None) -> OnnxSource:
-        from graphkiln.frontends.onnx import Source as OnnxSource
+        from graphkiln.frontends.onnx import OnnxSource
         from graphkiln.frontends.onnx.loading import form_of, load_bytes
 
         return OnnxSource(load_bytes(self._contents(), self._name, form_of(self._name)), self._path, shapes)
@@ -95,7 +95,7 @@ class _ModelFile:
 
 
 def read_bundle(bundle: Bundle) -> OnnxSource:
-    from graphkiln.frontends.onnx import Source as OnnxSource
+    from graphkiln.frontends.onnx import OnnxSource
     from graphkiln.frontends.onnx.loading import load_bytes
 
     data = {name: memoryview(contents) for name, contents in bundle.files.items()}

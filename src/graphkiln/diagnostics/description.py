@@ -11,7 +11,7 @@ from onnx import ValueInfoProto
 
 from graphkiln.compilation.saved_recipe import SavedRecipe
 from graphkiln.errors import ModelError, NeedsExample
-from graphkiln.frontends.onnx import Source
+from graphkiln.frontends.onnx import OnnxSource
 from graphkiln.frontends.onnx.declarations import read_type
 from graphkiln.frontends.onnx.loading import load_file
 from graphkiln.quantizer.protos import all_graphs
@@ -28,7 +28,7 @@ def describe_onnx(path: str, shapes: Mapping[str, Sequence[int]] | None) -> dict
     outputs = {value.name: _declared(value) for value in graph.output}
     verdict: dict[str, Any]
     try:
-        source = Source(model, path, shapes)
+        source = OnnxSource(model, path, shapes)
         size += sum(map(os.path.getsize, source.files.values()))
         module = source.lower()
         inputs, outputs = dict(module.inputs), dict(module.outputs)

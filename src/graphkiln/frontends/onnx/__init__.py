@@ -1,5 +1,5 @@
 """Reads ONNX models into the graph IR."""
 
-from graphkiln.frontends.onnx.source import Source, read_model
+from graphkiln.frontends.onnx.source import OnnxSource, read_model
 
-__all__ = ["Source", "read_model"]
+__all__ = ["OnnxSource", "read_model"]

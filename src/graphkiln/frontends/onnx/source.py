@@ -24,17 +24,17 @@ _UNDECLARED = Spec("void", None)
 
 def read_model(
     model: str | os.PathLike[str] | bytes | onnx.ModelProto, shapes: Shapes | None = None
-) -> Source:
+) -> OnnxSource:
     if isinstance(model, str | os.PathLike):
-        return Source(load_file(model), model, shapes)
+        return OnnxSource(load_file(model), model, shapes)
     if isinstance(model, bytes | bytearray | memoryview):
-        return Source(load_bytes(memoryview(model), "the model"), None, shapes)
+        return OnnxSource(load_bytes(memoryview(model), "the model"), None, shapes)
     if isinstance(model, onnx.ModelProto):
-        return Source(model, None, shapes)
+        return OnnxSource(model, None, shapes)
     raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(model).__name__}")
 
 
-class Source:
+class OnnxSource:
     """It keeps no reference to the protobuf, so each weight is held once."""
 
     inputs: dict[str, Spec]

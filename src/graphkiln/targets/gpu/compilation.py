@@ -20,7 +20,7 @@ from graphkiln.errors import GraphkilnError
 from graphkiln.ir import DType
 from graphkiln.targets.gpu.conversions import memory_type
 from graphkiln.targets.gpu.machine import Machine
-from graphkiln.targets.gpu.writer import Source
+from graphkiln.targets.gpu.writer import KernelSource
 
 MAX_KERNELS = 4096  # that a process keeps ready
 
@@ -29,7 +29,7 @@ def is_interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
-def compile_kernel(source: Source, machine: Machine) -> Any:
+def compile_kernel(source: KernelSource, machine: Machine) -> Any:
     """Nothing is specialised on an argument's value, so no size calls for compiling again."""
     signature = {x.name: "*" * x.is_pointer + _type_code(x.dtype) for x in source.parameters}
     divisors = {
@@ -53,7 +53,7 @@ def compile_kernel(source: Source, machine: Machine) -> Any:
 
 
 @lru_cache(MAX_KERNELS)
-def interpreted_kernel(source: Source) -> Any:
+def interpreted_kernel(source: KernelSource) -> Any:
     from triton.runtime.interpreter import interpreter_builder as builder
 
     # It spends most of its time on tests for overflow, and looks at their results only when debugging.
@@ -61,7 +61,7 @@ def interpreted_kernel(source: Source) -> Any:
     return _define(source, _NumpyLibrary())
 
 
-def _define(source: Source, library: Any) -> Any:
+def _define(source: KernelSource, library: Any) -> Any:
     """Triton reads a function's text through `inspect`, which looks in `linecache`."""
     name = f"graphkiln_{hashlib.sha256(source.text.encode()).hexdigest()[:16]}"
     file = f"<{name}>"

@@ -15,7 +15,7 @@ import triton
 from graphkiln.errors import GraphkilnError
 from graphkiln.targets.gpu.compilation import MAX_KERNELS, compile_kernel, interpreted_kernel, is_interpreting
 from graphkiln.targets.gpu.machine import INTERPRETER, Machine
-from graphkiln.targets.gpu.writer import Source
+from graphkiln.targets.gpu.writer import KernelSource
 
 Action: TypeAlias = Callable[[], Any]
 
@@ -49,7 +49,7 @@ class Device:
     def holds(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and value.device.type == self.place.type
 
-    def launcher(self, source: Source, programs: int, arguments: Sequence[Any]) -> Action:
+    def launcher(self, source: KernelSource, programs: int, arguments: Sequence[Any]) -> Action:
         def launch() -> None:
             with _ONE_AT_A_TIME, np.errstate(all="ignore"):
                 interpreted_kernel(source)[(programs,)](*arguments)
@@ -69,7 +69,7 @@ class Device:
 class Gpu(Device):
     """Work goes to the current stream. torch has the same names for CUDA and for HIP."""
 
-    def launcher(self, source: Source, programs: int, arguments: Sequence[Any]) -> Action:
+    def launcher(self, source: KernelSource, programs: int, arguments: Sequence[Any]) -> Action:
         try:
             run = _compiled(source, self.machine, self.place)[(programs, 1, 1)]
         except (RuntimeError, triton.TritonError) as error:
@@ -120,7 +120,7 @@ class _Graph:
 
 
 @lru_cache(MAX_KERNELS)
-def _compiled(source: Source, machine: Machine, place: Any) -> Any:
+def _compiled(source: KernelSource, machine: Machine, place: Any) -> Any:
     """A kernel is loaded onto one GPU, so each `place` needs its own."""
     return compile_kernel(source, machine)
 

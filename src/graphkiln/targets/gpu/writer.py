@@ -36,7 +36,7 @@ class Parameter(NamedTuple):
     divisor: int
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     """All that decides a kernel's machine code."""
 
     name: str
@@ -47,7 +47,7 @@ class Source(NamedTuple):
 
 
 class Written(NamedTuple):
-    source: Source
+    source: KernelSource
     arguments: tuple[Argument, ...]
     programs: Dim
 
@@ -173,7 +173,7 @@ class Writer:
         body = [*(f"{size} = {self.index(size)}" for size in sizes), *self._scopes[0].lines]
         functions = [_define(called, "a, b", [f"return {text}"]) for text, called in self._functions.items()]
         text = "\n\n".join([*functions, _define(name, ", ".join(x.name for x in parameters), body)])
-        source = Source(name, text, parameters, self.warps, self.contracts)
+        source = KernelSource(name, text, parameters, self.warps, self.contracts)
         return Written(source, tuple(key[0] for key in self._parameters), self._programs)
 
     def _split(self, hint: str, number: str, inner_sizes: Sequence[str]) -> list[str]:
