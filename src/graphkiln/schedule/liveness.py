@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,18 +10,11 @@ from typing import NamedTuple
 from graphkiln.ir import dims
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.steps import Branch, Repeat, Schedule, Spread, Step, Swap
+from graphkiln.schedule.storage import MAX_PRIVATE_BYTES, Storage
+from graphkiln.schedule.storage_checker import check_storage
 from graphkiln.schedule.strides import nominal
 
 _MAX_SLOTS_COMPARED = 32
-
-
-@dataclass
-class Storage:
-    """A slot is a list of buffers that are never live together, and is as large as the largest."""
-
-    planned: list[list[Buffer]]  # their sizes follow from the inputs' shapes, so they share one arena
-    growing: list[list[Buffer]]  # allocated when they are written, and kept for the next run
-    private: dict[Spread, list[Buffer]]  # each of the spread's tasks has its own
 
 
 class _Region(NamedTuple):
@@ -76,6 +70,8 @@ def plan_storage(schedule: Schedule) -> Storage:
         local = {
             buffer for buffer in inside - given if first <= spans[buffer][0] and spans[buffer][1] <= last
         }
+        if isinstance(step, Spread):
+            local = set(filter(_is_bounded, local))  # the tasks fill a larger one together, read or not
         for buffer in inside - local:
             spans[buffer] = [min(spans[buffer][0], first), max(spans[buffer][1], last)]
         if isinstance(step, Spread):
@@ -90,7 +86,14 @@ def plan_storage(schedule: Schedule) -> Storage:
         elif buffer not in given:
             kind = growing if buffer in lifetimes.conditional or _is_late(buffer) else planned
             kind[buffer] = span
-    return Storage(_share(planned), _share(growing), private)
+    storage = Storage(_share(planned), _share(growing), private)
+    check_storage(schedule, storage)
+    return storage
+
+
+def _is_bounded(buffer: Buffer) -> bool:
+    most_elements = math.prod(dims.bounds(size)[1] for size in buffer.shape)
+    return most_elements * buffer.dtype.itemsize <= MAX_PRIVATE_BYTES
 
 
 def _is_late(buffer: Buffer) -> bool:

@@ -132,7 +132,8 @@ class Lane:
 class Spread(Step):
     """Runs each lane's body once for each value of its index, in any order or all at once.
 
-    A buffer that is used only inside is private to each of these runs, and has a bounded size.
+    A buffer of bounded size that is used only inside is private to each of these runs. Of any other,
+    each run writes a part of its own.
     """
 
     lanes: list[Lane]

@@ -11,7 +11,7 @@ import numpy as np
 from graphkiln.ir import Array, Dim, Symbol
 from graphkiln.runtime.abi import MAX_THREADS, Block
 from graphkiln.schedule.expressions import Buffer
-from graphkiln.schedule.liveness import Storage
+from graphkiln.schedule.storage import Storage
 
 ALIGNMENT = 64
 _SAMPLED_ELEMENTS = 61
