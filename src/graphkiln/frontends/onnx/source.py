@@ -17,6 +17,7 @@ from graphkiln.frontends.onnx.syntax import Parser, function_key, opsets_of
 from graphkiln.frontends.onnx.tensors import TensorReader
 from graphkiln.ir import Dim, DType, Module, Symbol, Type
 from graphkiln.ops import Builder
+from graphkiln.ops.pruning import without_unused_results
 from graphkiln.signature import Spec
 
 _UNDECLARED = Spec("void", None)
@@ -88,7 +89,7 @@ class OnnxSource:
                 g.examples[values[name]] = given
         results = Frame(g, self._functions).run(self._main, values)
         outputs = dict(zip(self._main.outputs, results, strict=True))
-        return Module(g.finish(list(outputs.values())), tuple(outputs))
+        return Module(without_unused_results(g.finish(list(outputs.values()))), tuple(outputs))
 
     def _declaration(self, name: str) -> Declared:
         if declared := self._main.declared[name]:
