@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -42,7 +43,7 @@ def test_float_functions_are_accurate_over_their_whole_range(cpu, dtype, toleran
         np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=floor, err_msg=name)
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.int64, np.uint64])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.int32, np.uint32, np.int64, np.uint64])
 def test_integer_functions_never_trap(dtype):
     info = np.iinfo(dtype)
     values = [n for n in (info.min, -7, -2, -1, 0, 1, 2, 3, 8, 31, 64, info.max) if n >= info.min]
@@ -92,3 +93,53 @@ def test_a_last_element_that_is_narrowed_leaves_its_neighbour_alone(cpu, wide, n
     code = compiled(module_of(lambda g, x: g.cast(g.apply("max", x, 3), DType.of(memory.dtype)), x), cpu=cpu)
     result = code.run_into({"x0": x}, {"y0": memory[:17]})["y0"]
     assert [*result, *memory[17:]] == [*x.clip(3), *[99] * 15]
+
+
+def ulps(actual, expected):
+    with np.errstate(all="ignore"):
+        expected = expected.astype(actual.dtype)
+        assert np.array_equal(np.isnan(actual), np.isnan(expected))
+        assert np.array_equal(np.signbit(actual[expected == 0]), np.signbit(expected[expected == 0]))
+        differs = (actual != expected) & ~np.isnan(expected)
+        return (np.abs(actual - expected) / np.spacing(np.abs(expected)))[differs].max(initial=0)
+
+
+def of_every_magnitude(dtype, seed):
+    rng, info = np.random.default_rng(seed), np.finfo(dtype)
+    exponents = [rng.uniform(*ends, 3000) for ends in [(info.minexp - 20, info.maxexp), (-4, 10), (10, 50)]]
+    sizes = 2 ** np.concatenate(exponents)
+    near = [1 + normal(500, dtype=float) * 1e-3, rng.integers(1, 10**6, 500) * (np.pi / 2)]
+    return rng.permutation(np.concatenate([sizes, -sizes, *near, [0, -0.0, 710.4, info.max]])).astype(dtype)
+
+
+@pytest.mark.parametrize(("dtype", "most"), [(np.float32, 1), (np.float64, 3)])
+def test_circular_and_hyperbolic_functions_keep_their_last_places(cpu, dtype, most):
+    names = [prefix + name + h for prefix in ("", "a") for name in ("sin", "cos", "tan") for h in ("", "h")]
+    names.remove("tanh")
+    x, y = (of_every_magnitude(dtype, seed) for seed in (0, 1))
+    for name, actual, expected in [
+        *results(names, [x], cpu=cpu),
+        *results(["atan2", "pow"], [x, y], cpu=cpu),
+    ]:
+        assert ulps(actual, expected) <= most, name
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_remainders_and_whole_powers_are_exact(cpu, dtype):
+    x, y = (of_every_magnitude(dtype, seed) for seed in (0, 1))
+    with np.errstate(all="ignore"):
+        x[::3] = y[::3] * np.arange(len(y[::3]), dtype=dtype)
+    bases, exponents = np.mgrid[-40:41, 0:5].reshape(2, -1).astype(dtype)
+    for name, operands in [("fmod", [x, y]), ("pow", [bases, exponents])]:
+        ((_, actual, expected),) = results([name], operands, cpu=cpu)
+        assert ulps(actual, expected) == 0, name
+
+
+def test_float64_powers_and_error_functions_hold_far_out(cpu):
+    bases = np.random.default_rng(0).uniform(0.5, 2, 4000)
+    exponents = np.linspace(-700, 700, 4000) / np.log(bases)
+    assert ulps(*next(results(["pow"], [bases, exponents], cpu=cpu))[1:]) <= 2
+    x = np.linspace(-37, 9, 4001)
+    (_, erf, expected), (_, gelu, _) = results(["erf", "gelu"], [x], cpu=cpu)
+    assert ulps(erf, expected) <= 2
+    assert ulps(gelu, x / 2 * np.array([math.erfc(-n * math.sqrt(0.5)) for n in x])) <= 6

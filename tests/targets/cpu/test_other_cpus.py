@@ -24,7 +24,7 @@ from tests.graphs import assert_close, module_of, normal
 from tests.targets.cpu.test_attention import attend
 from tests.targets.cpu.test_products import conv, window
 
-C_LIBRARY = {"malloc", "calloc", "free", "memcpy", "memset", "memmove", "atan"}
+C_LIBRARY = {"malloc", "calloc", "free", "memcpy", "memset", "memmove"}
 
 
 def every_kind_of_kernel(g, x):

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from functools import partial
 
 from graphkiln.ir import DType
-from graphkiln.targets.cpu.emit import transcendental
+from graphkiln.targets.cpu.emit import exact, hyperbolic, powers, transcendental, trigonometric
 from graphkiln.targets.cpu.emit.conversions import nearest_int32, saturated
-from graphkiln.targets.cpu.emit.transcendental import library_call
 from graphkiln.targets.cpu.emit.values import Val
 
 
@@ -20,18 +19,27 @@ def _extreme(bounded: Callable[[Val, Val], Val], a: Val, b: Val) -> Val:
     return b.is_nan().select(b, bounded(a, b)) if a.dtype.is_float else bounded(a, b)
 
 
+def _quotient(a: Val, divisor: Val, is_constant: bool) -> Val:
+    """No CPU divides vectors of integers, but floats that hold them exactly give the same quotients."""
+    if is_constant or a.dtype.bits > 32:  # LLVM multiplies by a constant's inverse
+        return a / divisor
+    real, whole = (DType.FLOAT32, DType.INT32) if a.dtype.bits < 32 else (DType.FLOAT64, a.dtype)
+    return (a.to(real) / divisor.to(real)).to(whole).to(a.dtype)
+
+
 def _divide(a: Val, b: Val) -> Val:
     """Steps around the two integer divisions that trap: by 0, and of the lowest value by -1."""
     if a.dtype.is_float:
         return a / b
+    is_constant = not b.text.startswith("%")
     if a.dtype.kind == "unsigned":
-        return b.eq(0).select(0, a / b.at_least(1))
+        return b.eq(0).select(0, _quotient(a, b.at_least(1), is_constant))
     traps = b.eq(0) | b.eq(-1)
-    return traps.select(a * b, a / traps.select(1, b))
+    return traps.select(a * b, _quotient(a, traps.select(1, b), is_constant))
 
 
 def _remainder(a: Val, b: Val) -> Val:
-    return library_call("fmod", a, b) if a.dtype.is_float else b.eq(0).select(0, a - _divide(a, b) * b)
+    return exact.remainder(a, b) if a.dtype.is_float else b.eq(0).select(0, a - _divide(a, b) * b)
 
 
 def _modulo(a: Val, b: Val) -> Val:
@@ -42,7 +50,7 @@ def _modulo(a: Val, b: Val) -> Val:
 
 def _power(a: Val, b: Val) -> Val:
     if a.dtype.is_float:
-        return transcendental.power(a, b)
+        return powers.power(a, b)
     f = a.f
     a, b = f.unified(a, b)
     result, square = f.variable(1, a.dtype, a.lanes), f.variable(a)
@@ -70,17 +78,17 @@ def _intrinsic(name: str) -> Callable[[Val], Val]:
     return lambda x: x.intrinsic(name)
 
 
-_RARE = ("tan", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2")
-_VECTORISED = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "gelu", "gelu_tanh")
+_FUNCTIONS_IN = {
+    transcendental: ("exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "gelu", "gelu_tanh"),
+    trigonometric: ("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    hyperbolic: ("sinh", "cosh", "asinh", "acosh", "atanh"),
+}
 
 ELEMENTWISE: dict[str, Callable[..., Val]] = {
-    **{name: partial(library_call, name) for name in _RARE},
-    **{name: getattr(transcendental, name) for name in _VECTORISED},
+    **{name: getattr(module, name) for module, names in _FUNCTIONS_IN.items() for name in names},
     **{name: _intrinsic(name) for name in ("floor", "ceil", "trunc", "sqrt")},
     **{name: getattr(operator, name) for name in ("neg", "abs", "add", "sub", "mul", "xor", "lt", "le")},
     "round": _intrinsic("rint"),
-    "sin": transcendental.sine,
-    "cos": partial(transcendental.sine, quarter_turns=1),
     "isnan": Val.is_nan,
     "sign": _sign,
     "div": _divide,
