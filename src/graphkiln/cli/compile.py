@@ -60,7 +60,7 @@ def _write_program(model: ModelOptions, path: Path) -> None:
 
 def _write_library(model: ModelOptions, stem: Path) -> list[Path]:
     from graphkiln.diagnostics.outputs import write_files
-    from graphkiln.targets.cpu.toolchain.library import build_library
+    from graphkiln.targets.cpu.library import build_library
 
     stem = stem.with_suffix("") if stem.suffix in (".o", ".h") else stem
     library = build_library(model.lower(), model.options, stem.name)

@@ -69,15 +69,17 @@ class ModelOptions:
 
     def _quantized(self, path: str, mode: str) -> str:
         """A file of the same name, which lasts as long as this object."""
-        from graphkiln.cli.feeds import Feeds
         from graphkiln.diagnostics.outputs import write_files
+        from graphkiln.diagnostics.samples import Wishes, suitable_inputs
         from graphkiln.quantizer.protos import as_files
 
         self._require_onnx()
         calibration: Any = self.calibration
         if mode == "int8" and calibration is None:
             typer.echo("warning: int8 ranges come from a generated input; give --calibration", err=True)
-            calibration = [Feeds().for_program(graphkiln.compile(path, shapes=self.shapes))]
+            calibration = [
+                suitable_inputs(graphkiln.compile(path, shapes=self.shapes), {}, Wishes({}, 1, {}, 0))
+            ]
         model = graphkiln.quantize(path, mode, calibration)
         self._folder = tempfile.TemporaryDirectory(prefix="graphkiln-")
         file = Path(self._folder.name, f"{Path(path).stem}.onnx")

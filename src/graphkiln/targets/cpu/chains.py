@@ -21,7 +21,7 @@ from graphkiln.targets.cpu.kernels.convolution.sliding import Sliding
 from graphkiln.targets.cpu.kernels.matmul.product import Product
 from graphkiln.targets.cpu.kernels.rows.normalisation import RowNormalize, RowSoftmax
 from graphkiln.targets.cpu.kernels.rows.reduction import Reduction
-from graphkiln.targets.cpu.program.frame import THREADS
+from graphkiln.targets.cpu.kernels.writer import THREADS
 
 _MAX_CHAIN = 32
 _BANDS_PER_THREAD = 4  # of a chain with no window, where small bands cost nothing

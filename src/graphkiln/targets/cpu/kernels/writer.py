@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphkiln.ir import Dim, DType, Origin, dims
+from graphkiln.ir import Dim, DType, Origin, Symbol, dims
 from graphkiln.ir.graph import where
+from graphkiln.runtime.abi import MAX_THREADS
 from graphkiln.runtime.artifact import Message
 from graphkiln.schedule.expressions import Buffer, Load
 from graphkiln.schedule.formulas import Formula
@@ -23,6 +24,7 @@ from graphkiln.targets.cpu.isa.machine import CACHE_LINE, Machine
 from graphkiln.targets.cpu.native.memory import fail
 
 ARGUMENT_WORDS = 3  # in a table, an argument is two words of the frame and a constant, to be summed
+THREADS = Symbol("threads", 1, MAX_THREADS)  # kernels may split their work by it, if no result changes
 
 Argument = tuple[Buffer | None, Dim]  # a buffer's address, if any, plus a number
 

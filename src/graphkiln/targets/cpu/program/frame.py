@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from graphkiln.ir import Array, Dim, Symbol
-from graphkiln.runtime.abi import MAX_THREADS, Block
+from graphkiln.ir import Array, Dim
+from graphkiln.runtime.abi import Block
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.storage import Storage
 
@@ -19,8 +19,6 @@ _SAMPLED_ELEMENTS = 61
 # The first words of every frame. Word 0 is always zero.
 ZERO, WEIGHTS, SCRATCH, ARENA = range(4)
 FIRST_SLOT = ARENA + Block.WORDS  # the addresses of the arena's slots follow, one to a word
-
-THREADS = Symbol("threads", 1, MAX_THREADS)  # kernels may split their work by it, if no result changes
 
 
 def aligned(size: int) -> int:

@@ -9,8 +9,9 @@ from graphkiln.runtime.abi import MAX_DETAILS, Block, Context, Status
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.steps import Schedule
 from graphkiln.targets.cpu.emit import Function, Pointer, Unit
+from graphkiln.targets.cpu.kernels.writer import THREADS
 from graphkiln.targets.cpu.native.memory import fail
-from graphkiln.targets.cpu.program.frame import ALIGNMENT, ARENA, FIRST_SLOT, SCRATCH, THREADS, WEIGHTS, Frame
+from graphkiln.targets.cpu.program.frame import ALIGNMENT, ARENA, FIRST_SLOT, SCRATCH, WEIGHTS, Frame
 from graphkiln.targets.cpu.program.sizes import SizeEvaluator
 
 _LINES_PER_FUNCTION = 1500  # LLVM's time grows faster than a function's length

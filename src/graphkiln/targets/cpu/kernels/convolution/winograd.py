@@ -39,8 +39,7 @@ from graphkiln.targets.cpu.kernels.matmul.tile import (
     multiply,
     point_at_rows,
 )
-from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer, is_multiple
-from graphkiln.targets.cpu.program.frame import THREADS
+from graphkiln.targets.cpu.kernels.writer import THREADS, CpuRoutine, Work, Writer, is_multiple
 
 _PRODUCTS_IN_BLOCK = 3  # enough to share each fetch of weights, with all the block's points still in cache
 

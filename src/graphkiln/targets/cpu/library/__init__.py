@@ -9,9 +9,9 @@ import zlib
 from graphkiln.ir import Module
 from graphkiln.runtime.options import Options
 from graphkiln.targets.cpu import prepare_native, write_program
+from graphkiln.targets.cpu.library.entry import Entry
+from graphkiln.targets.cpu.library.header import write_header
 from graphkiln.targets.cpu.program.frame import gather_weights
-from graphkiln.targets.cpu.toolchain.library.entry import Entry
-from graphkiln.targets.cpu.toolchain.library.header import write_header
 from graphkiln.targets.cpu.toolchain.llvm import compile_object
 
 
