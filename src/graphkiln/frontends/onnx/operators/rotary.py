@@ -15,7 +15,7 @@ def _rotate(g: Builder, x: Value, cosines: Value, sines: Value, interleaved: int
     batch, _, positions, features = x.shape
     pairs = span // 2
     fits = dims.less(0, span) * dims.less(span, features + 1) * (1 - span % 2)
-    g.require(1, "<=", fits, "cannot _rotate {} of {} features in pairs", span, features)
+    g.require(1, "<=", fits, "cannot rotate {} of {} features in pairs", span, features)
     shape = batch, positions, pairs
     cos, sin = (g.widen(broadcast_into(g, table, shape))[:, None] for table in (cosines, sines))
     starts, step = ((0, 1), 2) if interleaved else ((0, pairs), 1)

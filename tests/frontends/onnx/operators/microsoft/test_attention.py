@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from graphkiln.errors import InputError, ModelError
+from graphkiln.errors import InputError
 from tests.onnx_models import check_node, const, random, run_node
 
 MICROSOFT = {"domain": "com.microsoft", "dynamic": True}
@@ -63,42 +63,46 @@ def test_rotary_embedding(target, x, positions, attributes):
     check_node(target, "RotaryEmbedding", [x, positions, *TABLES], **MICROSOFT, **attributes)
 
 
-def grouped(queries, past, totals, *extras):
-    batch = len(totals)
-    new = [random(batch, queries, width, seed=seed) for seed, width in enumerate([64, 32, 32])]
-    held = (np.arange(past) < np.int32(totals)[:, None] - queries)[:, None, :, None]
-    cache = [random(batch, 2, past, 16, seed=seed) * held for seed in range(2)]
-    return [*new, *cache, np.int32(totals) - 1, np.int32(max(totals)), *extras]
-
-
-GROUPED = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3, **MICROSOFT}
-
-
 @pytest.mark.parametrize(
-    ("inputs", "attributes"),
+    ("x", "attributes"),
     [
-        (grouped(3, 0, [3, 3], *TABLES), {"do_rotary": 1}),
-        (grouped(1, 4, [5, 3], *TABLES), {"do_rotary": 1, "rotary_interleaved": 1, "softcap": 2.0}),
-        (grouped(3, 9, [7]), {"local_window_size": 2, "scale": 0.1}),
-        (grouped(1, 4, [5, 5], None, None, None, random(2, 1, 1, 5), random(4)), {}),
-        (grouped(1, 4, [5, 2]), {"smooth_softmax": 1}),
+        (random(2, 3, 32), {"mrope_section": [2, 3, 3], "scale": 0.5, "num_heads": 2}),
+        (random(2, 2, 3, 16), {"mrope_section": [5, 2, 1], "mrope_layout": 1, "interleaved": 1}),
+        (
+            random(2, 3, 40),
+            {"mrope_section": [1, 3, 4], "mrope_layout": 1, "rotary_embedding_dim": 16, "num_heads": 2},
+        ),
     ],
-    ids=["prompt", "ragged step", "roomy cache", "bias and sink", "smooth"],
 )
-def test_group_query_attention(target, inputs, attributes):
-    check_node(target, "GroupQueryAttention", inputs, **GROUPED, **attributes)
+def test_rotary_embedding_in_time_height_and_width(target, x, attributes):
+    positions = random(3, 2, 3, dtype=np.uint8).astype(np.int64)
+    check_node(target, "MRotaryEmbedding", [x, positions, *TABLES], **MICROSOFT, **attributes)
 
 
-def test_group_query_attention_with_packed_inputs(target):
-    q, k, v, *rest = grouped(1, 4, [5])
-    check_node(target, "GroupQueryAttention", [np.concatenate([q, k, v], 2), None, None, *rest], **GROUPED)
+def roomy(queries, held):
+    """Queries, keys and values for two beams of two prompts, and then a past with room for six rows."""
+    new = [random(4, queries, 8, seed=seed) for seed in range(3)]
+    return new, [random(4, 2, 6, 4), random(4, 2, 6, 4, seed=1), np.int32([held])]
 
 
-def test_a_sequence_longer_than_its_cache_stops_the_run(target):
-    with pytest.raises(InputError, match="seqlens_k"):
-        run_node(target, "GroupQueryAttention", grouped(1, 2, [5]), **GROUPED)
+BEAM_SOURCES = np.int32(random(2, 2, 6) > 0)
 
 
-def test_a_quantised_cache_is_refused():
-    with pytest.raises(ModelError, match="k_quant_type"):
-        run_node("ref", "GroupQueryAttention", grouped(1, 4, [5]), k_quant_type="PER_TENSOR", **GROUPED)
+@pytest.mark.parametrize(("queries", "held", "sources"), [(2, 3, None), (2, 0, None), (1, 4, BEAM_SOURCES)])
+def test_multi_head_attention_within_a_buffer(target, queries, held, sources):
+    new, past = roomy(queries, held)
+    inputs = [*new, BIAS, None, random(1, 2, queries, held + queries), *past, sources]
+    check_node(target, "MultiHeadAttention", inputs, num_heads=2, unidirectional=1, outputs=3, **MICROSOFT)
+
+
+def test_a_full_buffer_stops_the_run(target):
+    new, past = roomy(2, 5)
+    with pytest.raises(InputError, match="past_sequence_length"):
+        run_node(target, "MultiHeadAttention", [*new, None, None, None, *past], num_heads=2, **MICROSOFT)
+
+
+def test_attention_of_one_token(target):
+    new, past = roomy(1, 4)
+    inputs = [*new, None, None, *past, np.int32([2]), BEAM_SOURCES, BIAS]
+    options = {"num_heads": 2, "past_present_share_buffer": 1, "outputs": 3, **MICROSOFT}
+    check_node(target, "DecoderMaskedMultiHeadAttention", inputs, **options)

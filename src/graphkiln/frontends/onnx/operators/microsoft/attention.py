@@ -1,4 +1,4 @@
-"""Attention and MultiHeadAttention. They land on the same composite as the standard operator."""
+"""Attention and the forms of MultiHeadAttention. They land on the same composite as the standard operator."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Literal
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.attribute_groups import grouping
-from graphkiln.frontends.onnx.operators.microsoft import microsoft
+from graphkiln.frontends.onnx.operators.microsoft import Flag, microsoft
 from graphkiln.frontends.onnx.operators.microsoft.layers import plus
 from graphkiln.frontends.onnx.registry import NodeInfo
-from graphkiln.frontends.onnx.sizes import usually
-from graphkiln.ir import Dim, Value, dims
+from graphkiln.frontends.onnx.sizes import one_size, settled, usually
+from graphkiln.ir import Dim, DType, Value, dims
 from graphkiln.ops import Builder
 from graphkiln.ops.lowerings.attention import (
     Scoring,
@@ -54,7 +54,7 @@ class Heads:
     scale: float = 0.0
 
     def scoring(
-        self, g: Builder, q: Value, k: Value, past: Value | None, mask: Value | None, bias: Value | None
+        self, g: Builder, q: Value, k: Value, held: Dim, mask: Value | None, bias: Value | None
     ) -> Scoring:
         (batch, _, queries, _), keys = q.shape, k.shape[2]
         biases = [] if bias is None else [bias]
@@ -62,7 +62,7 @@ class Heads:
             penalty = g.constant(self.mask_filter_value, q.dtype.wide)
             biases.append(g.where(_unmasked(g, mask, batch, keys), 0, penalty))
         # A lone query sees every key, even those of another sequence.
-        offset = (0 if past is None else past.shape[-2]) + keys * dims.equal(queries, 1)
+        offset = held + keys * dims.equal(queries, 1)
         allowed = within_reach(g, queries, keys, offset, -1, 0 if self.unidirectional else -1)
         return Scoring(self.scale or None, 0, biases, allowed)
 
@@ -109,7 +109,7 @@ def attend_projection(
     if past is not None:
         g.same_size(require_rank(past, 5, "past")[0], 2, "the first axis of past and a pair")
         k, v = after_past(g, k, past[0]), after_past(g, v, past[1])
-    y = heads.scoring(g, q, k, past, mask, bias).attend(g, q, k, v)
+    y = heads.scoring(g, q, k, 0 if past is None else past.shape[-2], mask, bias).attend(g, q, k, v)
     return [join_heads(g, y), g.stack([k, v], 0) if any(node.outputs[1:]) else None]
 
 
@@ -132,6 +132,8 @@ def multi_head_attention(
     attention_bias: Value | None = None,
     past_key: Value | None = None,
     past_value: Value | None = None,
+    past_length: Value | None = None,
+    beam_sources: Value | None = None,
     *,
     node: NodeInfo,
     heads: Heads,
@@ -143,7 +145,62 @@ def multi_head_attention(
         biases = cut(g, bias, [x.shape[1] * x.shape[3] for x in parts])
         for at in range(1 if key is not None and key.rank == 4 else 3):  # keys of rank 4 have theirs already
             parts[at] = parts[at] + g.reshape(biases[at], (parts[at].shape[1], 1, parts[at].shape[3]))
-    q, k, v = parts[0], after_past(g, parts[1], past_key), after_past(g, parts[2], past_value)
-    scoring = heads.scoring(g, q, k, past_key, mask, attention_bias)
+    q, k, v = parts
+    if past_key is None or past_value is None or past_length is None:
+        held = 0 if past_key is None else past_key.shape[2]
+        present = k, v = after_past(g, k, past_key), after_past(g, v, past_value)
+    else:  # the past is a buffer with room for the new rows
+        held = settled(g, one_size(g, past_length))
+        keys = held + k.shape[2]
+        present = _written(g, past_key, k, held), _written(g, past_value, v, held)
+        k, v = (_along_beams(g, g.narrow(x, 2, 0, keys), beam_sources, held) for x in present)
+    scoring = heads.scoring(g, q, k, held, mask, attention_bias)
     scores = scoring.scores(g, q, k, 2) if any(node.outputs[3:]) else None
-    return [join_heads(g, scoring.attend(g, q, k, v)), k, v, scores]
+    return [join_heads(g, scoring.attend(g, q, k, v)), *present, scores]
+
+
+def _written(g: Builder, buffer: Value, new: Value, first: Dim) -> Value:
+    room, end = require_rank(buffer, 4, "the past")[2], first + new.shape[2]
+    g.require(end, "<=", room, "past_sequence_length implies {} keys, but there is room for {}", end, room)
+    return g.scatter(buffer, 2, [g.iota(new.shape[2]) + first], new)
+
+
+def _along_beams(g: Builder, x: Value, sources: Value | None, held: Dim) -> Value:
+    """In a beam search, each of a sequence's `held` past rows lies with the beam that `sources` names."""
+    if sources is None:
+        return x
+    (batch, heads, keys, _), (_, beams, length) = x.shape, require_rank(sources, 3, "cache_indirection")
+    g.require(keys, "<=", length, "cache_indirection covers {} keys of {}", length, keys)
+    sources = g.cast(g.narrow(g.reshape(sources, (batch, 1, length)), 2, 0, keys), DType.INT64)
+    sequence, head, row = (g.positions((batch, heads, keys), axis) for axis in range(3))
+    owner = g.where(row < held, sequence / beams * beams + sources, sequence)
+    return g.gather(x, 0, owner, head, row)
+
+
+@microsoft("DecoderMaskedMultiHeadAttention")
+@takes_heads
+def attention_of_one_token(
+    g: Builder,
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    mask: Value | None = None,
+    attention_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    past_length: Value | None = None,
+    beam_width: Value | None = None,  # the shape of `beam_sources` has it too
+    beam_sources: Value | None = None,
+    bias: Value | None = None,
+    *,
+    node: NodeInfo,
+    heads: Heads,
+    past_present_share_buffer: Flag = 0,
+    output_qk: Flag = 0,
+) -> list[Value | None]:
+    if key is None and value is None:
+        query, key, value = cut(g, query, [query.shape[-1] // 3] * 3)
+    past = past_key, past_value, past_length if past_present_share_buffer else None, beam_sources
+    return multi_head_attention(
+        g, query, key, value, bias, mask, attention_bias, *past, node=node, **vars(heads)
+    )

@@ -1,4 +1,4 @@
-"""GroupQueryAttention, which keeps a cache of its own, and the rotary embedding that it can apply."""
+"""GroupQueryAttention, which rotates its queries and keys, and keeps a cache of its own."""
 
 from __future__ import annotations
 
@@ -6,62 +6,23 @@ from typing import Literal
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.attention import fit_to_keys
-from graphkiln.frontends.onnx.operators.microsoft import microsoft
+from graphkiln.frontends.onnx.operators.microsoft import Flag, microsoft
 from graphkiln.frontends.onnx.operators.microsoft.attention import cut
+from graphkiln.frontends.onnx.operators.microsoft.caches import Coding, Granularity, Step, longest
+from graphkiln.frontends.onnx.operators.microsoft.rotary import rotary_embedding_at
 from graphkiln.frontends.onnx.operators.normalisation import rms_normalization
-from graphkiln.frontends.onnx.operators.rotary import rotary_embedding
-from graphkiln.frontends.onnx.sizes import one_size, settled
+from graphkiln.frontends.onnx.sizes import one_size
 from graphkiln.ir import Dim, DType, Value, dims
+from graphkiln.ir.dims import MAX_SIZE
 from graphkiln.ops import Builder
-from graphkiln.ops.lowerings.attention import Scoring, join_heads, per_batch, split_heads, within_reach
-from graphkiln.ops.lowerings.operands import broadcast_into, pad_axis, require_rank, require_within
-
-
-@microsoft("RotaryEmbedding")
-def rotary_embedding_at(
-    g: Builder,
-    x: Value,
-    position_ids: Value,
-    cosines: Value,
-    sines: Value,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    is_packed_batching: Literal[0] = 0,
-    scale: float = 1.0,
-) -> Value:
-    """ONNX Runtime ignores `scale` too."""
-    span = rotary_embedding_dim or 2 * g.assume(require_rank(cosines, 2, "cos_cache")[1])
-    if position_ids.rank < 2:  # only the first position is given
-        position_ids = g.iota(x.shape[-2])[None] + g.cast(g.reshape(position_ids, ()), DType.INT64)
-    heads = num_heads or g.assume(x.shape[-1]) // max(span, 1)
-    cosines, sines = (table[:, : span // 2] for table in (cosines, sines))
-    return rotary_embedding(
-        g,
-        x,
-        cosines,
-        sines,
-        position_ids,
-        interleaved=interleaved,
-        num_heads=heads,
-        rotary_embedding_dim=span,
-    )
-
-
-def _cached(g: Builder, new: Value, past: Value | None, held: Value, capacity: Dim) -> Value:
-    """A cache of `capacity` rows: those of `past` that each sequence holds, then `new`, then zeros."""
-    batch, heads, count, features = new.shape
-    row = g.iota(capacity)[:, None] - held
-    sequence, head = (g.positions((batch, heads, 1), axis) for axis in (0, 1))
-    placed = g.gather(new, 0, sequence, head, g.clip(row[..., 0], 0, count - 1))
-    cache = g.where(row < count, placed, 0)
-    if past is None:
-        return cache
-    past = g.with_shape(
-        past, (batch, heads, past.shape[2], features), "the sizes of the past and the new keys"
-    )
-    return g.where(row < 0, pad_axis(g, past, 2, 0, capacity - past.shape[2]), cache)
+from graphkiln.ops.lowerings.attention import Scoring, join_heads, per_batch, split_heads
+from graphkiln.ops.lowerings.operands import (
+    broadcast_into,
+    pad_axis,
+    require_positive,
+    require_rank,
+    require_within,
+)
 
 
 @microsoft("GroupQueryAttention")
@@ -98,46 +59,116 @@ def group_query_attention(
     q_norm_epsilon: float = 0.0,
     k_norm_epsilon: float = 0.0,
     qk_output: Literal[0, 1, 2] = 0,
-    sliding_window_cache: Literal[0] = 0,
-    k_quant_type: Literal["NONE"] = "NONE",
-    v_quant_type: Literal["NONE"] = "NONE",
-    kv_cache_bit_width: int = 0,
+    sliding_window_cache: Flag = 0,
+    k_quant_type: Granularity = "NONE",
+    v_quant_type: Granularity = "NONE",
+    kv_cache_bit_width: Literal[0, 4, 8] = 0,
 ) -> list[Value | None]:
     batch, queries, width = require_rank(query, 3, "the query")
+    require_positive(num_heads=num_heads, kv_num_heads=kv_num_heads)
+    if (past_key is None) != (past_value is None):
+        raise ModelError("past_key and past_value must be given together")
     counts = num_heads, kv_num_heads, kv_num_heads
     if key is None or value is None:
         query, key, value = cut(g, query, [width // sum(counts) * count for count in counts])
     q, k, v = (split_heads(g, x, count) for x, count in zip((query, key, value), counts, strict=True))
+    # A layer that shares another's cache has no keys of its own.
+    new_rows = g.same_size(k.shape[2], v.shape[2], "the numbers of keys and values")
+    g.require(
+        dims.minimum(new_rows, 1) * queries, "==", new_rows, "{} keys for {} queries", new_rows, queries
+    )
+    k, v = (g.with_shape(x, (batch, kv_num_heads, new_rows, q.shape[3])) for x in (k, v))
     if q_norm_weight and k_norm_weight:
         q, _ = rms_normalization(g, q, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon)
         k, _ = rms_normalization(g, k, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon)
 
-    past_length = 0 if past_key is None else require_rank(past_key, 4, "past_key")[2]
-    keys = settled(g, dims.maximum(one_size(g, total_length), past_length))
-    totals = per_batch(g, last_positions, batch, "seqlens_k") + 1
-    require_within(g, totals, 1, keys, "a sequence's length, which is seqlens_k + 1,")
-    added = per_batch(g, query_lengths, batch, "query_seqlens") if query_lengths else queries
-    held = g.apply("max", totals - added, 0)
-    require_within(g, held, 0, past_length, "the number of past keys that seqlens_k implies")
+    total = one_size(g, total_length)
+    lengths = g.flatten(per_batch(g, last_positions, batch, "seqlens_k")) + 1
+    require_within(g, lengths, 1, MAX_SIZE, "a sequence's length, which is seqlens_k + 1,")
+    asked, added = (g.full([batch], size, DType.INT64) for size in (queries, new_rows))
+    if query_lengths:
+        asked = g.flatten(per_batch(g, query_lengths, batch, "query_seqlens"))
+        require_within(g, asked, 0, queries, "query_seqlens")
+        added = g.apply("min", asked, new_rows)
+    start, before = (g.apply("max", lengths - count, 0) for count in (asked, added))
 
     if do_rotary:
         if cosines is None or sines is None:
             raise ModelError("do_rotary needs cos_cache and sin_cache")
-        at = position_ids or held[:, 0, 0] + g.iota(queries)
-        q, k = (rotary_embedding_at(g, x, at, cosines, sines, interleaved=rotary_interleaved) for x in (q, k))
-    present = k, v = _cached(g, k, past_key, held, keys), _cached(g, v, past_value, held, keys)
+        if position_ids:
+            at = _given_positions(
+                g, position_ids, queries, 0 if query_lengths else dims.equal(total, queries)
+            )
+        else:
+            at = _positions(g, start, queries, lengths if query_lengths else None)
+        at = g.broadcast(at, (batch, queries))
+        q, k = (
+            rotary_embedding_at(
+                g, x, g.narrow(at, 1, 0, x.shape[2]), cosines, sines, interleaved=rotary_interleaved
+            )
+            for x in (q, k)
+        )
 
-    left = local_window_size - 1 if local_window_size > 0 else -1
-    allowed = [g.iota(keys) < totals, *within_reach(g, queries, keys, held, left, 0 if causal else -1)]
-    biases = [] if attention_bias is None else [fit_to_keys(g, attention_bias, keys, 0)]
-    if head_sink or smooth_softmax == 1:
-        # A sink takes a share of the softmax and gives nothing: it is one more key and value, of zeros.
+    past_rows = 0 if past_key is None else require_rank(past_key, 4, "past_key")[2]
+    if sliding_window_cache:
+        if qk_output:
+            raise ModelError("qk_output cannot be combined with sliding_window_cache")
+        step = Step.windowed(g, before, added, past_rows, local_window_size)
+    else:
+        step = Step.whole(g, before, added, past_rows, total)
+    start, lengths = step.in_rows(start), step.in_rows(lengths)
+    keys = longest(g, lengths)
+
+    def cached(new: Value, past: Value | None, scale: Value | None, form: Granularity) -> tuple[Value, Value]:
+        coding = Coding.of(g, new, past, scale, form, kv_cache_bit_width)
+        read, present = step.apply(g, past, coding.encoded(g, new), keys)
+        return coding.decoded(g, read, q), present
+
+    k, present_key = cached(k, past_key, key_scale, k_quant_type)
+    v, present_value = cached(v, past_value, value_scale, v_quant_type)
+
+    last_seen = _positions(g, start, queries, lengths) if causal else lengths[:, None] - 1
+    has_sink = head_sink is not None or smooth_softmax == 1
+    row = g.iota(keys + has_sink)
+    allowed = row <= last_seen[:, None, :, None]
+    if local_window_size > 0:
+        allowed &= _positions(g, start, queries)[:, None, :, None] - local_window_size < row
+    biases = [_bias_by_row(g, attention_bias, step, keys)] if attention_bias else []
+    if has_sink:  # it takes a share of the softmax and gives nothing: one more key and value, of zeros
         k, v = (pad_axis(g, x, 2, 0, 1) for x in (k, v))
-        allowed = [fit_to_keys(g, mask, keys + 1, True) for mask in allowed]
-        biases = [fit_to_keys(g, bias, keys + 1, 0) for bias in biases]
+        allowed |= row >= keys
+        biases = [pad_axis(g, bias, 3, 0, 1) for bias in biases]
         if head_sink:
-            sinks = broadcast_into(g, head_sink, (num_heads,))[:, None, None]
-            biases.append(g.where(g.iota(keys + 1) < keys, 0, sinks))
-    scoring = Scoring(scale or None, softcap, biases, allowed, may_mask_all=left >= 0)
-    scores = g.narrow(scoring.scores(g, q, k, qk_output + 1), 3, 0, keys) if qk_output else None
-    return [join_heads(g, scoring.attend(g, q, k, v)), *present, scores]
+            biases.append(g.where(row < keys, 0, broadcast_into(g, head_sink, (num_heads,))[:, None, None]))
+    scoring = Scoring(scale or None, softcap, biases, [allowed], may_mask_all=local_window_size > 0)
+    scores = None
+    if qk_output:
+        scores = g.narrow(g.where(allowed, scoring.scores(g, q, k, qk_output + 1), 0), 3, 0, keys)
+        scores = fit_to_keys(g, scores, g.as_size(total), 0)
+    return [join_heads(g, scoring.attend(g, q, k, v)), present_key, present_value, scores]
+
+
+def _positions(g: Builder, start: Value, queries: Dim, lengths: Value | None = None) -> Value:
+    """`[batch, queries]`. With `lengths`, padding stays at the last position of its sequence."""
+    positions = start[:, None] + g.iota(queries)
+    return positions if lengths is None else g.apply("min", positions, lengths[:, None] - 1)
+
+
+def _given_positions(g: Builder, position_ids: Value, queries: Dim, is_first_prompt: Dim) -> Value:
+    """Every sequence of a first prompt counts on from the very first element, as in ONNX Runtime."""
+    given = require_rank(position_ids, 2, "position_ids")[1]
+    g.require(queries, "<=", given, "position_ids has {} positions for {} queries", given, queries)
+    positions = g.cast(g.narrow(position_ids, 1, 0, queries), DType.INT64)
+    return g.where(g.constant(is_first_prompt, DType.BOOL), positions[0, 0] + g.iota(queries), positions)
+
+
+def _bias_by_row(g: Builder, bias: Value, step: Step, keys: Dim) -> Value:
+    """Its columns are positions in the sequence, and attention's are rows of the cache."""
+    batch, heads, queries, width = require_rank(bias, 4, "attention_bias")
+    if step.first_position is None:
+        g.require(keys, "<=", width, "attention_bias covers {} keys of {}", width, keys)
+        return g.narrow(bias, 3, 0, keys)
+    # Only rows past the end of a shorter sequence, which are masked, lie beyond the last column.
+    columns = g.apply("min", step.first_position[:, None, None, None] + g.iota(keys), width - 1)
+    leading = (g.positions((batch, heads, queries, 1), axis) for axis in range(3))
+    return g.gather(bias, 0, *leading, columns)

@@ -4,32 +4,14 @@ from __future__ import annotations
 
 from typing import Literal
 
-import numpy as np
-
-from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.microsoft import microsoft
 from graphkiln.frontends.onnx.operators.microsoft.layers import plus
 from graphkiln.frontends.onnx.operators.quantisation import dequantize
-from graphkiln.ir import Dim, DType, Value, dims
+from graphkiln.ir import DType, Value, dims
 from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.codes import unpacked
 from graphkiln.ops.lowerings.operands import is_given, require_positive, require_rank, transposed
 from graphkiln.ops.shape_rules import normal_axis, with_item
-
-_UNPACKED = {2: DType.UINT2, 4: DType.UINT4}
-
-
-def _unpacked(g: Builder, x: Value, bits: int, length: Dim) -> Value:
-    """The first `length` integers that the bytes of the last axis hold, low bits first."""
-    if x.dtype is not DType.UINT8:
-        raise ModelError(f"packed integers must be uint8, not {x.dtype}")
-    places, mask = np.arange(0, 8, bits, dtype=np.uint8), 2**bits - 1
-    shape, dtype = (*x.shape[:-1], x.shape[-1] * len(places)), _UNPACKED.get(bits, DType.UINT8)
-    g.require(length, "<=", shape[-1], "expected {} packed integers, but there are {}", length, shape[-1])
-    if x.data is None:
-        codes = g.cast(g.apply("shr", x[..., None], g.constant(places)) & mask, dtype)
-    else:  # folding would refuse to grow a weight
-        codes = g.constant(np.stack([x.data >> place & mask for place in places], -1).view(dtype.numpy))
-    return g.narrow(g.reshape(codes, shape), -1, 0, length)
 
 
 @microsoft("MatMulNBits")
@@ -53,14 +35,14 @@ def matmul_n_bits(
     if b.tensor.size == 0:
         return g.cast(plus(g, g.full((*a.shape[:-1], N), 0, a.dtype), bias), a.dtype)
     blocks = -(-K // block_size)
-    codes = _unpacked(g, g.reshape(b, (N, blocks * block_size * bits // 8)), bits, K)
+    codes = unpacked(g, g.reshape(b, (N, blocks * block_size * bits // 8)), bits, K)
     scales = g.reshape(scales, (N, blocks))
     if not is_given(zero_points):
         zeros = g.constant(2 ** (bits - 1), codes.dtype)
     elif zero_points.dtype.is_float:
         zeros = g.reshape(zero_points, (N, blocks))
     else:
-        zeros = _unpacked(g, g.reshape(zero_points, (N, -(-blocks * bits // 8))), bits, blocks)
+        zeros = unpacked(g, g.reshape(zero_points, (N, -(-blocks * bits // 8))), bits, blocks)
     if is_given(groups):
         owners, block_size = g.with_shape(groups, [K], "the length of g_idx and K"), 1
         scales, zeros = (g.gather(x, 1, owners) if x.rank else x for x in (scales, zeros))
@@ -85,9 +67,9 @@ def gather_block_quantized(
     axis, along = normal_axis(gather_axis, table.rank), normal_axis(quantize_axis, table.rank)
     require_rank(scales, table.rank, "the scales")
     if table.dtype is DType.UINT8:
-        table = _unpacked(g, table, bits, table.shape[-1] * (8 // bits))
+        table = unpacked(g, table, bits, table.shape[-1] * (8 // bits))
         middle = g.constant(2 ** (bits - 1), table.dtype)
-        zero_points = _unpacked(g, zero_points, bits, scales.shape[-1]) if is_given(zero_points) else middle
+        zero_points = unpacked(g, zero_points, bits, scales.shape[-1]) if is_given(zero_points) else middle
     block_size = block_size or g.assume(table.shape[along])
     require_positive(block_size=block_size)
     scales = g.broadcast(scales, with_item(table.shape, along, dims.ceil_div(table.shape[along], block_size)))
