@@ -9,6 +9,7 @@ import numpy as np
 
 from graphkiln.errors import InputError
 from graphkiln.runtime.device_tensors import adopt, is_foreign
+from graphkiln.runtime.elements import as_array, convert
 from graphkiln.signature import Spec
 
 _NAMES_SHOWN = 4
@@ -38,6 +39,10 @@ def conform(
                 )
             except (ValueError, TypeError, OverflowError, BufferError, RuntimeError) as error:
                 raise InputError(f"input {name!r} must be {spec}, but {error}") from None
+            except MemoryError as error:  # a view can be far larger than the memory behind it
+                raise InputError(
+                    f"out of memory: input {name!r} must be copied as {spec} ({error})"
+                ) from None
     return inputs
 
 
@@ -120,33 +125,8 @@ def _convert(spec: Spec, kind: str, value: Any) -> Any:
     if kind == "map":
         if not isinstance(value, Mapping):
             raise TypeError(f"is a {type(value).__name__}, not a dict")
-        return {key: _elements(item, spec.dtype)[()] for key, item in value.items()}
-    array = _elements(value, spec.dtype)
+        return {key: convert(item, as_array(item), spec.dtype)[()] for key, item in value.items()}
+    array = as_array(value)
     if not _has_shape(spec, array.shape):
         raise ValueError(f"has shape {list(array.shape)}")
-    return np.require(array, requirements=["C", "ALIGNED"])
-
-
-def _elements(value: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    """An array's type must convert without loss. Python's numbers have no width, and need only fit."""
-    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):  # neither way copies
-        value = np.from_dlpack(value)
-    array = np.asarray(value)
-    if array.dtype == dtype and dtype.kind != "O":
-        return array
-    if dtype.kind == "O":
-        items = [item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()]
-        if not all(isinstance(item, str) for item in items):
-            raise TypeError("holds something other than strings")
-        return np.array(items, object).reshape(array.shape)
-    if np.can_cast(array.dtype, dtype, "safe"):
-        return array.astype(dtype)
-    if array.dtype.kind in "biuf" and not hasattr(value, "dtype"):
-        with np.errstate(all="ignore"):
-            converted = array.astype(dtype)
-        may_round = "float" in dtype.name
-        same = np.isfinite(converted) == np.isfinite(array) if may_round else converted == array
-        if np.all(same):
-            return converted
-        raise ValueError(f"holds {array[~same].flat[0]}, which {dtype} cannot")
-    raise TypeError(f"is {array.dtype}, which does not convert safely; use .astype({dtype.name!r}) if it may")
+    return np.require(convert(value, array, spec.dtype), requirements=["C", "ALIGNED"])
