@@ -3,6 +3,7 @@ import struct
 import subprocess
 import sys
 
+import filelock
 import numpy as np
 import onnx
 import pytest
@@ -121,10 +122,21 @@ print(sorted({"onnx", "llvmlite", "ml_dtypes", "graphkiln.ir"} & sys.modules.key
 """
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="processes do not wait for each other there")
 def test_one_process_fills_the_cache_and_the_others_import_no_compiler(folder, tmp_path):
     save(tmp_path / "a.onnx")
     command = [sys.executable, "-c", START, tmp_path / "a.onnx"]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
     imported = sorted(process.communicate()[0].strip() for process in processes)
     assert imported == ["['graphkiln.ir', 'llvmlite', 'ml_dtypes', 'onnx']", "[]", "[]"]
+    later = [sys.executable, "-c", START + "print('filelock' in sys.modules)", tmp_path / "a.onnx"]
+    assert subprocess.check_output(later, text=True).split() == ["[]", "False"]
+
+
+def test_a_process_that_is_stuck_holds_up_another_only_for_a_while(folder, tmp_path, monkeypatch):
+    expected = save(tmp_path / "a.onnx")
+    monkeypatch.setattr(cache, "_LONGEST_WAIT_SECONDS", 0.1)
+    answer(tmp_path / "a.onnx")
+    (note,) = folder.glob("*.files")
+    note.unlink()
+    with filelock.FileLock(note.with_suffix(".lock")):
+        assert_same(answer(tmp_path / "a.onnx"), expected)

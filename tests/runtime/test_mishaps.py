@@ -1,6 +1,5 @@
 """A full disk, or a process that is killed, loses nothing that was there before."""
 
-import signal
 import subprocess
 import sys
 
@@ -48,7 +47,6 @@ def write_model(path, seed=0):
     return weights
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="processes do not wait for each other there")
 def test_a_process_killed_while_it_fills_the_cache_holds_up_no_other(cache, tmp_path):
     weights = write_model(path := tmp_path / "m.onnx")
 
@@ -59,7 +57,7 @@ def test_a_process_killed_while_it_fills_the_cache_holds_up_no_other(cache, tmp_
         assert victim.stdout.readline() == "halfway\n"
         waiting = [start(SERVES) for _ in range(2)]
         assert [process.stdout.readline() for process in waiting] == ["starting\n"] * 2
-        victim.send_signal(signal.SIGKILL)
+        victim.kill()
     totals, compiled = zip(*(process.communicate(timeout=300)[0].split() for process in waiting), strict=True)
     assert list(map(float, totals)) == pytest.approx([3 * weights.sum()] * 2, rel=1e-4)
     assert sorted(compiled) == ["False", "True"]

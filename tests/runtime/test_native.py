@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import signal
@@ -5,11 +6,14 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import graphkiln
+from graphkiln.runtime import numpy_layout
+from graphkiln.runtime.abi import Array, Binding
 from tests.onnx_models import assert_same, const, graph, model, node, node_model, parse, random, tensor
 
 
@@ -150,6 +154,37 @@ def test_a_bad_input_is_named_and_the_program_goes_on_working(target, feeds, mes
     with pytest.raises(graphkiln.GraphkilnError, match=message):
         program.run(feeds)
     assert_same(program.run({"ids": [[9, -10]]})["y"], table[[[9, 0]]])
+
+
+def count_executions(code):
+    """Gives a list that grows each time that the code computes."""
+    words, executions = code._bound._words, []
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)
+    run = prototype(words[Binding.RUN])
+    code.counting_run = prototype(lambda *arguments: executions.append(1) or run(*arguments))
+    words[Binding.RUN] = ctypes.cast(code.counting_run, ctypes.c_void_p).value
+    return executions
+
+
+@pytest.mark.parametrize("form", [np.array, list])
+def test_a_run_that_fails_executes_once(form):
+    program = graphkiln.compile(
+        parse("(float[n] x, int64[k] i) => (float[k] y) { y = Gather(x, i) }"), threads=1
+    )
+    executions = count_executions(program._usual)
+    with pytest.raises(graphkiln.InputError, match=r"index 7 is out of range.*'x': float32"):
+        program.run({"x": random(3), "i": form([7])})
+    assert len(executions) == 1
+
+
+@pytest.mark.parametrize(
+    ("field", "place"), [("DATA", 3), ("RANK", 0), ("SHAPE", 3), ("DTYPE", 4), ("FLAGS", 1)]
+)
+def test_a_numpy_whose_arrays_have_changed_is_refused(monkeypatch, serialised, field, place):
+    monkeypatch.setattr(numpy_layout, "Array", SimpleNamespace(**{**Array.__members__, field: place}))
+    numpy_layout.array_constructor.cache_clear()
+    with pytest.raises(graphkiln.GraphkilnError, match=r"NumPy \d.* does not lay out its arrays"):
+        graphkiln.compile(serialised)
 
 
 @pytest.mark.parametrize("sizes", [[2**23, 2**23], [2**40, 2**40], [2**62, 4]])

@@ -1,3 +1,4 @@
+import gc
 import json
 import multiprocessing
 import pickle
@@ -51,7 +52,7 @@ def test_loading_gives_the_same_bits_and_imports_no_compiler(path):
 import sys, graphkiln, numpy
 program = graphkiln.load({str(path)!r}, recompile=False)
 assert program.run({{"x": numpy.array({X.tolist()}, "f")}})["y"].tobytes().hex() == {expected!r}
-assert not {{"onnx", "ml_dtypes", "llvmlite", "logging", "graphkiln.ir"}} & sys.modules.keys()
+assert not {{"onnx", "ml_dtypes", "llvmlite", "logging", "filelock", "graphkiln.ir"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -199,6 +200,19 @@ def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
         graphkiln.compile(parse(ADD)).save(path)
     assert list(path.parent.iterdir()) == [path]
     check_layer(graphkiln.load(path))
+
+
+def test_a_loaded_file_may_be_saved_over_and_its_program_goes_on_working(path):
+    old = graphkiln.load(path)
+    old.save(path)
+    same = graphkiln.load(path)
+    graphkiln.compile(parse(ADD)).save(path)
+    assert graphkiln.load(path).run({"a": [1], "b": [2]})["y"].tolist() == [3]
+    check_layer(old)
+    check_layer(same)
+    del old, same
+    gc.collect()
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_bad_paths_are_named(tmp_path):

@@ -78,6 +78,7 @@ class Pool(IntEnum):
     SLEEP = auto()  # sleep(semaphore, 1): gives 0 to make the worker return
     WAKE = auto()  # wake(semaphore)
     YIELD = auto()
+    FLOAT_MODE = auto()  # the job's caller's rounding and handling of subnormals, which workers take on
     SEATS = 6 * CACHE_LINE_WORDS
 
 
@@ -88,6 +89,8 @@ class Seat(IntEnum):
     END = auto()
     ASLEEP = auto()
     SEMAPHORE = auto()
+    POOL = auto()  # this and the seat's number are for a thread that starts with only the seat's address
+    NUMBER = auto()
     WORDS = 2 * CACHE_LINE_WORDS
 
 
@@ -122,3 +125,18 @@ class Port(IntEnum):
     FIRST_SIZE = auto()
     IS_LATE = auto()
     WORDS = auto()
+
+
+class Array(IntEnum):
+    """The words of NumPy's array object that native code reads, after the head that every object has."""
+
+    TYPE = -1
+    DATA = 0
+    RANK = 1  # a C int
+    SHAPE = 2
+    DTYPE = 5
+    FLAGS = 6  # a C int
+
+
+CONTIGUOUS_AND_ALIGNED = 0x101  # of `Array.FLAGS`
+DTYPE_BYTE_ORDER = 10  # a byte of the dtype object: after its head come its scalar type, kind and code

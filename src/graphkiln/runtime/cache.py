@@ -17,6 +17,7 @@ from graphkiln.support.files import external_file
 
 MAX_BYTES = 10 * 2**30
 MAX_FILES = 2000
+_LONGEST_WAIT_SECONDS = 600  # then the other process is taken to be stuck, and this one compiles too
 _SUFFIXES = (".entry", ".files", ".digest", ".lock", ".partial")
 
 
@@ -56,10 +57,12 @@ class Slot:
 
     @contextmanager
     def filling(self) -> Iterator[None]:
-        """Other processes wait here, and then find the entry made."""
+        """Other processes wait here, and then find the entry made. One that dies lets go of the lock."""
+        from filelock import FileLock  # slow to import
+
         with ExitStack() as held:
             with suppress(OSError):
-                held.enter_context(system.locked(self._path(self._key, ".lock")))
+                held.enter_context(FileLock(self._path(self._key, ".lock"), _LONGEST_WAIT_SECONDS))
             yield
 
     def store(self, entry: Entry, locations: Collection[str]) -> Entry:
@@ -75,7 +78,7 @@ class Slot:
             with open(partial, "wb") as file:
                 write_entry(file, entry)
             stamp(partial)
-            os.replace(partial, path)
+            system.replace(partial, path)
             with open(self._path(self._key, ".files"), "w") as note:
                 json.dump(list(locations), note)
             return read_entry(path)

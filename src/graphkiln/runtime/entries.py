@@ -15,6 +15,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from graphkiln.runtime import system
 from graphkiln.runtime.artifact import Artifact, KernelInfo, Message
 from graphkiln.runtime.image import Image
 from graphkiln.signature import Spec
@@ -49,7 +50,7 @@ def stamp(path: str) -> None:
 
 def read_entry(path: str) -> Entry:
     """Raises `ValueError` if the file is damaged."""
-    with open(path, "rb") as file:
+    with system.open_to_map(path) as file:
         status, memory = os.fstat(file.fileno()), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     is_stamped = status.st_mtime == _stamp_for(memory[-_FOOTER.size :])
     return parse_entry(memoryview(memory), check_weights=not is_stamped)

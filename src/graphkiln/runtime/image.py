@@ -21,5 +21,5 @@ class LoadedImage:
         code = bytearray(image.code)
         for name, offset in image.imports.items():
             code[offset : offset + 8] = system.address_of(name).to_bytes(8, sys.byteorder)
-        self._memory, base = system.executable_copy(bytes(code))
-        self.exports = {name: base + offset for name, offset in image.exports.items()}
+        self._memory = system.executable_copy(bytes(code))
+        self.exports = {name: self._memory.ctypes.data + offset for name, offset in image.exports.items()}

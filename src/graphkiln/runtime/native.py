@@ -17,6 +17,7 @@ from graphkiln.runtime import system, topology
 from graphkiln.runtime.abi import MAX_DETAILS, MAX_THREADS, Binding, Context, Port, Status
 from graphkiln.runtime.artifact import Artifact
 from graphkiln.runtime.image import LoadedImage
+from graphkiln.runtime.numpy_layout import array_constructor
 from graphkiln.runtime.pool import process_pool
 from graphkiln.runtime.program import Executable, Tensors
 
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from graphkiln.runtime.profile import Profile
 
 _ONE_ARGUMENT = 8  # CPython's METH_O
-_NEW_FROM_DESCR = 94  # PyArray_NewFromDescr's place in NumPy's table of C functions
 _TAKES_TWO_POINTERS = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -40,6 +40,9 @@ class NativeExecutable(Executable):
 
     def run_into(self, inputs: Tensors, out: Tensors) -> Tensors:
         return self._bound.run(inputs, out)
+
+    def error_from(self, record: bytes) -> InputError:
+        return _error_from(self.artifact, record)
 
     def profile(self, inputs: Tensors, runs: int) -> Profile:
         from graphkiln.runtime.profile import Profile, kernel_profiles, memory_gbps  # off the path of a start
@@ -102,7 +105,7 @@ class _Bound:
             Binding.NONE: id(None),
             Binding.DICT_TYPE: id(dict),
             Binding.ARRAY_TYPE: id(np.ndarray),
-            Binding.NEW_ARRAY: _numpy_function(_NEW_FROM_DESCR),
+            Binding.NEW_ARRAY: array_constructor(),
         }
         for field, value in fields.items():
             words[field] = value
@@ -117,14 +120,7 @@ class _Bound:
         result = self._call((arrays, out or {}))
         if isinstance(result, dict):
             return result
-        status, *details = struct.unpack(f"{1 + MAX_DETAILS}q", result) if result else [Status.MISMATCH]
-        if status == Status.OUT_OF_MEMORY:
-            needed = f"{details[0]:,} bytes" if details[0] > 0 else "more than can be allocated"
-            raise InputError(f"out of memory: these inputs call for {needed}")
-        if status == Status.MISMATCH:
-            raise InputError(f"the inputs' shapes do not suit {self._artifact.inputs}")
-        where, template, is_guard = self._artifact.messages[status - Status.FIRST_MESSAGE]
-        raise (GuardFailed if is_guard else InputError)(where + template.format(*details))
+        raise _error_from(self._artifact, result)
 
     def peak_gflops(self, trips: int = 200_000) -> float:
         multiply = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._code.exports["multiply_at_peak"])
@@ -139,6 +135,17 @@ class _Bound:
             self._discard(self._words, self._code.exports["release"])
 
 
+def _error_from(artifact: Artifact, record: bytes | None) -> InputError:
+    status, *details = struct.unpack(f"{1 + MAX_DETAILS}q", record) if record else [Status.MISMATCH]
+    if status == Status.OUT_OF_MEMORY:
+        needed = f"{details[0]:,} bytes" if details[0] > 0 else "more than can be allocated"
+        return InputError(f"out of memory: these inputs call for {needed}")
+    if status == Status.MISMATCH:
+        return InputError(f"the inputs' shapes do not suit {artifact.inputs}")
+    where, template, is_guard = artifact.messages[status - Status.FIRST_MESSAGE]
+    return (GuardFailed if is_guard else InputError)(where + template.format(*details))
+
+
 @cache
 def _method_definition(function: int) -> Any:
     """CPython's `PyMethodDef`: a name, a function, how it is called, and no docstring."""
@@ -151,10 +158,3 @@ def _builtin(function: int, binding: int) -> Callable[[Any], Any]:
     """A Python function that is the native `function(binding, argument)`, with no ctypes in between."""
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     return prototype(("PyCFunction_NewEx", ctypes.pythonapi))(_method_definition(function), binding, None)
-
-
-@cache
-def _numpy_function(index: int) -> int:
-    prototype = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.py_object, ctypes.c_char_p)
-    table = system.NUMPY_CORE._ARRAY_API
-    return prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(table, None)[index]

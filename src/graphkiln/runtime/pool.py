@@ -1,4 +1,7 @@
-"""The process's one thread pool. Python starts the threads, which then stay in native code for good."""
+"""The process's one thread pool. Its threads are the system's own, and never run Python.
+
+gevent and eventlet replace `_thread`'s threads and plain locks with greenlets, so neither is used here.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,9 @@ from graphkiln.runtime.image import Image, LoadedImage
 _SPIN_SECONDS = 0.0005
 _WORDS = Pool.SEATS + MAX_THREADS * Seat.WORDS
 _ALIGNMENT = 2 * 8 * CACHE_LINE_WORDS  # CPUs fetch cache lines in pairs
-_NATIVE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+_START_THREAD = ctypes.PYFUNCTYPE(ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void_p)(
+    ("PyThread_start_new_thread", ctypes.pythonapi)
+)
 _NEW_SEMAPHORE = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 
 _pools: list[ThreadPool] = []
@@ -37,17 +42,17 @@ class ThreadPool:
         """Make sure that a job can have this many threads, its caller included."""
         with self._lock:
             while (seat := self._words[Pool.WORKERS] + 1) < threads:
-                self._words[Pool.SEATS + seat * Seat.WORDS + Seat.SEMAPHORE] = _NEW_SEMAPHORE()
+                start = Pool.SEATS + seat * Seat.WORDS
+                self._words[start + Seat.POOL], self._words[start + Seat.NUMBER] = self.address, seat
+                self._words[start + Seat.SEMAPHORE] = _NEW_SEMAPHORE()
                 self._words[Pool.WORKERS] = seat
-                try:
-                    _thread.start_new_thread(_NATIVE(self.exports["serve"]), (self.address, seat))
-                except RuntimeError:
-                    continue  # the system has no more threads; others take an empty seat's share
+                # If the system has no more threads, the others take the empty seat's share.
+                _START_THREAD(self.exports["take_seat"], self.address + 8 * start)
 
     def _reset(self) -> None:
         """A forked child has no workers, and no job is running in it."""
         ctypes.memset(self.address, 0, _WORDS * 8)
-        self._lock = _thread.allocate_lock()
+        self._lock = _thread.RLock()
         self._words[Pool.SLEEP] = system.address_of("PyThread_acquire_lock")
         self._words[Pool.WAKE] = system.address_of("PyThread_release_lock")
         self._words[Pool.YIELD] = system.yield_function()

@@ -48,9 +48,15 @@ class Executable:
             f"only compiled code has a profile, and NumPy interprets {sorted(self.fallbacks)}"
         )
 
-    def attempt(self, inputs: Any) -> Tensors | None:
-        """A short cut for unchecked inputs, which gives None unless they are exactly right."""
+    def attempt(self, inputs: Any) -> Tensors | bytes | None:
+        """A short cut for unchecked inputs, which gives None unless they are exactly right.
+
+        A run that fails gives a record for `error_from`.
+        """
         return None
+
+    def error_from(self, record: bytes) -> InputError:
+        raise NotImplementedError
 
 
 class Keeper(Protocol):
@@ -96,9 +102,12 @@ class Program:
 
     def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> Tensors:
         """Compute the outputs, in the model's order. They are fresh arrays, unless given in `out`."""
-        if out is None:
-            return self._attempt(inputs) or self._dispatch(inputs, lambda code, arrays: code.run(arrays))
-        return self._dispatch(inputs, partial(_run_into, out))
+        if out is not None:
+            return self._dispatch(inputs, partial(_run_into, out))
+        result = self._attempt(inputs)
+        if type(result) is dict:
+            return result
+        return self._dispatch(inputs, partial(self._run_unless_failed, result))
 
     def with_feedback(self, feedback: Mapping[str, str]) -> Callable[[Mapping[str, Any]], Tensors]:
         """A function like `run` that carries state, uncopied, from each call to the next.
@@ -141,6 +150,12 @@ class Program:
 
     def _all_code(self) -> list[Executable]:
         return [self._usual, *self._variants] if self._usual else self._variants
+
+    def _run_unless_failed(self, record: Any, code: Executable, inputs: Tensors) -> Tensors:
+        """`record` is what the usual code has just given for these inputs, if it ran."""
+        if record and code is self._usual:
+            raise code.error_from(record)
+        return code.run(inputs)
 
     def _dispatch(self, given: Mapping[str, Any], call: Callable[[Executable, Tensors], Any]) -> Any:
         inputs = conform(self._inputs, given, on_device=self._on_device)

@@ -7,7 +7,9 @@ that wrote it looks inside. docs/deployment.md specifies the format.
 from __future__ import annotations
 
 import json
+import mmap
 import os
+import stat
 import struct
 import sys
 import zlib
@@ -16,11 +18,12 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
 from graphkiln.errors import GraphkilnError, ModelError
+from graphkiln.runtime import system
 from graphkiln.runtime.cache import cache_folder
 from graphkiln.runtime.digests import own_code_digest, remembered
 from graphkiln.runtime.entries import Entry, parse_entry, write_entry
 from graphkiln.runtime.processor import runnable_cpus
-from graphkiln.support.files import map_file, unreadable
+from graphkiln.support.files import unreadable
 
 MAGIC = b"\x89KILN\r\n\x1a"
 VERSION = 1
@@ -115,13 +118,16 @@ class Saved:
 
 def open_saved(path: str) -> Saved:
     """The whole file is checked the first time that a machine opens it, and whenever it has changed."""
-    saved, folder = Saved(map_file(path), path), cache_folder()
+    folder = cache_folder()
     with suppress(OSError):
         os.makedirs(folder, mode=0o700, exist_ok=True)
     try:
-        if not os.path.isfile(path):  # to open a pipe again would wait for ever
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):  # to open a pipe could wait for ever
             raise ValueError("it is not a regular file")
-        with open(path, "rb") as file:
+        with system.open_to_map(path) as file:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b""
+            saved = Saved(memoryview(memory), path)
             known = remembered(path, folder, "checksum", lambda: str(_checksum(file)))
             if known != str(saved.checksum) and _checksum(file) != saved.checksum:
                 raise ModelError(f"{path} is damaged: its checksum is wrong")
@@ -142,7 +148,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, final)
+        system.replace(partial, final)
     except OSError as error:
         raise GraphkilnError(f"cannot write {path}: {error.strerror}") from None
     finally:

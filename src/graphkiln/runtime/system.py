@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import importlib
 import mmap
+import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from functools import cache
+from typing import IO, Any
 
 import numpy
+
+from graphkiln.errors import GraphkilnError
+
+if sys.platform == "win32":
+    from graphkiln.runtime import windows
 
 NUMPY_CORE = importlib.import_module("numpy._core._multiarray_umath")
 
@@ -43,40 +50,59 @@ def recycle_large_allocations() -> None:
     numpy.empty(30 << 20, numpy.uint8)
 
 
-def executable_copy(code: bytes) -> tuple[mmap.mmap, int]:
-    """The code in memory that can run and cannot be written, and its address."""
-    if sys.platform == "win32":
-        memory = mmap.mmap(-1, len(code))
-    else:
-        memory = mmap.mmap(-1, len(code), mmap.MAP_PRIVATE)
-    memory.write(code)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    start, size = ctypes.c_void_p(address), ctypes.c_size_t(len(code))
-    if sys.platform == "win32":
-        page_execute_read = 0x20
-        refused = not _libraries()[1].VirtualProtect(
-            start, size, page_execute_read, ctypes.byref(ctypes.c_ulong())
-        )
-    else:
-        refused = _libraries()[0].mprotect(start, size, mmap.PROT_READ | mmap.PROT_EXEC)
-    if refused:
-        raise PermissionError("the system does not let this process run generated code")
-    if sys.platform == "darwin":  # Linux and Windows flush the instruction cache when a page becomes code
-        _libraries()[0].sys_icache_invalidate(start, size)
-    return memory, address
-
-
-@contextmanager
-def locked(path: str) -> Iterator[None]:
-    """Waits until no other process holds the file; one that dies lets go of it. Windows does not wait."""
-    with open(path, "ab") as file:
+def executable_copy(code: bytes) -> numpy.ndarray[Any, Any]:
+    """The code in memory that can run and cannot be written, for as long as the array lives."""
+    try:
         if sys.platform == "win32":
-            yield
-            return
-        import fcntl
+            return windows.executable_copy(code)
+        return numpy.frombuffer(_protected_copy(code) or _mapped_copy(code), numpy.uint8)
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise
+        raise GraphkilnError(
+            f"the system does not let this process run generated code ({error.strerror}); "
+            'allow it executable memory, or use target="ref", which is much slower'
+        ) from None
 
-        fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # closing would leave it held by any child forked meanwhile
+
+def _protected_copy(code: bytes) -> mmap.mmap | None:
+    """None where writable memory may never become code, as under systemd's MemoryDenyWriteExecute."""
+    memory = mmap.mmap(-1, len(code), mmap.MAP_PRIVATE)
+    memory.write(code)
+    start, size = ctypes.byref(ctypes.c_char.from_buffer(memory)), ctypes.c_size_t(len(code))
+    if _libraries()[0].mprotect(start, size, mmap.PROT_READ | mmap.PROT_EXEC):
+        return None
+    if sys.platform == "darwin":  # Linux flushes the instruction cache when a page becomes code
+        _libraries()[0].sys_icache_invalidate(start, size)
+    return memory
+
+
+def _mapped_copy(code: bytes) -> mmap.mmap:
+    """From a file with no name: one in memory if that is allowed, or else a temporary one."""
+
+    def mapped(file: IO[bytes]) -> mmap.mmap:
+        file.write(code)
+        file.flush()
+        return mmap.mmap(file.fileno(), len(code), mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_EXEC)
+
+    if hasattr(os, "memfd_create"):
+        with suppress(OSError), open(os.memfd_create("graphkiln"), "w+b") as file:
+            return mapped(file)
+    import tempfile  # slow to import
+
+    with tempfile.TemporaryFile() as file:
+        return mapped(file)
+
+
+def open_to_map(path: str) -> IO[bytes]:
+    """For reading a file that `replace` may replace while it is mapped."""
+    if sys.platform == "win32":
+        return open(windows.open_to_map(path), "rb")
+    return open(path, "rb")
+
+
+def replace(new: str, old: str) -> None:
+    """Renames `new` over `old`. Programs that have mapped `old` go on using it."""
+    if sys.platform == "win32":
+        return windows.replace(new, old)
+    return os.replace(new, old)

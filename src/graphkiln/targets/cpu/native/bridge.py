@@ -6,14 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from graphkiln.ir import DType
-from graphkiln.runtime.abi import MAX_DETAILS, Binding, Context, Pool, Port, Status
+from graphkiln.runtime.abi import (
+    CONTIGUOUS_AND_ALIGNED,
+    DTYPE_BYTE_ORDER,
+    MAX_DETAILS,
+    Array,
+    Binding,
+    Context,
+    Pool,
+    Port,
+    Status,
+)
 from graphkiln.targets.cpu.emit import Function, Int, Pointer, Val
 from graphkiln.targets.cpu.native.pool import pause
 
-# Words of NumPy's array object, after the head that every object has.
-_DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = 0, 1, 2, 5, 6
-_CONTIGUOUS_AND_ALIGNED = 0x101
-_BYTE_ORDER = 10  # a byte of the dtype object, after its scalar type, kind and code
 _RAISED = -1  # in place of a status: a Python exception is set
 
 
@@ -33,7 +39,6 @@ class _Call:
             yield index, self.binding + Binding.PORTS + index * int(Port.WORDS)
 
     def fields(self, python_object: Val) -> Pointer:
-        """Word -1 is the object's type."""
         return self.f.pointer(python_object + self.binding[Binding.OBJECT_HEAD])
 
     def return_if(self, condition: Val, status: Int) -> None:
@@ -42,22 +47,23 @@ class _Call:
 
     def take_inputs(self, given: Val) -> None:
         f, binding = self.f, self.binding
-        self.return_if(self.fields(given)[-1].ne(binding[Binding.DICT_TYPE]), Status.MISMATCH)
+        self.return_if(self.fields(given)[Array.TYPE].ne(binding[Binding.DICT_TYPE]), Status.MISMATCH)
         self.return_if(f.call("PyDict_Size", given).ne(self.inputs), Status.MISMATCH)
         for index, port in self.ports(0, self.inputs):
             item = f.call("PyDict_GetItem", given, port[Port.NAME])
             self.return_if(item.eq(0), Status.MISMATCH)
             array = self.fields(item)
-            self.return_if(array[-1].ne(binding[Binding.ARRAY_TYPE]), Status.MISMATCH)
-            dtype, rank = self.fields(array[_DTYPE]), port[Port.RANK]
-            differs = dtype[0].ne(port[Port.SCALAR_TYPE]) | dtype.of(DType.UINT8)[_BYTE_ORDER].eq(ord(">"))
-            differs |= _c_int(array + _RANK).ne(rank)
-            differs |= (_c_int(array + _FLAGS) & _CONTIGUOUS_AND_ALIGNED).ne(_CONTIGUOUS_AND_ALIGNED)
+            self.return_if(array[Array.TYPE].ne(binding[Binding.ARRAY_TYPE]), Status.MISMATCH)
+            dtype, rank = self.fields(array[Array.DTYPE]), port[Port.RANK]
+            differs = dtype[0].ne(port[Port.SCALAR_TYPE])
+            differs |= dtype.of(DType.UINT8)[DTYPE_BYTE_ORDER].eq(ord(">"))
+            differs |= _c_int(array + Array.RANK).ne(rank)
+            differs |= (_c_int(array + Array.FLAGS) & CONTIGUOUS_AND_ALIGNED).ne(CONTIGUOUS_AND_ALIGNED)
             self.return_if(differs, Status.MISMATCH)
             for axis in f.range(rank):
-                self.sizes[port[Port.FIRST_SIZE] + axis] = array.pointer(_SHAPE)[axis]
+                self.sizes[port[Port.FIRST_SIZE] + axis] = array.pointer(Array.SHAPE)[axis]
             f.run("Py_IncRef", item)
-            self.arrays[index], self.buffers[index] = item, array[_DATA]
+            self.arrays[index], self.buffers[index] = item, array[Array.DATA]
 
     def take_outputs(self, offered: Val) -> None:
         """Use the arrays in a dict that have the right shapes. Python has checked all else about them."""
@@ -66,12 +72,13 @@ class _Call:
             item = f.call("PyDict_GetItem", offered, port[Port.NAME])
             with f.if_(item.ne(0) & port[Port.IS_LATE].eq(0)):
                 array, rank = self.fields(item), port[Port.RANK]
-                fits = f.variable(_c_int(array + _RANK).eq(rank))
+                fits = f.variable(_c_int(array + Array.RANK).eq(rank))
                 for axis in f.range(fits.value.select(rank, 0)):
-                    fits.value &= array.pointer(_SHAPE)[axis].eq(self.sizes[port[Port.FIRST_SIZE] + axis])
+                    wanted = self.sizes[port[Port.FIRST_SIZE] + axis]
+                    fits.value &= array.pointer(Array.SHAPE)[axis].eq(wanted)
                 with f.if_(fits.value):
                     f.run("Py_IncRef", item)
-                    self.arrays[index], self.buffers[index] = item, array[_DATA]
+                    self.arrays[index], self.buffers[index] = item, array[Array.DATA]
 
     def make_outputs(self, *, late: bool) -> None:
         f, binding = self.f, self.binding
@@ -87,7 +94,7 @@ class _Call:
                     f.run("PyErr_Clear")
                     self.context[Context.DETAILS] = -1
                     f.return_(Status.OUT_OF_MEMORY)
-                self.arrays[index], data = array, self.fields(array)[_DATA]
+                self.arrays[index], data = array, self.fields(array)[Array.DATA]
                 if late:
                     size = f.variable(port[Port.ITEM_BYTES])
                     for axis in f.range(rank):
@@ -142,7 +149,7 @@ def _idle_context(f: Function, binding: Pointer) -> Pointer:
 
 
 def _invoke(f: Function) -> None:
-    """Gives the outputs. On failure it gives None, or with a dict of `offered` outputs, the error record."""
+    """Gives the outputs. If the inputs are not exactly right it gives None, or else the error record."""
     binding = f.pointer(f.call("PyLong_AsVoidPtr", f.integer_parameter()))
     given, offered = f.integer_parameter(), f.integer_parameter()
     none = binding[Binding.NONE]
@@ -159,7 +166,7 @@ def _invoke(f: Function) -> None:
             f.run("PyDict_SetItem", result.value, port[Port.NAME], call.arrays[index])
     with f.if_(status > 0, rare=True):
         context[Context.STATUS] = status
-        for explaining in f.either(offered.ne(0)):
+        for explaining in f.either(status.ne(Status.MISMATCH)):
             if explaining:
                 record = context + Context.STATUS
                 result.value = f.call("PyBytes_FromStringAndSize", record, 8 * (1 + MAX_DETAILS))
@@ -175,7 +182,7 @@ def _invoke(f: Function) -> None:
 
 
 def attempt(f: Function) -> None:
-    """Takes the inputs, and gives None for any failure."""
+    """Takes the inputs alone."""
     f.return_(f.call(f.unit.shared(_invoke), f.integer_parameter(), f.integer_parameter(), 0))
 
 

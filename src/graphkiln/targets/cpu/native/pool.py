@@ -17,6 +17,7 @@ _OPEN = 1 << 16
 _JOB_SHIFT = 17
 
 _SPINS_BEFORE_YIELDING = 2000
+_MXCSR_EVENTS = 0x3F  # these bits record what has happened, and set nothing
 
 
 def pause(f: Function) -> None:
@@ -29,6 +30,23 @@ def pause(f: Function) -> None:
 def spin(f: Function) -> None:
     for _ in f.range(f.integer_parameter()):
         pause(f)
+
+
+def _float_mode(f: Function) -> Val:
+    """How this thread rounds, and whether it flushes subnormals to zero."""
+    if f.machine.architecture != "x86_64":
+        return f.call("llvm.aarch64.get.fpcr")
+    f.run("llvm.x86.sse.stmxcsr", word := f.stack(1, DType.INT32))
+    return word[0].to(DType.INT64) & ~_MXCSR_EVENTS
+
+
+def _set_float_mode(f: Function, mode: Val) -> None:
+    if f.machine.architecture != "x86_64":
+        f.run("llvm.aarch64.set.fpcr", mode)
+        return
+    word = f.stack(1, DType.INT32)
+    word[0] = mode.to(DType.INT32)
+    f.run("llvm.x86.sse.ldmxcsr", word)
 
 
 def run_units(f: Function, job: Pointer, first: Int, last: Int, scratch: Pointer) -> None:
@@ -73,6 +91,9 @@ def parallel(f: Function) -> None:
         seat[Seat.END] = share * (index + 1) + extra.at_most(index + 1)
     for field in range(Job.WORDS):
         pool[Pool.JOB + field] = job[field]
+    mode = _float_mode(f)
+    with f.if_(mode.ne(pool[Pool.FLOAT_MODE]), rare=True):  # a store would take the line from every worker
+        pool[Pool.FLOAT_MODE] = mode
     state.update_atomic("add", (1 << _JOB_SHIFT) + _OPEN)
     for index in f.range(1, threads):
         seat = _seat(pool, index)
@@ -91,11 +112,17 @@ def parallel(f: Function) -> None:
     (pool + Pool.TAKEN).update_atomic("xchg", 0)
 
 
+def take_seat(f: Function) -> None:
+    """Where a thread starts: the system passes it only one argument."""
+    seat = f.pointer_parameter()
+    f.call(f.unit.shared(serve), seat.pointer(Seat.POOL), seat[Seat.NUMBER])
+
+
 def serve(f: Function) -> None:
     """A worker's whole life."""
     pool, own = f.pointer_parameter(), f.integer_parameter()
     state, job, seat = pool + Pool.STATE, pool + Pool.JOB, _seat(pool, own)
-    last_job, idle = f.variable(0), f.variable(0)
+    last_job, idle, mode = f.variable(0), f.variable(0), f.variable(_float_mode(f))
 
     def sleep() -> None:
         woken = f.call(pool.pointer(Pool.SLEEP), seat.pointer(Seat.SEMAPHORE), "i32 1", returns=DType.INT32)
@@ -112,6 +139,9 @@ def serve(f: Function) -> None:
             with f.if_(is_new(word)):
                 last_job.value = word >> _JOB_SHIFT
                 with f.if_(own < job[Job.THREADS]):
+                    with f.if_(mode.value.ne(pool[Pool.FLOAT_MODE]), rare=True):
+                        mode.value = pool[Pool.FLOAT_MODE]
+                        _set_float_mode(f, mode.value)
                     context = job.pointer(Job.CONTEXT)
                     scratch = f.pointer(context[Context.SCRATCH] + own * context[Context.SCRATCH_BYTES])
                     f.call(f.unit.shared(_work), pool, own, scratch)

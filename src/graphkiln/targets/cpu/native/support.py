@@ -12,7 +12,7 @@ from graphkiln.targets.cpu.toolchain.linker import link
 from graphkiln.targets.cpu.toolchain.llvm import compile_object
 
 _EXPORTS = (
-    *(pool.parallel, pool.serve, pool.spin, memory.reserve),
+    *(pool.parallel, pool.take_seat, pool.spin, memory.reserve),
     *(bridge.attempt, bridge.call, bridge.discard, bridge.poll, bridge.clock),
 )
 
