@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial, reduce
+
+import numpy as np
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa import functions
@@ -18,6 +21,7 @@ from graphkiln.ops import Builder
 
 _BERT_START, _BERT_SEPARATOR = 101, 102
 _USUAL_RANK_OFFSET = 60
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 class _Tokens:
@@ -83,9 +87,12 @@ def _scores(g: Builder, x: Tensor) -> Value:
 
 @builtin()
 def normalize_linear(g: Builder, x: Tensor) -> Tensor:
+    """The range leaves out NaN and what a float cannot hold. With no range, the other scores are 0.5."""
     scores = _scores(g, x)
-    low, high = g.reduce("min", scores, [0]), g.reduce("max", scores, [0])
-    return Tensor(g.where(low < high, (scores - low) / (high - low), 0.5), x.axes)
+    counts = g.apply("abs", scores) < _LARGEST_FLOAT
+    low = g.reduce("min", g.where(counts, scores, math.inf), [0])
+    high = g.reduce("max", g.where(counts, scores, -math.inf), [0])
+    return Tensor(g.where(low < high, (scores - low) / (high - low), 0.5 + (scores - scores)), x.axes)
 
 
 @builtin()

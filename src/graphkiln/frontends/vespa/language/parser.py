@@ -24,6 +24,9 @@ MAX_CHAIN = 100_000  # operators in a row, each of which is a level of the tree 
 _MARK = re.compile(r"(?P<opening>[(\[{])|(?P<closing>[)\]}])|(?P<comma>,)|[-+*/%^<>=~&|]+")
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
+_ESCAPE = re.compile(rb"\\(?:x([0-9A-Fa-f]{2})|(.))")
+_CONTROLS = {b"f": b"\f", b"n": b"\n", b"r": b"\r", b"t": b"\t"}
+
 _parsing: ContextVar[Span] = ContextVar("parsing")  # lark shares one transformer between all parses
 
 Address = tuple[tuple[str, Expression], ...]
@@ -82,6 +85,15 @@ def _require_shallow(text: str) -> None:
             raise ModelError(f"it has more than the limit of {MAX_CHAIN} operators in a row; bracket some")
 
 
+def unquoted(text: str) -> str:
+    """A string's contents. An escape in hexadecimal is one byte of UTF-8."""
+
+    def meaning(found: re.Match[bytes]) -> bytes:
+        return bytes([int(found[1], 16)]) if found[1] else _CONTROLS.get(found[2], found[2])
+
+    return _ESCAPE.sub(meaning, text[1:-1].encode(errors="replace")).decode(errors="replace")
+
+
 def literal_index(node: Expression, name: str, type: Type) -> int:
     """A dense dimension's label, which is an integer inside it."""
     if not (isinstance(node, Literal) and node.text.strip("\"'").isdecimal()):
@@ -129,7 +141,7 @@ class _Tree(Transformer[Token, Any]):
         return Literal(_at(token), str(token), float(token))
 
     def string(self, token: Token) -> Expression:
-        return Literal(_at(token), str(token), syntax.string_value(re.sub(r"\\(.)", r"\1", token[1:-1])))
+        return Literal(_at(token), str(token), syntax.string_value(unquoted(token)))
 
     def name(self, token: Token, output: Token | None) -> Expression:
         if token in _TRUTHS and not output:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import xxhash
+
 from graphkiln.frontends.vespa.language.spans import Span
 from graphkiln.frontends.vespa.language.types import Type
+
+_EXPONENT = 0x7FF << 52  # the bits of a double that hold it
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -116,6 +120,8 @@ def ungrouped(node: Expression) -> Expression:
 
 
 def string_value(text: str) -> float:
-    """The number that stands for a string. It is a hash, so only `==` and `in` make sense of it."""
-    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=6).digest()
-    return float(int.from_bytes(digest))
+    """The number that Vespa has for a string. It is a hash, so only `==` and `in` make sense of it."""
+    bits = xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
+    if bits & _EXPONENT == _EXPONENT:  # it would be NaN or infinite, so the exponent loses its lowest bit
+        bits ^= _EXPONENT & -_EXPONENT
+    return struct.unpack("d", struct.pack("Q", bits))[0]
