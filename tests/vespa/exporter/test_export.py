@@ -135,7 +135,7 @@ def test_names_become_valid_and_distinct(tmp_path):
     nodes = [node("Sub", [inputs[i % 3], inputs[i // 3]], [name]) for i, name in enumerate(outputs)]
     result = export(model(nodes, dict.fromkeys(inputs, random(2)), outputs), tmp_path)
     assert list(result.inputs.values()) == ["query(a_0)", "query(a_0_2)", "query(groe)"]
-    assert list(result.outputs.values()) == ["sum_2", "value_7", "d0_2", "value", "Y", "y_2"]
+    assert list(result.outputs.values()) == ["sum_2", "value_7", "d0_2", "value_2", "Y", "y_2"]
 
 
 def test_a_score_that_ignores_the_document_is_warned_of(tmp_path):

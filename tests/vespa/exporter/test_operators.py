@@ -1,5 +1,7 @@
 """Models keep their values when they are exported and loaded back."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -103,6 +105,8 @@ def test_trees_with_missing_values_and_categories(tmp_path, rows, aggregate):
     )
     text = round_trip(tmp_path, proto, feeds, run("ref", proto, feeds))
     assert all(form in text for form in ("if(", " in [", "!("))
+    with_trees = [line for line in text.splitlines() if " in [" in line or "!(" in line]
+    assert not any(re.search(r"tensor|concat|reduce|query|\{", line) for line in with_trees)
 
 
 def test_a_tree_deeper_than_the_stack(tmp_path):

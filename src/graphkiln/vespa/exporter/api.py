@@ -21,6 +21,7 @@ from graphkiln.ir import Module, Value
 from graphkiln.vespa._loading import listed
 from graphkiln.vespa.exporter.bindings import Binding, Bindings, bind_inputs
 from graphkiln.vespa.exporter.check import verify
+from graphkiln.vespa.exporter.deployment import NOT_FOR_PROFILES
 from graphkiln.vespa.exporter.flatten import flatten
 from graphkiln.vespa.exporter.folder import Package
 from graphkiln.vespa.exporter.identifiers import Identifiers
@@ -68,12 +69,14 @@ def export(
     `bind` maps it to an attribute, an expression, or a list of scalar features. `inputs` gives the types of
     the features in those expressions, where the schema does not. `outputs` picks some of the model's.
     """
+    from graphkiln.vespa.exporter.reading import pinned_module  # onnx is slow to import
+
     folder, stem = Path(folder), Path(model).stem if isinstance(model, str | os.PathLike) else "model"
-    name = _checked_name(name or Identifiers(["default", "unranked"]).new(stem))
+    name = _checked_name(name or Identifiers(["default", "unranked"]).new(stem, unless=NOT_FOR_PROFILES))
     schema = _checked_name(schema or _only_schema(folder))
     schema_path = Path("schemas", f"{schema}.sd")
     known = read_declarations(folder / schema_path) if (folder / schema_path).exists() else None
-    module = _with_outputs(_pinned_module(model, shapes), outputs)
+    module = _with_outputs(pinned_module(model, shapes), outputs)
 
     declared = Profile(folder, dict(known.features) if known else {})
     declared.declare(inputs or {})
@@ -103,6 +106,8 @@ def export(
 def _checked_name(name: str) -> str:
     if not _NAME.fullmatch(name):
         raise InputError(f"{name!r} cannot name a profile or a schema: use letters, digits and underscores")
+    if name in NOT_FOR_PROFILES:
+        raise InputError(f"{name!r} cannot name a profile or a schema: Vespa takes it for a keyword")
     return name
 
 
@@ -111,22 +116,6 @@ def _only_schema(folder: Path) -> str:
     if len(names) > 1:
         raise InputError(f"{folder} has several schemas; say which gets the profile: {', '.join(names)}")
     return names[0] if names else _USUAL_SCHEMA
-
-
-def _pinned_module(model: Model, shapes: Shapes | None) -> Module:
-    from graphkiln.frontends.onnx import read_model
-
-    source = read_model(model, shapes)
-    specs = {name: spec for name, spec in source.inputs.items() if spec.required or spec.kind != "tensor"}
-    batch = {spec.shape[0] for spec in specs.values() if spec.shape and isinstance(spec.shape[0], str)}
-    pinned = {}
-    for name, spec in specs.items():
-        if spec.kind != "tensor":
-            raise ModelError(f"input {name!r} is {spec}, and Vespa has only tensors")
-        pinned[name] = [1 if axis in batch else axis for axis in spec.shape or ()]
-        if spec.shape is None or not all(isinstance(axis, int) for axis in pinned[name]):
-            raise ModelError(f"input {name!r} is {spec}, and Vespa needs fixed sizes; pin them with `shapes`")
-    return (read_model(model, pinned) if batch else source).lower()
 
 
 def _with_outputs(module: Module, names: Sequence[str] | None) -> Module:

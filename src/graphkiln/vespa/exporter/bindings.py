@@ -12,12 +12,12 @@ from graphkiln.frontends.vespa.language.parser import parse_text
 from graphkiln.frontends.vespa.language.printer import feature_name, format_expression
 from graphkiln.frontends.vespa.language.syntax import Call, Operation, bare_name, descendants, ungrouped
 from graphkiln.frontends.vespa.language.types import Type
-from graphkiln.frontends.vespa.lowering import RESERVED
 from graphkiln.frontends.vespa.outputs import Outputs
 from graphkiln.frontends.vespa.profiles.profile import Feature, Profile
 from graphkiln.ir import Module, Value
 from graphkiln.ops.shape_rules import concrete
 from graphkiln.vespa._loading import OnnxReader
+from graphkiln.vespa.exporter.deployment import NOT_FOR_FUNCTIONS, NOT_FOR_INPUTS
 from graphkiln.vespa.exporter.identifiers import Identifiers
 from graphkiln.vespa.exporter.terms import cell_of
 from graphkiln.vespa.exporter.translate import BoundInput, axis_names, require_numbers
@@ -29,7 +29,9 @@ Binding: TypeAlias = str | Sequence[str]
 class Bindings:
     sources: dict[str, BoundInput] = field(default_factory=dict)  # by the model's input
     features: dict[str, Type] = field(default_factory=dict)  # all that the sources read
-    words: set[str] = field(default_factory=lambda: set(RESERVED))  # that a function's name would hide
+    words: set[str] = field(
+        default_factory=lambda: set(NOT_FOR_FUNCTIONS)
+    )  # that a function's name would hide
     modules: dict[str, Module] = field(default_factory=dict)  # that compute the sources from the features
 
 
@@ -46,7 +48,10 @@ def bind_inputs(inputs: Sequence[Value], bind: Mapping[str, Binding], known: Pro
         try:
             require_numbers(value.dtype)
             identifiers.reserve(name.removeprefix("query(").removesuffix(")") for name in bindings.features)
-            binding = bind[value.name] if value.name in bind else f"query({identifiers.new(value.name)})"
+            if value.name in bind:
+                binding = bind[value.name]
+            else:
+                binding = f"query({identifiers.new(value.name, unless=NOT_FOR_INPUTS)})"
             _bind(bindings, value, binding, known)
         except ModelError as error:
             raise ModelError(f"input {value.name!r}: {error}") from None

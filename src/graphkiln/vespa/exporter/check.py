@@ -11,8 +11,9 @@ from graphkiln.errors import InputError, ModelError
 from graphkiln.frontends.vespa.language.types import Type
 from graphkiln.ir import Array, Module, TensorType, run_graph
 from graphkiln.ops.shape_rules import concrete
-from graphkiln.vespa._programs import load
+from graphkiln.vespa._loading import profile_outputs
 from graphkiln.vespa.exporter.bindings import Bindings
+from graphkiln.vespa.exporter.deployment import require_deployable
 
 TOLERANCE = 1e-3  # as a share of an output's largest magnitude
 NARROW_TOLERANCE = 5e-2  # where the model rounds to 16 bits and the expressions do not
@@ -24,9 +25,12 @@ _INTEGER_RANGES = ((0, 8), (0, 2), (1, 2), (0, 1))  # tried in turn until the mo
 def verify(model: Module, profile: Path, bindings: Bindings, outputs: Mapping[str, str]) -> None:
     """`outputs` gives the function for each of the model's outputs."""
     types = {name: str(type) for name, type in bindings.features.items()}
-    program = load(profile, list(outputs.values()), inputs=types, target="ref")
+    exported = profile_outputs(profile, list(outputs.values()), None, types, ())
+    require_deployable(exported.profile)
+    module = exported.lower().module
     features, expected = _example(model, bindings)
-    results = program.run({name: features[name] for name in program.inputs})
+    arrays = run_graph(module.graph, [features[name] for name in module.inputs])
+    results = dict(zip(module.output_names, arrays, strict=True))
     tolerance = NARROW_TOLERANCE if _has_narrow_floats(model) else TOLERANCE
     for (name, function), array in zip(outputs.items(), expected, strict=True):
         want, got = array.astype(np.float64), results[function].astype(np.float64)

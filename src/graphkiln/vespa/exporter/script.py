@@ -71,7 +71,7 @@ class _Writer:
         if not (is_alias or term.is_reference):
             nesting += 1
         written = _Text("".join(piece.text for piece in pieces), nesting)
-        if name or (is_shared and nesting) or nesting > _MAX_NESTING:
+        if name or term.stands_alone or (is_shared and nesting) or nesting > _MAX_NESTING:
             name = name or self.identifiers.new(term.label or "step", self.prefix)
             self.script.functions[name] = written.text
             written = _Text(name, 0)

@@ -64,6 +64,7 @@ class Term:
     data: Array | None = None  # of a constant, with an axis for each dimension
     view: tuple[Term, Mapping[Dimension, Dim]] | None = None  # the term and address that a cell reads
     is_reference: bool = False  # it costs nothing to write twice
+    stands_alone: bool = False  # in a function of its own, even if it is read once
     label: str = ""  # what to name its function or constant after
 
     @property
@@ -114,8 +115,8 @@ def cell_of(dtype: DType) -> str:
 
 
 def number_text(number: float) -> str:
-    if not math.isfinite(number):
-        return f"({0.0 if math.isnan(number) else math.copysign(1.0, number)} / 0.0)"
+    if not math.isfinite(number):  # Vespa would fold 1 / 0 into a word that it cannot read, but leaves a call
+        return "sqrt(-1)" if math.isnan(number) else "exp(1000)" if number > 0 else "log(0)"
     text = repr(float(number)).removesuffix(".0")
     return f"({text})" if text.startswith("-") else text
 

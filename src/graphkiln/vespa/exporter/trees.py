@@ -117,7 +117,8 @@ class _Target:
 
 
 def _cell(parts: Sequence[Part]) -> Placed:
-    return Placed(Term(parts, (), "double"), (None, None))
+    """Vespa compiles a function to machine code only if everything in it is a scalar."""
+    return Placed(Term(parts, (), "double", stands_alone=True, label="trees"), (None, None))
 
 
 def _bare(number: float) -> str:
