@@ -11,7 +11,7 @@ import numpy as np
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.language.types import joined
-from graphkiln.frontends.vespa.tensors import Tensor, arranged, common_sizes, stored
+from graphkiln.frontends.vespa.named import Named, arranged, common_sizes, stored
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
 
@@ -121,12 +121,12 @@ _NEED_DOUBLES = {"~=", "ldexp", "log10"}
 _BEAR_ROUNDING = {"+", "-", "*", "/", "max", "min"}  # a float in place of a double moves them by one step
 
 
-def apply(g: Builder, name: str, *operands: Tensor) -> Tensor:
+def apply(g: Builder, name: str, *operands: Named) -> Named:
     """A map or a join by one of `UNARY` or `BINARY`."""
     type = joined(*(operand.type for operand in operands))
     if name == "*" and (kept := [operand for operand in operands if not _is_one(operand)]) != list(operands):
         first = (kept or operands)[0]  # multiplying by ones is how Vespa adds a dimension of size 1
-        return Tensor(stored(g, first.value, type.cell), first.axes, type, first.factors)
+        return Named(stored(g, first.value, type.cell), first.axes, type, first.factors)
     axes = tuple(common_sizes(operands))
     values = [arranged(g, operand, axes) for operand in operands]
     if name not in _CONVERT_THEMSELVES:
@@ -135,25 +135,25 @@ def apply(g: Builder, name: str, *operands: Tensor) -> Tensor:
         values = [g.cast(value, DType.FLOAT32 if in_floats else DType.FLOAT64) for value in values]
     result = (UNARY if len(operands) == 1 else BINARY)[name](g, *values)
     factors = _factors(operands) if name == "*" and type.dimensions else ()
-    return Tensor(stored(g, result, type.cell), axes, type, factors)
+    return Named(stored(g, result, type.cell), axes, type, factors)
 
 
-def is_in(g: Builder, x: Tensor, items: Sequence[float]) -> Tensor:
+def is_in(g: Builder, x: Named, items: Sequence[float]) -> Named:
     wide = g.cast(x.value, DType.FLOAT64)
-    return Tensor(reduce(operator.or_, (g.apply("eq", wide, item) for item in items)), x.axes, joined(x.type))
+    return Named(reduce(operator.or_, (g.apply("eq", wide, item) for item in items)), x.axes, joined(x.type))
 
 
-def choose(g: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def choose(g: Builder, condition: Named, a: Named, b: Named) -> Named:
     """Both branches are computed, as none can fail and documents may differ in which they take."""
     if a.type != b.type:
         raise ModelError(f"the branches have different types: {a.type} and {b.type}")
     axes = tuple(common_sizes([a, b, condition]))
     dtype = a.value.dtype if a.value.dtype is b.value.dtype else a.type.dtype
     branches = (g.cast(arranged(g, branch, axes), dtype) for branch in (a, b))
-    return Tensor(g.where(truth(g, arranged(g, condition, axes)), *branches), axes, a.type)
+    return Named(g.where(truth(g, arranged(g, condition, axes)), *branches), axes, a.type)
 
 
-def _is_one(x: Tensor) -> bool:
+def _is_one(x: Named) -> bool:
     return not x.axes and x.value.data is not None and bool(x.value.data == 1)
 
 
@@ -166,8 +166,8 @@ def _suits_float(x: Value, may_round: bool) -> bool:
         return np.allclose(x.data.astype(np.float32), x.data, 1e-7 if may_round else 0, 0)
 
 
-def _factors(operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def _factors(operands: Sequence[Named]) -> tuple[Named, ...]:
     factors = tuple(factor for operand in operands for factor in operand.factors or [operand])
     if len(factors) <= _MAX_FACTORS:
         return factors
-    return tuple(Tensor(operand.value, operand.axes, operand.type) for operand in operands)
+    return tuple(Named(operand.value, operand.axes, operand.type) for operand in operands)

@@ -13,9 +13,9 @@ from graphkiln.frontends.vespa import functions
 from graphkiln.frontends.vespa.cellwise import apply, choose
 from graphkiln.frontends.vespa.functions import builtin, require_scalar
 from graphkiln.frontends.vespa.language.types import Type
+from graphkiln.frontends.vespa.named import DOCUMENTS, Named, hide, index_along, reveal, scalar
 from graphkiln.frontends.vespa.reductions import ranks
 from graphkiln.frontends.vespa.slicing import peek
-from graphkiln.frontends.vespa.tensors import DOCUMENTS, Tensor, hide, index_along, reveal, scalar
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
 
@@ -27,7 +27,7 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 class _Tokens:
     """The layout `start, first.., separator, second.., separator, 0..` of sequences padded with zeros."""
 
-    def __init__(self, g: Builder, length: Tensor, sequences: Sequence[Tensor]) -> None:
+    def __init__(self, g: Builder, length: Named, sequences: Sequence[Named]) -> None:
         size = length.value.data
         if size is None or length.axes or not float(size).is_integer():
             raise ModelError("the length of a token sequence must be a fixed whole number")
@@ -41,17 +41,17 @@ class _Tokens:
             used = functions.reduce(g, apply(g, ">", x, scalar(g, 0)), "sum")
             self.starts.append(apply(g, "+", self.starts[-1], apply(g, "+", used, scalar(g, 1))))
 
-    def before(self, end: Tensor) -> Tensor:
+    def before(self, end: Named) -> Named:
         return apply(self.g, "<", self.position, end)
 
-    def tensor(self, cells: Tensor) -> Tensor:
+    def tensor(self, cells: Named) -> Named:
         return reveal(self.g, cells, self.axes, self.type)
 
 
 @builtin("customTokenInputIds")
 def custom_token_ids(
-    g: Builder, start: Tensor, separator: Tensor, length: Tensor, first: Tensor, *others: Tensor
-) -> Tensor:
+    g: Builder, start: Named, separator: Named, length: Named, first: Named, *others: Named
+) -> Named:
     tokens = _Tokens(g, length, [first, *others])
     ids = scalar(g, 0)
     stretches = list(zip([first, *others], tokens.starts, tokens.starts[1:], strict=False))
@@ -63,44 +63,44 @@ def custom_token_ids(
 
 
 @builtin("tokenInputIds")
-def token_ids(g: Builder, length: Tensor, first: Tensor, *others: Tensor) -> Tensor:
+def token_ids(g: Builder, length: Named, first: Named, *others: Named) -> Named:
     return custom_token_ids(g, scalar(g, _BERT_START), scalar(g, _BERT_SEPARATOR), length, first, *others)
 
 
 @builtin("tokenTypeIds")
-def token_types(g: Builder, length: Tensor, first: Tensor, *others: Tensor) -> Tensor:
+def token_types(g: Builder, length: Named, first: Named, *others: Named) -> Named:
     tokens = _Tokens(g, length, [first, *others])
     return tokens.tensor(apply(g, "-", tokens.before(tokens.starts[-1]), tokens.before(tokens.starts[1])))
 
 
 @builtin("tokenAttentionMask")
-def attention_mask(g: Builder, length: Tensor, first: Tensor, *others: Tensor) -> Tensor:
+def attention_mask(g: Builder, length: Named, first: Named, *others: Named) -> Named:
     tokens = _Tokens(g, length, [first, *others])
     return tokens.tensor(tokens.before(tokens.starts[-1]))
 
 
-def _scores(g: Builder, x: Tensor) -> Value:
+def _scores(g: Builder, x: Named) -> Value:
     if require_scalar(x, "a score").axes != (DOCUMENTS,):
         raise ModelError("this function compares documents, so it must depend on a feature in `batch`")
     return g.cast(x.value, DType.FLOAT64)
 
 
 @builtin()
-def normalize_linear(g: Builder, x: Tensor) -> Tensor:
+def normalize_linear(g: Builder, x: Named) -> Named:
     """The range leaves out NaN and what a float cannot hold. With no range, the other scores are 0.5."""
     scores = _scores(g, x)
     counts = g.apply("abs", scores) < _LARGEST_FLOAT
     low = g.reduce("min", g.where(counts, scores, math.inf), [0])
     high = g.reduce("max", g.where(counts, scores, -math.inf), [0])
-    return Tensor(g.where(low < high, (scores - low) / (high - low), 0.5 + (scores - scores)), x.axes)
+    return Named(g.where(low < high, (scores - low) / (high - low), 0.5 + (scores - scores)), x.axes)
 
 
 @builtin()
-def reciprocal_rank(g: Builder, x: Tensor, offset: Tensor | None = None) -> Tensor:
-    place = Tensor(ranks(g, -_scores(g, x)) + 1, x.axes)
+def reciprocal_rank(g: Builder, x: Named, offset: Named | None = None) -> Named:
+    place = Named(ranks(g, -_scores(g, x)) + 1, x.axes)
     return apply(g, "/", scalar(g, 1), apply(g, "+", place, offset or scalar(g, _USUAL_RANK_OFFSET)))
 
 
 @builtin()
-def reciprocal_rank_fusion(g: Builder, first: Tensor, *others: Tensor) -> Tensor:
+def reciprocal_rank_fusion(g: Builder, first: Named, *others: Named) -> Named:
     return reduce(partial(apply, g, "+"), (reciprocal_rank(g, x) for x in (first, *others)))

@@ -9,8 +9,8 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa import values
 from graphkiln.frontends.vespa.language.spans import Span
 from graphkiln.frontends.vespa.language.types import Type
+from graphkiln.frontends.vespa.named import DOCUMENTS, Named, Sizes, from_sorted
 from graphkiln.frontends.vespa.profiles.profile import Feature, Profile, file_named
-from graphkiln.frontends.vespa.tensors import DOCUMENTS, Sizes, Tensor, from_sorted
 from graphkiln.ir import Array, Symbol, TensorType
 from graphkiln.ops import Builder
 from graphkiln.signature import Spec
@@ -28,10 +28,10 @@ class Features:
         """The features in `given` are inputs, even where they have defaults."""
         self.g, self.profile, self.batch, self.given = g, profile, batch, {*given, *batch}
         self.documents: Sizes = {DOCUMENTS: Symbol("documents")} if batch else {}
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, Named] = {}
         self.inputs: dict[str, Type] = {}
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str) -> Named:
         if name not in self.tensors:
             self.tensors[name] = self._first_read(name, self._declaration(name))
         return self.tensors[name]
@@ -54,7 +54,7 @@ class Features:
             raise ModelError(f"unknown feature {name}")
         return Feature(name)  # one of Vespa's own, such as bm25(title)
 
-    def _first_read(self, name: str, feature: Feature) -> Tensor:
+    def _first_read(self, name: str, feature: Feature) -> Named:
         g = self.g
         try:
             type = _type_of(feature)

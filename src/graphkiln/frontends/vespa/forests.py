@@ -20,7 +20,7 @@ from graphkiln.frontends.vespa.language.syntax import (
     descendants,
     ungrouped,
 )
-from graphkiln.frontends.vespa.tensors import Tensor, common_sizes, spread
+from graphkiln.frontends.vespa.named import Named, common_sizes, spread
 from graphkiln.ir import DType, dims
 from graphkiln.ops import Builder
 from graphkiln.ops.trees import Forest, TreeEnsemble
@@ -84,7 +84,7 @@ class Trees:
         self.roots.append(links[nodes[0]])
         return True
 
-    def total(self, g: Builder, subjects: Sequence[Tensor]) -> Tensor:
+    def total(self, g: Builder, subjects: Sequence[Named]) -> Named:
         """Their sum, given the scalar for each of `self.subjects`."""
         sizes, columns = common_sizes(subjects), {name: column for column, name in enumerate(self.subjects)}
         tests = [test for _, test in self.tests]
@@ -102,7 +102,7 @@ class Trees:
         column = dims.product(sizes.values()), 1
         rows = g.concat([g.reshape(g.cast(spread(g, x, sizes), DType.FLOAT64), column) for x in subjects], 1)
         scores = g.emit(TreeEnsemble(forest, "add"), rows)
-        return Tensor(g.reshape(scores, list(sizes.values())), tuple(sizes))
+        return Named(g.reshape(scores, list(sizes.values())), tuple(sizes))
 
 
 def summands(node: Expression, seen: set[Expression]) -> list[Expression]:

@@ -1,6 +1,6 @@
 """Vespa's tensor functions. A function's annotations say how each argument is read.
 
-`Tensor` is an expression, `str` is a name, and `Names` is a name or several in brackets.
+`Named` is an expression, `str` is a name, and `Names` is a name or several in brackets.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa import cellwise, reductions
 from graphkiln.frontends.vespa.cellwise import apply
 from graphkiln.frontends.vespa.language.types import SCALAR, Type, cell_named, joined
-from graphkiln.frontends.vespa.tensors import (
+from graphkiln.frontends.vespa.named import (
+    Named,
     Sizes,
-    Tensor,
     common_sizes,
     from_sorted,
     hidden_sizes,
@@ -36,9 +36,9 @@ from graphkiln.ops.opaque import Stateful, interpret
 MAX_LITERAL_CELLS = 2**24
 
 Names: TypeAlias = Sequence[str]
-Function = TypeVar("Function", bound=Callable[..., Tensor])
+Function = TypeVar("Function", bound=Callable[..., Named])
 
-FUNCTIONS: dict[str, Callable[..., Tensor]] = {}
+FUNCTIONS: dict[str, Callable[..., Named]] = {}
 
 
 def builtin(name: str = "") -> Callable[[Function], Function]:
@@ -49,28 +49,28 @@ def builtin(name: str = "") -> Callable[[Function], Function]:
     return register
 
 
-def require_scalar(x: Tensor, what: str) -> Tensor:
+def require_scalar(x: Named, what: str) -> Named:
     if x.type != SCALAR:
         raise ModelError(f"{what} must be a scalar, not {x.type}")
     return x
 
 
 @builtin()
-def reduce(g: Builder, x: Tensor, aggregator: str, *dimensions: str) -> Tensor:
+def reduce(g: Builder, x: Named, aggregator: str, *dimensions: str) -> Named:
     return reductions.reduce(g, x, aggregator, dimensions)
 
 
-def _aggregate(aggregator: str) -> Callable[..., Tensor]:
-    def function(g: Builder, x: Tensor, *dimensions: str) -> Tensor:
+def _aggregate(aggregator: str) -> Callable[..., Named]:
+    def function(g: Builder, x: Named, *dimensions: str) -> Named:
         return reduce(g, x, aggregator, *dimensions)
 
     return function
 
 
-def _mark(aggregator: str) -> Callable[..., Tensor]:
+def _mark(aggregator: str) -> Callable[..., Named]:
     """`argmax` or `argmin`: ones where the extreme is."""
 
-    def function(g: Builder, x: Tensor, *dimensions: str) -> Tensor:
+    def function(g: Builder, x: Named, *dimensions: str) -> Named:
         return apply(g, "==", x, reduce(g, x, aggregator, *dimensions))
 
     return function
@@ -81,14 +81,14 @@ FUNCTIONS.update(argmax=_mark("max"), argmin=_mark("min"))
 
 
 @builtin("if")
-def choose(g: Builder, condition: Tensor, a: Tensor, b: Tensor, hint: Tensor | None = None) -> Tensor:
+def choose(g: Builder, condition: Named, a: Named, b: Named, hint: Named | None = None) -> Named:
     if hint and (hint.axes or hint.value.data is None or not 0 <= float(hint.value.data) <= 1):
         raise ModelError("the fourth argument of 'if' is a probability: a number from 0 to 1")
     return cellwise.choose(g, reduce(g, condition, "sum"), a, b)
 
 
 @builtin()
-def switch(g: Builder, subject: Tensor, *branches: Tensor) -> Tensor:
+def switch(g: Builder, subject: Named, *branches: Named) -> Named:
     *cases, result = branches
     for case, then in reversed(list(zip(cases[::2], cases[1::2], strict=True))):
         result = choose(g, apply(g, "==", subject, case), then, result)
@@ -96,18 +96,18 @@ def switch(g: Builder, subject: Tensor, *branches: Tensor) -> Tensor:
 
 
 @builtin()
-def rename(g: Builder, x: Tensor, old: Names, new: Names) -> Tensor:
+def rename(g: Builder, x: Named, old: Names, new: Names) -> Named:
     if len(old) != len(new):
         raise ModelError(f"cannot rename {len(old)} dimension(s) to {len(new)}")
     x.type.require(old)
     names = dict(zip(old, new, strict=True))
     type = Type.of(x.type.cell, ((names.get(name, name), size) for name, size in x.type.dimensions))
     factors = tuple(factor.relabelled(names, factor.type) for factor in x.factors)
-    return Tensor(x.value, x.relabelled(names, type).axes, type, factors)
+    return Named(x.value, x.relabelled(names, type).axes, type, factors)
 
 
 @builtin()
-def concat(g: Builder, a: Tensor, b: Tensor, dimension: str) -> Tensor:
+def concat(g: Builder, a: Named, b: Named, dimension: str) -> Named:
     lengths = [x.type.sizes.get(dimension, 1) for x in (a, b)]
     others = joined(*(x.type.without([dimension] if dimension in x.type.names else []) for x in (a, b)))
     cells = {x.type.cell for x in (a, b) if x.type.dimensions} or {"double"}
@@ -115,53 +115,53 @@ def concat(g: Builder, a: Tensor, b: Tensor, dimension: str) -> Tensor:
     type = Type.of(cell, [*others.dimensions, (dimension, sum(lengths))])
     sizes = common_sizes([a, b]) | {dimension: sum(lengths)}
     parts = [
-        spread(g, Tensor(g.cast(stored(g, x.value, cell), type.dtype), x.axes), sizes | {dimension: length})
+        spread(g, Named(g.cast(stored(g, x.value, cell), type.dtype), x.axes), sizes | {dimension: length})
         for x, length in zip((a, b), lengths, strict=True)
     ]
-    return Tensor(g.concat(parts, list(sizes).index(dimension)), tuple(sizes), type)
+    return Named(g.concat(parts, list(sizes).index(dimension)), tuple(sizes), type)
 
 
 @builtin()
-def cell_cast(g: Builder, x: Tensor, cell: str) -> Tensor:
+def cell_cast(g: Builder, x: Named, cell: str) -> Named:
     if cell_named(cell) != "double" and x.type == SCALAR:
         raise ModelError(f"a scalar is always a double, and cannot be cast to {cell}")
     if cell == x.type.cell:
         return x
-    return Tensor(stored(g, x.value, cell), x.axes, Type.of(cell, x.type.dimensions))
+    return Named(stored(g, x.value, cell), x.axes, Type.of(cell, x.type.dimensions))
 
 
 @builtin()
-def expand(g: Builder, x: Tensor, dimension: str) -> Tensor:
-    return apply(g, "*", x, Tensor(scalar(g, 1).value, (), Type.of("int8", [(dimension, 1)])))
+def expand(g: Builder, x: Named, dimension: str) -> Named:
+    return apply(g, "*", x, Named(scalar(g, 1).value, (), Type.of("int8", [(dimension, 1)])))
 
 
 @builtin()
-def matmul(g: Builder, a: Tensor, b: Tensor, dimension: str) -> Tensor:
+def matmul(g: Builder, a: Named, b: Named, dimension: str) -> Named:
     return reduce(g, apply(g, "*", a, b), "sum", dimension)
 
 
 @builtin()
-def xw_plus_b(g: Builder, x: Tensor, w: Tensor, b: Tensor, dimension: str) -> Tensor:
+def xw_plus_b(g: Builder, x: Named, w: Named, b: Named, dimension: str) -> Named:
     return apply(g, "+", matmul(g, x, w, dimension), b)
 
 
 @builtin()
-def l1_normalize(g: Builder, x: Tensor, dimension: str) -> Tensor:
+def l1_normalize(g: Builder, x: Named, dimension: str) -> Named:
     return apply(g, "/", x, reduce(g, x, "sum", dimension))
 
 
 @builtin()
-def l2_normalize(g: Builder, x: Tensor, dimension: str) -> Tensor:
+def l2_normalize(g: Builder, x: Named, dimension: str) -> Named:
     return apply(g, "/", x, apply(g, "sqrt", matmul(g, x, x, dimension)))
 
 
 @builtin()
-def softmax(g: Builder, x: Tensor, dimension: str) -> Tensor:
+def softmax(g: Builder, x: Named, dimension: str) -> Named:
     return l1_normalize(g, apply(g, "exp", x), dimension)
 
 
 @builtin()
-def euclidean_distance(g: Builder, a: Tensor, b: Tensor, dimension: str) -> Tensor:
+def euclidean_distance(g: Builder, a: Named, b: Named, dimension: str) -> Named:
     for x in a, b:
         x.type.require([dimension])
     gap = apply(g, "-", a, b)
@@ -169,13 +169,13 @@ def euclidean_distance(g: Builder, a: Tensor, b: Tensor, dimension: str) -> Tens
 
 
 @builtin()
-def cosine_similarity(g: Builder, a: Tensor, b: Tensor, dimension: str) -> Tensor:
+def cosine_similarity(g: Builder, a: Named, b: Named, dimension: str) -> Named:
     squares = apply(g, "*", matmul(g, a, a, dimension), matmul(g, b, b, dimension))
     return apply(g, "/", matmul(g, a, b, dimension), apply(g, "sqrt", squares))
 
 
 @builtin()
-def unpack_bits(g: Builder, x: Tensor, cell: str = "float", order: str = "big") -> Tensor:
+def unpack_bits(g: Builder, x: Named, cell: str = "float", order: str = "big") -> Named:
     if x.type.cell != "int8":
         raise ModelError(f"unpack_bits needs int8 cells, not {x.type}")
     if order not in ("big", "little"):
@@ -188,7 +188,7 @@ def unpack_bits(g: Builder, x: Tensor, cell: str = "float", order: str = "big") 
 
 
 @builtin()
-def cell_order(g: Builder, x: Tensor, order: str) -> Tensor:
+def cell_order(g: Builder, x: Named, order: str) -> Named:
     if order not in ("max", "min"):
         raise ModelError(f"cells are ordered by max or min, not {order!r}")
     type, outer = joined(x.type), hidden_sizes(x)
@@ -197,7 +197,7 @@ def cell_order(g: Builder, x: Tensor, order: str) -> Tensor:
     return from_sorted(g, stored(g, places, type.cell), type, outer)
 
 
-def pattern(g: Builder, name: str, type: Type, documents: Sizes) -> Tensor:
+def pattern(g: Builder, name: str, type: Type, documents: Sizes) -> Named:
     """`range`, `diag` or `random`."""
     if name == "random":
         shape = (*documents.values(), *type.shape)
@@ -218,9 +218,7 @@ def _noise(shape: Array) -> Array:
     return np.random.default_rng().random(tuple(shape))
 
 
-def from_cells(
-    g: Builder, type: Type, numbers: Mapping[int, float], computed: Mapping[int, Tensor]
-) -> Tensor:
+def from_cells(g: Builder, type: Type, numbers: Mapping[int, float], computed: Mapping[int, Named]) -> Named:
     """A literal tensor, from some of its cells by position. The rest are 0."""
     if (count := math.prod(type.shape)) > MAX_LITERAL_CELLS:
         raise ModelError(f"{type} is past the limit of {MAX_LITERAL_CELLS} cells for a literal")

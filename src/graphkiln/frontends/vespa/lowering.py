@@ -26,10 +26,10 @@ from graphkiln.frontends.vespa.language.syntax import (
 )
 from graphkiln.frontends.vespa.language.types import CELLS, SCALAR, joined
 from graphkiln.frontends.vespa.models import ModelReader, Models
+from graphkiln.frontends.vespa.named import Named, hide, index_along, reveal, scalar
 from graphkiln.frontends.vespa.profiles.profile import Function
 from graphkiln.frontends.vespa.scopes import Scope
 from graphkiln.frontends.vespa.slicing import peek
-from graphkiln.frontends.vespa.tensors import Tensor, hide, index_along, reveal, scalar
 
 _LAMBDA_ARITY = {"map": 1, "map_subspaces": 1, "join": 2, "merge": 2}
 _PHASE_FEATURES = {"firstPhase": "first-phase", "secondPhase": "second-phase"}
@@ -47,15 +47,15 @@ class Lowering:
         self.g, self.features, self.profile = features.g, features, features.profile
         self._expansion = Expansion(self.profile.functions)
         self._tried: set[Expression] = set()  # and found not to be a forest
-        self._results: dict[Function, Tensor | None] = {}  # None while it is being lowered
+        self._results: dict[Function, Named | None] = {}  # None while it is being lowered
         self._models = Models(self.g, self.profile, reader, lambda node: self.lower(node, Scope()))
 
-    def phase(self, name: str) -> Steps[Tensor]:
+    def phase(self, name: str) -> Steps[Named]:
         phase = self.profile.phases[name]
         with phase.text.blamed():
             return require_scalar((yield self._once(phase, name)), name)
 
-    def lower(self, node: Expression, scope: Scope) -> Steps[Tensor]:
+    def lower(self, node: Expression, scope: Scope) -> Steps[Named]:
         g = self.g
         with node.at.blamed():
             match node:
@@ -82,22 +82,22 @@ class Lowering:
                     return (yield self._literal_tensor(node, scope))
             raise ModelError(f"{'a lambda' if isinstance(node, Lambda) else 'a list'} is not a value")
 
-    def _all(self, nodes: Sequence[Expression], scope: Scope) -> Steps[list[Tensor]]:
+    def _all(self, nodes: Sequence[Expression], scope: Scope) -> Steps[list[Named]]:
         return each(self.lower(node, scope) for node in nodes)
 
-    def _generated(self, node: syntax.Generate, scope: Scope) -> Steps[Tensor]:
+    def _generated(self, node: syntax.Generate, scope: Scope) -> Steps[Named]:
         axes = hide(node.type)
         indices = {name: index_along(self.g, axes[name], size) for name, size in node.type.dimensions}
         cells = yield self.lower(node.body, scope.extended(indices))
         return reveal(self.g, require_scalar(cells, "a generated cell"), axes, node.type)
 
-    def _literal_tensor(self, node: syntax.Cells, scope: Scope) -> Steps[Tensor]:
+    def _literal_tensor(self, node: syntax.Cells, scope: Scope) -> Steps[Named]:
         numbers = {at: cell.value for at, cell in node.cells.items() if isinstance(cell, Literal)}
         others = {at: cell for at, cell in node.cells.items() if at not in numbers}
         computed = yield self._all(list(others.values()), scope)
         return functions.from_cells(self.g, node.type, numbers, dict(zip(others, computed, strict=True)))
 
-    def _sum(self, node: Expression, scope: Scope) -> Steps[Tensor]:
+    def _sum(self, node: Expression, scope: Scope) -> Steps[Named]:
         """The decision trees among its terms become one operator, if there are enough of them."""
         trees, tried = forests.Trees(), set[Expression]()
         others = [term for term in forests.summands(node, tried) if not trees.add(term, tried)]
@@ -109,10 +109,10 @@ class Lowering:
         self._tried |= tried
         return (yield self.lower(node, scope))
 
-    def _call(self, node: Call, scope: Scope) -> Steps[Tensor]:
+    def _call(self, node: Call, scope: Scope) -> Steps[Named]:
         name, arguments = node.name, node.arguments
         if bare_name(node) and (bound := scope.names.get(name)):
-            if isinstance(bound, Tensor):
+            if isinstance(bound, Named):
                 return bound
             bound.tensor = bound.tensor or (yield self.lower(bound.expression, bound.scope))
             assert bound.tensor
@@ -128,7 +128,7 @@ class Lowering:
             raise ModelError(f"a lambda sees only its own parameters, and {feature_name(node)} is not one")
         return (yield self._reference(node, scope))
 
-    def _cellwise(self, node: Call, scope: Scope) -> Steps[Tensor]:
+    def _cellwise(self, node: Call, scope: Scope) -> Steps[Named]:
         arity = 1 if node.name in cellwise.UNARY else 2
         require_count(node.name, len(node.arguments), arity, arity)
         first = yield self.lower(node.arguments[0], scope)
@@ -136,17 +136,17 @@ class Lowering:
             return functions.reduce(self.g, first, node.name, scope.name(node.arguments[1]))
         return cellwise.apply(self.g, node.name, first, *(yield self._all(node.arguments[1:], scope)))
 
-    def _builtin(self, node: Call, scope: Scope) -> Steps[Tensor]:
+    def _builtin(self, node: Call, scope: Scope) -> Steps[Named]:
         arguments: list[object] = []
         kinds = argument_kinds(node.name, len(node.arguments))
         for kind, argument in zip(kinds, node.arguments, strict=True):
-            if kind.startswith("Tensor"):
+            if kind.startswith("Named"):
                 arguments.append((yield self.lower(argument, scope)))
             else:
                 arguments.append(scope.name(argument) if kind == "str" else scope.several_names(argument))
         return FUNCTIONS[node.name](self.g, *arguments)
 
-    def _with_lambda(self, node: Call, scope: Scope) -> Steps[Tensor]:
+    def _with_lambda(self, node: Call, scope: Scope) -> Steps[Named]:
         arity = _LAMBDA_ARITY[node.name]
         require_count(node.name, len(node.arguments), arity + 1, arity + 1)
         *operands, function = node.arguments
@@ -168,7 +168,7 @@ class Lowering:
         result = yield self.lower(function.body, Scope(cells, is_closed=True))
         return reveal(self.g, require_scalar(result, "a lambda's result"), axes, type)
 
-    def _slice(self, node: syntax.Slice, scope: Scope) -> Steps[Tensor]:
+    def _slice(self, node: syntax.Slice, scope: Scope) -> Steps[Named]:
         x = yield self.lower(node.tensor, scope)
         names = [name for name, _ in node.address]
         if is_short := names == [""]:
@@ -185,7 +185,7 @@ class Lowering:
                 address[name] = scalar(self.g, literal_index(index, name, x.type))
         return peek(self.g, x, address)
 
-    def _reference(self, node: Call, scope: Scope) -> Steps[Tensor]:
+    def _reference(self, node: Call, scope: Scope) -> Steps[Named]:
         """One of the profile's functions, phases or models, or else a feature."""
         profile, name, arguments = self.profile, node.name, node.arguments
         wrapped = bare_name(arguments[0]) if name == "rankingExpression" and len(arguments) == 1 else None
@@ -204,7 +204,7 @@ class Lowering:
                 feature = f"constant({feature})"
         return self.features.read(feature)
 
-    def _own_function(self, name: str, arguments: Sequence[Expression], scope: Scope) -> Steps[Tensor]:
+    def _own_function(self, name: str, arguments: Sequence[Expression], scope: Scope) -> Steps[Named]:
         function = self.profile.functions[name]
         require_count(name, len(arguments), len(function.parameters), len(function.parameters))
         if not arguments:
@@ -214,7 +214,7 @@ class Lowering:
         bound = dict(zip(function.parameters, map(scope.argument, arguments), strict=True))
         return (yield self.lower(function.body, Scope(bound, is_call=True)))
 
-    def _once(self, function: Function, what: str) -> Steps[Tensor]:
+    def _once(self, function: Function, what: str) -> Steps[Named]:
         if function not in self._results:
             self._results[function] = None
             self._results[function] = yield self.lower(function.body, Scope())

@@ -14,8 +14,8 @@ from graphkiln.frontends.vespa.language.printer import feature_name
 from graphkiln.frontends.vespa.language.steps import Steps
 from graphkiln.frontends.vespa.language.syntax import Call, Expression, Literal
 from graphkiln.frontends.vespa.language.types import Type
+from graphkiln.frontends.vespa.named import DOCUMENTS, Named, Sizes, from_sorted, hidden_sizes, to_sorted
 from graphkiln.frontends.vespa.profiles.profile import OnnxModel, Profile
-from graphkiln.frontends.vespa.tensors import DOCUMENTS, Sizes, Tensor, from_sorted, hidden_sizes, to_sorted
 from graphkiln.ir import DType, Module, TensorType, Value
 from graphkiln.ops import Builder
 
@@ -39,12 +39,12 @@ class Models:
     """Adds each model to the graph once. `lower` gives the value of an expression that an input reads."""
 
     def __init__(
-        self, g: Builder, profile: Profile, reader: ModelReader, lower: Callable[[Expression], Steps[Tensor]]
+        self, g: Builder, profile: Profile, reader: ModelReader, lower: Callable[[Expression], Steps[Named]]
     ) -> None:
         self._g, self._profile, self._reader, self._lower = g, profile, reader, lower
         self._results: dict[OnnxModel, _Results | None] = {}  # None while its inputs are being lowered
 
-    def output(self, node: Call) -> Steps[Tensor]:
+    def output(self, node: Call) -> Steps[Named]:
         """For `onnx(name).output`, or the older `onnx("file", "output")`."""
         name, *rest = (feature_name(argument).strip("\"'") for argument in node.arguments)
         if isinstance(node.arguments[0], Literal):
@@ -77,7 +77,7 @@ def _identifier(name: str) -> str:
     return re.sub(r"[^\w@$]", "_", name, flags=re.ASCII)
 
 
-def _run_model(g: Builder, reader: ModelReader, path: Path, inputs: Mapping[str, Tensor]) -> dict[str, Value]:
+def _run_model(g: Builder, reader: ModelReader, path: Path, inputs: Mapping[str, Named]) -> dict[str, Value]:
     """Each input's dimensions, in Vespa's order, are the model's axes."""
     module = reader.lower(path, {name: x.type.shape for name, x in inputs.items()})
     operands = []
@@ -94,7 +94,7 @@ def _run_model(g: Builder, reader: ModelReader, path: Path, inputs: Mapping[str,
     return dict(zip(module.output_names, results, strict=True))
 
 
-def _as_tensor(g: Builder, output: Value, outer: Sizes) -> Tensor:
+def _as_tensor(g: Builder, output: Value, outer: Sizes) -> Named:
     """A model's output, whose dimensions are d0, d1 and so on."""
     own = {f"d{axis}": size for axis, size in enumerate(output.shape[len(outer) :]) if isinstance(size, int)}
     is_wide = output.dtype.bits > 16 and output.dtype is not DType.FLOAT32

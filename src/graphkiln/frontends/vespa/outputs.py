@@ -13,9 +13,9 @@ from graphkiln.frontends.vespa.language.syntax import bare_name
 from graphkiln.frontends.vespa.language.types import Type
 from graphkiln.frontends.vespa.lowering import Lowering
 from graphkiln.frontends.vespa.models import ModelReader
+from graphkiln.frontends.vespa.named import Named, to_sorted
 from graphkiln.frontends.vespa.profiles.profile import PHASES, Profile, canonical_feature
 from graphkiln.frontends.vespa.scopes import Scope
-from graphkiln.frontends.vespa.tensors import Tensor, to_sorted
 from graphkiln.ir import Module
 from graphkiln.ops import Builder
 from graphkiln.signature import Spec
@@ -57,7 +57,7 @@ class Outputs:
         output_types = {name: x.type for name, x in tensors.items()}
         return Lowered(module, specs, features.inputs | optional, output_types)
 
-    def _output(self, lowering: Lowering, text: str) -> Tensor:
+    def _output(self, lowering: Lowering, text: str) -> Named:
         profile = self.profile
         if text in PHASES and text in profile.phases:
             return finish(lowering.phase(text))

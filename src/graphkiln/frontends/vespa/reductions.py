@@ -8,11 +8,11 @@ from collections.abc import Sequence, Set
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.language.types import joined
-from graphkiln.frontends.vespa.tensors import (
+from graphkiln.frontends.vespa.named import (
     DOCUMENTS,
     Axis,
+    Named,
     Sizes,
-    Tensor,
     arranged,
     cell_count,
     common_sizes,
@@ -28,7 +28,7 @@ AGGREGATORS = ("avg", "count", "max", "median", "min", "prod", "sum")
 _COMBINERS: dict[str, Combiner] = {"avg": "add", "max": "max", "min": "min", "prod": "mul", "sum": "add"}
 
 
-def reduce(g: Builder, x: Tensor, aggregator: str, names: Sequence[str]) -> Tensor:
+def reduce(g: Builder, x: Named, aggregator: str, names: Sequence[str]) -> Named:
     if aggregator not in AGGREGATORS:
         raise ModelError(f"unknown aggregator {aggregator!r}; choose from {', '.join(AGGREGATORS)}")
     names = names or x.type.names
@@ -37,9 +37,9 @@ def reduce(g: Builder, x: Tensor, aggregator: str, names: Sequence[str]) -> Tens
     axes = {axis for axis in x.axes if axis in names}
     if aggregator == "count":
         sizes = own_sizes(type)
-        return Tensor(spread(g, Tensor(g.constant(count, type.dtype)), sizes), tuple(sizes), type)
+        return Named(spread(g, Named(g.constant(count, type.dtype)), sizes), tuple(sizes), type)
     if not axes:
-        return Tensor(x.value, x.axes, type, x.factors)
+        return Named(x.value, x.axes, type, x.factors)
     if aggregator == "median":
         result = _median(g, _converted(g, x, type.dtype), axes, count)
     elif x.factors and _COMBINERS[aggregator] == "add":
@@ -48,7 +48,7 @@ def reduce(g: Builder, x: Tensor, aggregator: str, names: Sequence[str]) -> Tens
         dtype = x.type.dtype.wide if aggregator in ("max", "min") else type.dtype
         result = _combined(g, _converted(g, x, dtype), _COMBINERS[aggregator], axes)
     value = g.cast(result.value, type.dtype) / count if aggregator == "avg" else result.value
-    return Tensor(value, result.axes, type)
+    return Named(value, result.axes, type)
 
 
 def ranks(g: Builder, x: Value) -> Value:
@@ -57,17 +57,17 @@ def ranks(g: Builder, x: Value) -> Value:
     return g.emit(order, g.emit(order, x))
 
 
-def _converted(g: Builder, x: Tensor, dtype: DType) -> Tensor:
-    return Tensor(g.cast(x.value, dtype), x.axes)
+def _converted(g: Builder, x: Named, dtype: DType) -> Named:
+    return Named(g.cast(x.value, dtype), x.axes)
 
 
-def _combined(g: Builder, x: Tensor, combiner: Combiner, axes: Set[Axis]) -> Tensor:
+def _combined(g: Builder, x: Named, combiner: Combiner, axes: Set[Axis]) -> Named:
     positions = [position for position, axis in enumerate(x.axes) if axis in axes]
     kept = tuple(axis for axis in x.axes if axis not in axes)
-    return Tensor(g.squeeze(g.reduce(combiner, x.value, positions), positions), kept)
+    return Named(g.squeeze(g.reduce(combiner, x.value, positions), positions), kept)
 
 
-def _median(g: Builder, x: Tensor, axes: Set[Axis], count: int) -> Tensor:
+def _median(g: Builder, x: Named, axes: Set[Axis], count: int) -> Named:
     kept = {axis: size for axis, size in x.sizes.items() if axis not in axes}
     rows = g.reshape(arranged(g, x, [*kept, *(a for a in x.axes if a in axes)]), [*kept.values(), count])
     ordered = g.take_along(rows, -1, g.emit(Sort(len(kept), count), rows))
@@ -75,16 +75,16 @@ def _median(g: Builder, x: Tensor, axes: Set[Axis], count: int) -> Tensor:
     if count % 2 == 0:
         middle = ordered[..., count // 2 - 1] / 2 + middle / 2
     last = ordered[..., -1]  # where any NaN sorts
-    return Tensor(g.where(g.apply("isnan", last), last, middle), tuple(kept))
+    return Named(g.where(g.apply("isnan", last), last, middle), tuple(kept))
 
 
-def _sum_of_products(g: Builder, factors: list[Tensor], summed: Set[Axis]) -> Tensor:
+def _sum_of_products(g: Builder, factors: list[Named], summed: Set[Axis]) -> Named:
     """Multiplies the pair with the smallest result each time, summing the axes that no other factor has."""
 
-    def finished(pair: Sequence[Tensor]) -> Set[Axis]:
+    def finished(pair: Sequence[Named]) -> Set[Axis]:
         return summed - {axis for factor in factors if factor not in pair for axis in factor.axes}
 
-    def result_size(pair: Sequence[Tensor]) -> int:
+    def result_size(pair: Sequence[Named]) -> int:
         gone = finished(pair)
         return cell_count({axis: size for axis, size in common_sizes(pair).items() if axis not in gone})
 
@@ -94,7 +94,7 @@ def _sum_of_products(g: Builder, factors: list[Tensor], summed: Set[Axis]) -> Te
     return factors[0]
 
 
-def _contract(g: Builder, a: Tensor, b: Tensor, summed: Set[Axis]) -> Tensor:
+def _contract(g: Builder, a: Named, b: Named, summed: Set[Axis]) -> Named:
     a, b = _combined(g, a, "add", summed - set(b.axes)), _combined(g, b, "add", summed - set(a.axes))
     # Weights belong on the right, where a target packs them, and documents on the left.
     a, b = sorted((a, b), key=lambda x: (x.value.data is not None, DOCUMENTS not in x.axes))
@@ -104,12 +104,12 @@ def _contract(g: Builder, a: Tensor, b: Tensor, summed: Set[Axis]) -> Tensor:
     columns = {axis: size for axis, size in b.sizes.items() if axis not in a.axes}
     if not inner or not (rows or columns):
         axes = tuple(common_sizes([a, b]))
-        return _combined(g, Tensor(arranged(g, a, axes) * arranged(g, b, axes), axes), "add", summed)
+        return _combined(g, Named(arranged(g, a, axes) * arranged(g, b, axes), axes), "add", summed)
 
-    def matrices(x: Tensor, height: Sizes, width: Sizes) -> Value:
+    def matrices(x: Named, height: Sizes, width: Sizes) -> Value:
         shape = (*batch.values(), dims.product(height.values()), dims.product(width.values()))
         return g.reshape(arranged(g, x, batch | height | width), shape)
 
     product = g.matmul(matrices(a, rows, inner), matrices(b, inner, columns))
     sizes = batch | rows | columns
-    return Tensor(g.reshape(product, list(sizes.values())), tuple(sizes))
+    return Named(g.reshape(product, list(sizes.values())), tuple(sizes))

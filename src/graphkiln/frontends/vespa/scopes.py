@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.language.syntax import Call, Expression, Group, bare_name
-from graphkiln.frontends.vespa.tensors import Tensor
+from graphkiln.frontends.vespa.named import Named
 
 MAX_NAMES = 128  # that a generated tensor's cell can see
 
@@ -18,16 +18,16 @@ class Argument:
 
     expression: Expression
     scope: Scope
-    tensor: Tensor | None = None
+    tensor: Named | None = None
 
 
 @dataclass(frozen=True)
 class Scope:
-    names: Mapping[str, Tensor | Argument] = field(default_factory=dict)
+    names: Mapping[str, Named | Argument] = field(default_factory=dict)
     is_closed: bool = False  # a lambda sees nothing but its parameters
     is_call: bool = False  # of a function with parameters
 
-    def extended(self, names: Mapping[str, Tensor]) -> Scope:
+    def extended(self, names: Mapping[str, Named]) -> Scope:
         if len(visible := {**self.names, **names}) > MAX_NAMES:
             raise ModelError(f"it sees more than the limit of {MAX_NAMES} indices and parameters")
         return replace(self, names=visible)

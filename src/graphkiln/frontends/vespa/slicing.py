@@ -7,22 +7,22 @@ from functools import reduce
 
 import numpy as np
 
-from graphkiln.frontends.vespa.tensors import Axis, Tensor, arranged, common_sizes, index_along
+from graphkiln.frontends.vespa.named import Axis, Named, arranged, common_sizes, index_along
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder, Iota
 
 
-def peek(g: Builder, x: Tensor, address: Mapping[str, Tensor]) -> Tensor:
+def peek(g: Builder, x: Named, address: Mapping[str, Named]) -> Named:
     """Indices are truncated, and one that is out of range gives zeros."""
     type, sizes = x.type.without(list(address)), x.type.sizes
-    gathered: dict[Axis, Tensor] = {}
+    gathered: dict[Axis, Named] = {}
     conditions = []
     for name, index in address.items():
         if not _is_inside(index.value, sizes[name]):
             position = g.cast(index.value, DType.FLOAT64)
             inside = (position > -1) & (position < sizes[name])
-            conditions.append(Tensor(inside, index.axes))
-            index = Tensor(g.where(inside, position, 0), index.axes)
+            conditions.append(Named(inside, index.axes))
+            index = Named(g.where(inside, position, 0), index.axes)
         if name in x.axes:
             if view := _view(g, x, name, index):
                 x = view
@@ -33,8 +33,8 @@ def peek(g: Builder, x: Tensor, address: Mapping[str, Tensor]) -> Tensor:
     if conditions:
         axes = tuple(common_sizes([x, *conditions]))
         inside = reduce(Value.__and__, (arranged(g, condition, axes) for condition in conditions))
-        x = Tensor(g.where(inside, arranged(g, x, axes), 0), axes)
-    return Tensor(x.value, x.axes, type)
+        x = Named(g.where(inside, arranged(g, x, axes), 0), axes)
+    return Named(x.value, x.axes, type)
 
 
 def _is_inside(index: Value, size: int) -> bool:
@@ -43,7 +43,7 @@ def _is_inside(index: Value, size: int) -> bool:
     return index.data is not None and bool(np.all((index.data > -1) & (index.data.astype(float) < size)))
 
 
-def _view(g: Builder, x: Tensor, name: str, index: Tensor) -> Tensor | None:
+def _view(g: Builder, x: Named, name: str, index: Named) -> Named | None:
     """The slice, if the index is fixed, or moves by a fixed step along one axis that `x` lacks."""
     axis, data = x.axes.index(name), index.value.data
     if len(index.axes) > 1 or not set(index.axes).isdisjoint(x.axes):
@@ -53,17 +53,17 @@ def _view(g: Builder, x: Tensor, name: str, index: Tensor) -> Tensor | None:
     elif data is None:
         return None
     elif not index.axes:
-        return Tensor(x.value[(*[slice(None)] * axis, int(data))], x.axes[:axis] + x.axes[axis + 1 :])
+        return Named(x.value[(*[slice(None)] * axis, int(data))], x.axes[:axis] + x.axes[axis + 1 :])
     else:
         steps = np.unique(np.diff(data.astype(np.int64))).tolist()
         if len(steps) > 1 or steps == [0]:
             return None
         start, step = int(data[0]), steps[0]
     value = g.narrow(x.value, axis, start, index.value.shape[0], step)
-    return Tensor(value, x.axes).relabelled({name: index.axes[0]}, x.type)
+    return Named(value, x.axes).relabelled({name: index.axes[0]}, x.type)
 
 
-def _gather(g: Builder, x: Tensor, address: Mapping[Axis, Tensor]) -> Tensor:
+def _gather(g: Builder, x: Named, address: Mapping[Axis, Named]) -> Named:
     varying = common_sizes(list(address.values()))
     # Along a hidden axis that `x` has too, each position reads its own part of `x`.
     own = {axis: index_along(g, axis, size) for axis, size in varying.items() if axis in x.axes}
@@ -73,4 +73,4 @@ def _gather(g: Builder, x: Tensor, address: Mapping[Axis, Tensor]) -> Tensor:
     after = [axis for axis in x.axes if axis not in (*before, *read)]
     positions = (g.cast(arranged(g, indices[axis], varying), DType.INT64) for axis in read)
     value = g.gather(arranged(g, x, [*before, *read, *after]), len(before), *positions)
-    return Tensor(value, (*before, *varying, *after))
+    return Named(value, (*before, *varying, *after))

@@ -17,8 +17,8 @@ from graphkiln.frontends.vespa.functions import MAX_LITERAL_CELLS
 from graphkiln.frontends.vespa.language import syntax
 from graphkiln.frontends.vespa.language.parser import parse_text
 from graphkiln.frontends.vespa.language.types import SCALAR, Type
+from graphkiln.frontends.vespa.named import stored
 from graphkiln.frontends.vespa.profiles.paths import noted
-from graphkiln.frontends.vespa.tensors import stored
 from graphkiln.ir import Array, DType
 from graphkiln.ops import Builder
 from graphkiln.support.files import unreadable

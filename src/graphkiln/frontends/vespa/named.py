@@ -1,4 +1,4 @@
-"""IR values with named axes, which is what expressions are lowered to."""
+"""IR values with named axes, which are what expressions are lowered to."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Sizes: TypeAlias = dict[Axis, Dim]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Tensor:
+class Named:
     """A Vespa value for every position along some hidden axes.
 
     `axes` names the axes of `value`, in any order, so that a rename moves nothing. A dimension of size 1
@@ -36,19 +36,19 @@ class Tensor:
     value: Value
     axes: tuple[Axis, ...] = ()
     type: Type = SCALAR
-    factors: tuple[Tensor, ...] = ()  # what it is the product of, so that a sum need not read `value`
+    factors: tuple[Named, ...] = ()  # what it is the product of, so that a sum need not read `value`
 
     @property
     def sizes(self) -> Sizes:
         return dict(zip(self.axes, self.value.shape, strict=True))
 
-    def relabelled(self, axes: Mapping[str, Axis] | Mapping[Hidden, str], type: Type) -> Tensor:
+    def relabelled(self, axes: Mapping[str, Axis] | Mapping[Hidden, str], type: Type) -> Named:
         renamed: dict[Axis, Axis] = dict(axes.items())
-        return Tensor(self.value, tuple(renamed.get(axis, axis) for axis in self.axes), type)
+        return Named(self.value, tuple(renamed.get(axis, axis) for axis in self.axes), type)
 
 
-def scalar(g: Builder, number: float) -> Tensor:
-    return Tensor(g.constant(number, DType.FLOAT64))
+def scalar(g: Builder, number: float) -> Named:
+    return Named(g.constant(number, DType.FLOAT64))
 
 
 def own_sizes(type: Type) -> Sizes:
@@ -61,23 +61,23 @@ def cell_count(sizes: Sizes) -> int:
     return math.prod(size if isinstance(size, int) else _USUAL_DOCUMENTS for size in sizes.values())
 
 
-def from_sorted(g: Builder, value: Value, type: Type, outer: Sizes | None = None) -> Tensor:
+def from_sorted(g: Builder, value: Value, type: Type, outer: Sizes | None = None) -> Named:
     """`value` has the axes of `outer`, and then the cells in Vespa's order."""
     sizes = (outer or {}) | own_sizes(type)
-    return Tensor(g.reshape(value, list(sizes.values())), tuple(sizes), type)
+    return Named(g.reshape(value, list(sizes.values())), tuple(sizes), type)
 
 
-def to_sorted(g: Builder, tensor: Tensor, outer: Sizes) -> Value:
+def to_sorted(g: Builder, tensor: Named, outer: Sizes) -> Value:
     """The axes of `outer`, and then one for each dimension in Vespa's order."""
     value = spread(g, tensor, outer | own_sizes(tensor.type))
     return g.reshape(value, (*outer.values(), *tensor.type.shape))
 
 
-def hidden_sizes(*tensors: Tensor) -> Sizes:
+def hidden_sizes(*tensors: Named) -> Sizes:
     return {axis: size for axis, size in common_sizes(tensors).items() if isinstance(axis, Hidden)}
 
 
-def common_sizes(tensors: Sequence[Tensor]) -> Sizes:
+def common_sizes(tensors: Sequence[Named]) -> Sizes:
     """All their axes, in an order that leaves the largest tensor as it lies."""
     sizes: Sizes = {}
     for tensor in sorted(tensors, key=lambda tensor: -cell_count(tensor.sizes)):
@@ -86,7 +86,7 @@ def common_sizes(tensors: Sequence[Tensor]) -> Sizes:
     return {DOCUMENTS: sizes[DOCUMENTS]} | sizes if DOCUMENTS in sizes else sizes
 
 
-def arranged(g: Builder, tensor: Tensor, axes: Sequence[Axis] | Sizes) -> Value:
+def arranged(g: Builder, tensor: Named, axes: Sequence[Axis] | Sizes) -> Value:
     """With its axes in this order, and of size 1 where it lacks one."""
     if tuple(axes) == tensor.axes:
         return tensor.value
@@ -95,7 +95,7 @@ def arranged(g: Builder, tensor: Tensor, axes: Sequence[Axis] | Sizes) -> Value:
     return g.reshape(value, [sizes.get(axis, 1) for axis in axes])
 
 
-def spread(g: Builder, tensor: Tensor, sizes: Sizes) -> Value:
+def spread(g: Builder, tensor: Named, sizes: Sizes) -> Value:
     """With its axes in this order, and repeated along those that it lacks."""
     _require_within_limit(sizes)
     return g.broadcast(arranged(g, tensor, sizes), list(sizes.values()))
@@ -128,13 +128,13 @@ def hide(type: Type) -> dict[str, Hidden]:
     return {name: Hidden() for name in type.names}
 
 
-def reveal(g: Builder, cells: Tensor, axes: Mapping[str, Hidden], type: Type) -> Tensor:
+def reveal(g: Builder, cells: Named, axes: Mapping[str, Hidden], type: Type) -> Named:
     """The tensor whose cells a scalar expression gave along the axes from `hide`."""
     named = cells.relabelled({axis: name for name, axis in axes.items()}, type)
     sizes = named.sizes | own_sizes(type)
-    named = Tensor(stored(g, named.value, type.cell), named.axes)
-    return Tensor(spread(g, named, sizes), tuple(sizes), type)
+    named = Named(stored(g, named.value, type.cell), named.axes)
+    return Named(spread(g, named, sizes), tuple(sizes), type)
 
 
-def index_along(g: Builder, axis: Axis, size: Dim) -> Tensor:
-    return scalar(g, 0) if size == 1 else Tensor(g.iota(size), (axis,))
+def index_along(g: Builder, axis: Axis, size: Dim) -> Named:
+    return scalar(g, 0) if size == 1 else Named(g.iota(size), (axis,))
