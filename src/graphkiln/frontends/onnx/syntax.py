@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import onnx
-from onnx import AttributeProto
+from onnx import AttributeProto, defs
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.declarations import Declared, read_type
@@ -81,11 +81,14 @@ class Parser:
     def graph(self, graph: onnx.GraphProto, depth: int = 0) -> Body:
         if depth > MAX_NESTING:
             raise ModelError(f"subgraphs are nested more than {MAX_NESTING} deep")
-        constants = {_text(x.name): self._tensors.dense(x) for x in graph.initializer}
-        constants |= {_text(x.values.name): self._tensors.sparse(x) for x in graph.sparse_initializer}
+        dense = {_text(x.name): x for x in graph.initializer}
+        sparse = {_text(x.values.name): x for x in graph.sparse_initializer}
         inputs, outputs = [_text(x.name) for x in graph.input], [_text(x.name) for x in graph.output]
-        calls = [self._call(node, depth) for node in graph.node]
-        calls, free = _arrange(calls, {*inputs, *constants}, outputs)
+        calls = [self._call(node, depth) for node in _without_repeated_constants(graph.node, inputs, dense)]
+        calls, free = _arrange(calls, {*inputs, *dense, *sparse}, outputs)
+        used = {*inputs, *outputs, *(name for call in calls for name in call.reads())}
+        constants = {name: self._tensors.dense(x) for name, x in dense.items() if name in used}
+        constants |= {name: self._tensors.sparse(x) for name, x in sparse.items() if name in used}
         declared = {_text(x.name): read_type(x.type, x.name) for x in (*graph.output, *graph.input)}
         return Body(inputs, outputs, calls, free, constants, declared)
 
@@ -107,9 +110,10 @@ class Parser:
             attributes = self.attributes(node.attribute, depth)
         except ModelError as error:
             raise ModelError(f"{label}: {error}") from None
-        if not domain and "" not in self._opsets:
+        if not domain and not self._opsets:
             raise ModelError(f"{label}: the model names no ONNX opset, so it may be cut short")
-        return Call(key, self._opsets.get(domain, 1), label, inputs, outputs, attributes)
+        opset = self._opsets[domain] if domain in self._opsets else _likely_opset(key, attributes.keys())
+        return Call(key, opset, label, inputs, outputs, attributes)
 
     def _attribute(self, attribute: AttributeProto, depth: int) -> Any:
         if attribute.ref_attr_name:
@@ -146,6 +150,46 @@ def function_key(domain: str, name: str, overload: str = "") -> FunctionKey:
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {function_key(entry.domain, "")[0]: entry.version for entry in imports}
+
+
+def _likely_opset(key: FunctionKey, attributes: Set[str]) -> int:
+    """For a domain that is not imported: that of the operator's latest form with these attributes."""
+    domain, operator, _ = key
+    opset = 2**31 - 1
+    while defs.has(operator, opset, domain):
+        schema = defs.get_schema(operator, opset, domain)
+        if attributes <= schema.attributes.keys():
+            return schema.since_version
+        opset = schema.since_version - 1
+    return 1
+
+
+def _without_repeated_constants(
+    nodes: Iterable[onnx.NodeProto], inputs: Sequence[str], initializers: dict[str, onnx.TensorProto]
+) -> Iterator[onnx.NodeProto]:
+    """Tools that join graphs write a Constant again, or beside an initializer or an input of its name.
+
+    One that is also an input becomes that input's initializer. Values that differ are left to clash.
+    """
+    earlier: dict[str, Any] = dict(initializers)
+    input_names = set(inputs)
+    for node in nodes:
+        if node.op_type == "Constant" and len(node.output) == len(node.attribute) == 1:
+            name, attribute = _text(node.output[0]), node.attribute[0]
+            is_tensor = attribute.type == AttributeProto.TENSOR and not attribute.ref_attr_name
+            value = attribute.t if is_tensor else attribute
+            if name not in earlier:
+                earlier[name] = value
+                if is_tensor and name in input_names:
+                    initializers[name] = value
+                    continue
+            elif _contents(earlier[name]) == _contents(value):
+                continue
+        yield node
+
+
+def _contents(value: onnx.TensorProto | AttributeProto) -> list[tuple[str, Any]]:
+    return [(part.name, held) for part, held in value.ListFields() if part.name not in ("name", "doc_string")]
 
 
 def _text(name: str | bytes) -> str:

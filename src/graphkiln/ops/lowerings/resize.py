@@ -58,7 +58,9 @@ def _real(g: Builder, dim: Dim) -> Value:
 
 def _elements(g: Builder, vector: Value, count: int, what: str) -> list[Value]:
     """As float64 scalars. Constants that were joined to computed values are still seen as constants."""
-    vector = g.with_shape(vector, [count], f"the length of {what} and the one that the axes call for")
+    vector = g.with_shape(
+        g.flatten(vector), [count], f"the length of {what} and the one that the axes call for"
+    )
     if isinstance(vector.producer.op, Concat):
         return [
             x for part in vector.producer.inputs for x in _elements(g, part, g.assume(part.shape[0]), what)
@@ -82,7 +84,7 @@ def _by_scale(g: Builder, x: Value, axis: int, scale: Value) -> Stretch:
 
 
 def _by_sizes(g: Builder, x: Value, axes: Sequence[int], sizes: Value, policy: str) -> list[Stretch]:
-    sizes = g.with_shape(sizes, [len(axes)], "the length of sizes and the number of axes")
+    sizes = g.with_shape(g.flatten(sizes), [len(axes)], "the length of sizes and the number of axes")
     stretches = [
         Stretch(axis, g.as_size(size, "the size of the output"), _real(g, size), _real(g, x.shape[axis]))
         for axis, size in zip(axes, g.sizes_in(sizes), strict=True)
@@ -95,9 +97,9 @@ def _by_sizes(g: Builder, x: Value, axes: Sequence[int], sizes: Value, policy: s
 
 
 def _cropped(g: Builder, stretches: Sequence[Stretch], roi: Value | None) -> list[Stretch]:
-    if not is_given(roi):
-        raise ModelError("tf_crop_and_resize needs roi")
     count = len(stretches)
+    if not is_given(roi):
+        roi = g.constant([0] * count + [1] * count, DType.FLOAT32)
     ends = _elements(g, roi, 2 * count, "roi")
     return [replace(stretch, crop=(ends[at], ends[count + at])) for at, stretch in enumerate(stretches)]
 
@@ -205,10 +207,10 @@ def resize(
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
-    nearest_mode: Rounding | None = "round_prefer_floor",
+    nearest_mode: Literal[Rounding, ""] = "round_prefer_floor",
 ) -> Value:
-    """A `nearest_mode` of None is that of earlier opsets: down when enlarging, and up when shrinking."""
-    radius, transform = RADIUS[mode], coordinate_transformation_mode
+    """An empty `nearest_mode` is that of earlier opsets: down when enlarging, and up when shrinking."""
+    radius, transform, rounding = RADIUS[mode], coordinate_transformation_mode, nearest_mode or None
     axes = distinct_axes(axes or range(x.rank), x.rank)
     if is_given(sizes) and not is_given(scales):
         stretches = _by_sizes(g, x, axes, sizes, keep_aspect_ratio_policy)
@@ -228,10 +230,10 @@ def resize(
         at = _source_positions(g, stretch, length, transform, not radius)
         if radius:
             y = Filter(radius, cubic_coeff_a, antialias, exclude_outside).apply(g, y, stretch, at)
-        elif times := _repeats(stretch, length, transform, nearest_mode):
+        elif times := _repeats(stretch, length, transform, rounding):
             y = g.gather(y, axis, g.iota(stretch.size) / times)
         else:
-            y = g.gather(y, axis, _clamped_index(g, _rounded(g, stretch, at, nearest_mode), length))
+            y = g.gather(y, axis, _clamped_index(g, _rounded(g, stretch, at, rounding), length))
         if stretch.crop:
             outside.append(along_channels(g, (at < 0) | (at > length - 1), x.rank, axis))
     if outside:

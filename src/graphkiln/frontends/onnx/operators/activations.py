@@ -10,7 +10,7 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.ir import Value
 from graphkiln.ops import Builder
-from graphkiln.ops.lowerings.operands import along_channels, as_float, broadcast_into
+from graphkiln.ops.lowerings.operands import along_channels, as_float
 
 Approximation: TypeAlias = Literal["none", "tanh"]
 
@@ -37,7 +37,7 @@ def relu(g: Builder, x: Value) -> Value:
 def parametric_relu(g: Builder, x: Value, slope: Value, *, node: NodeInfo) -> Value:
     if node.opset < 7 and slope.rank == 1:
         slope = along_channels(g, slope, x.rank)
-    return g.where(x < 0, x * broadcast_into(g, slope, x.shape), x)
+    return g.where(x < 0, x * slope, x)
 
 
 @activation("LeakyRelu")

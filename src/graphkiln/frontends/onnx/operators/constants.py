@@ -60,7 +60,7 @@ def size_of(g: Builder, x: Value) -> Value:
 @importer("Range")
 def range_(g: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     dtype = common_dtype(start.tensor, limit.tensor, delta.tensor)
-    working = element_type(stash_type) if dtype.is_float and dtype.bits < 32 else dtype
+    working = element_type(stash_type or 1) if dtype.is_float and dtype.bits < 32 else dtype
     start, limit, delta = (g.cast(scalar(g, x), working) for x in (start, limit, delta))
     steps = g.cast(g.iota(_range_length(g, start, limit, delta)), working)
     if not is_constant(delta, 1):

@@ -24,7 +24,7 @@ def roi_align(
     *,
     node: NodeInfo,
     coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] | None = None,
-    mode: Literal["avg", "max"] = "avg",
+    mode: Literal["avg", "max", "AVG", "MAX", "Avg", "Max"] = "avg",
     output_height: int = 1,
     output_width: int = 1,
     sampling_ratio: int = 0,
@@ -46,7 +46,9 @@ def roi_align(
     start, end = corners[:, 1::-1], corners[:, :1:-1]  # as (y, x)
     extent = end - start if half_pixel else g.apply("max", end - start, 1)
     # Old exporters write a sampling_ratio of -1 for the adaptive grid.
-    op = RoiAlign(mode, (output_height, output_width), max(sampling_ratio, 0))
+    op = RoiAlign(
+        "max" if mode.lower() == "max" else "avg", (output_height, output_width), max(sampling_ratio, 0)
+    )
     return g.emit(op, x, g.concat([start, extent], 1), g.cast(images, DType.INT64))
 
 

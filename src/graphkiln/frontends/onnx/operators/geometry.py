@@ -9,6 +9,7 @@ from typing import Literal
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.attribute_groups import grouping
+from graphkiln.frontends.onnx.sizes import usually
 from graphkiln.ir import Dim, Shape, Value, dims
 from graphkiln.ops import Builder, Window
 
@@ -61,7 +62,8 @@ class Geometry:
         half = total // 2
         return (half, total - half) if self.auto_pad == "SAME_UPPER" else (total - half, half)
 
-    def sliding(self, g: Builder, space: Shape, ceil_mode: int = 0) -> Window:
+    def sliding(self, g: Builder, space: Shape, ceil_mode: int | None = None) -> Window:
+        """Only pools have a `ceil_mode`."""
         befores, output = [], []
         for axis, (size, stride) in enumerate(zip(space, self.strides, strict=True)):
             before, after = self.padding(axis, size)
@@ -73,6 +75,9 @@ class Geometry:
                 count = dims.minimum(dims.ceil_div(room, stride) + 1, dims.ceil_div(before + size, stride))
             else:
                 count = room // stride + 1
+                if ceil_mode == 0 and stride > 1 and not dims.is_late(room) and not usually(g, 0, room):
+                    # ONNX's shape inference rounds toward 0, so a map a little too small has one window.
+                    count = dims.maximum(count, dims.less(-stride, room) * dims.minimum(size, 1))
             befores.append(before)
             output.append(count)
         return self._window(g, befores, output)

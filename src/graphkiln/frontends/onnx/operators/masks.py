@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from graphkiln.frontends.onnx.registry import importer
+from graphkiln.frontends.onnx.sizes import usually
 from graphkiln.ir import DType, Symbol, Value, dims
 from graphkiln.ir.dims import MAX_SIZE
 from graphkiln.ops import Builder, NonZero
 from graphkiln.ops.lowerings.operands import zero
+from graphkiln.ops.shape_rules import normal_axis
 
 
 @importer("Where")
@@ -29,7 +31,10 @@ def non_zero(g: Builder, x: Value) -> Value:
 
 @importer("Compress")
 def compress(g: Builder, x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    x = g.flatten(x) if axis is None else x
+    x, condition = g.flatten(x) if axis is None else x, g.flatten(condition)
+    size, length = x.shape[normal_axis(axis or 0, x.rank)], condition.shape[0]
+    if not dims.is_late(size - length) and not usually(g, length, size):  # surplus conditions are ignored
+        condition = g.narrow(condition, 0, 0, dims.minimum(length, size))
     return g.gather(x, axis or 0, true_positions(g, condition))
 
 

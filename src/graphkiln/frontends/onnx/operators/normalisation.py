@@ -119,8 +119,9 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Value]:
+    """Some exporters leave `stash_type` at 0, which is no type. The default then holds."""
     y, *statistics = normalize_layer(g, x, scale, bias, axis, epsilon, centred=True)
-    return [g.cast(y, x.dtype), *(g.cast(value, element_type(stash_type)) for value in statistics)]
+    return [g.cast(y, x.dtype), *(g.cast(value, element_type(stash_type or 1)) for value in statistics)]
 
 
 @importer("RMSNormalization", "SimplifiedLayerNormalization")  # the second is ONNX Runtime's name for it
@@ -128,7 +129,7 @@ def rms_normalization(
     g: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Value]:
     y, _, inverse = normalize_layer(g, x, scale, None, axis, epsilon, centred=False)
-    return [g.cast(y, scale.dtype), g.cast(inverse, element_type(stash_type))]
+    return [g.cast(y, scale.dtype), g.cast(inverse, element_type(stash_type or 1))]
 
 
 @importer("MeanVarianceNormalization", since=9)

@@ -11,7 +11,7 @@ from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
 from graphkiln.ops.lowerings.resize import resize
 
-OldMode: TypeAlias = Literal["nearest", "linear", "bilinear"]
+OldMode: TypeAlias = Literal["nearest", "linear", "bilinear", "cubic"]
 
 importer("Resize", since=11)(resize)
 
@@ -19,8 +19,8 @@ importer("Resize", since=11)(resize)
 @importer("Resize", since=10)
 @importer("Upsample", since=9)
 def upsample(g: Builder, x: Value, scales: Value, *, mode: OldMode = "nearest") -> Value:
-    old_resize = partial(resize, coordinate_transformation_mode="asymmetric", nearest_mode=None)
-    return old_resize(g, x, scales=scales, mode="nearest" if mode == "nearest" else "linear")
+    old_resize = partial(resize, coordinate_transformation_mode="asymmetric", nearest_mode="")
+    return old_resize(g, x, scales=scales, mode="linear" if mode == "bilinear" else mode)
 
 
 @importer("Upsample")

@@ -17,7 +17,7 @@ from graphkiln.ops.shape_rules import normal_axis, with_item
 _UNDECIDED = "a size of -1 cannot be worked out beside a size of 0"
 
 
-@importer("Identity")
+@importer("Identity", "MemcpyFromHost", "MemcpyToHost")  # ONNX Runtime saves these in models for a GPU
 def identity(g: Builder, x: Value) -> Value:
     return x
 

@@ -22,6 +22,7 @@ def slice_1(
     return _slice(g, x, starts, ends, axes, None)
 
 
+@importer("DynamicSlice")  # its experimental forerunner, which PyTorch wrote for opset 9
 @importer("Slice", since=10)
 def slice_(
     g: Builder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import reduce
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.ir import Dim, DType, Value, dims
 from graphkiln.ops import Builder
-from graphkiln.ops.shape_rules import normal_axis
+from graphkiln.ops.shape_rules import common_dtype, normal_axis, with_item
 
 
 @importer("Split")
@@ -61,9 +62,29 @@ def split_into(g: Builder, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Va
 
 @importer("Concat")
 def concat_1(g: Builder, first: Value, *rest: Value, axis: int = 1) -> Value:
-    return g.concat([first, *rest], axis)
+    return concat(g, first, *rest, axis=axis)
 
 
 @importer("Concat", since=4)
 def concat(g: Builder, first: Value, *rest: Value, axis: int) -> Value:
-    return g.concat([first, *rest], axis)
+    """A part of length 0 may have any other sizes, as has the empty list that a model starts to gather in."""
+    parts = [first, *rest]
+    common_dtype(*(part.tensor for part in parts))
+    parts = [part for part in parts if part.shape != (0,)] or [first]  # PyTorch allows this at any rank
+    if len({part.rank for part in parts}) == 1:
+        parts = _without_empty_misfits(g, parts, normal_axis(axis, parts[0].rank))
+    return g.concat(parts, axis)
+
+
+def _without_empty_misfits(g: Builder, parts: list[Value], axis: int) -> list[Value]:
+    """If the other sizes differ, the parts that are not empty. Where only a run shows it, in a variant."""
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    first, *others = dict.fromkeys(with_item(part.shape, axis, 0) for part in parts)
+    lengths = dict.fromkeys(part.shape[axis] for part in parts)
+    if not others or any(map(dims.is_late, itertools.chain(lengths, first, *others))):
+        return parts
+    equalities = (dims.equal(a, b) for shape in others for a, b in zip(first, shape, strict=True))
+    all_fit, shortest = reduce(dims.minimum, equalities), reduce(dims.minimum, lengths)
+    if g.assume(dims.less(0, all_fit + shortest), 1):
+        return parts
+    return [part for part in parts if g.assume(dims.less(0, part.shape[axis]), 1)] or parts[:1]

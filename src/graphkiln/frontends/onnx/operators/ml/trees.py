@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typing
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -124,6 +124,7 @@ class NumberedNodes:
         """`vote_columns` are the votes' tree ids, node ids, targets and weights."""
         if unknown := set(self.nodes_modes) - {*_MODES, "LEAF"}:
             raise ModelError(f"unknown node mode {min(unknown)!r}")
+        tracks_true = self.nodes_missing_value_tracks_true
         trees, ids, modes, features, splits, nan_is_true, *sides = _columns(
             "nodes",
             self.nodes_treeids,
@@ -131,7 +132,7 @@ class NumberedNodes:
             [_MODES.get(mode, _LEAF) for mode in self.nodes_modes],
             self.nodes_featureids,
             _either(self.nodes_values, self.nodes_values_as_tensor),
-            self.nodes_missing_value_tracks_true or [0] * len(self.nodes_modes),
+            [*tracks_true, *[0] * (len(self.nodes_modes) - len(tracks_true))],
             self.nodes_truenodeids,
             self.nodes_falsenodeids,
         )
@@ -179,6 +180,14 @@ def _with_bases(scores: Value, bases: Array) -> Value:
     return scores + bases if len(bases) else scores
 
 
+def _without_repeats(votes: Votes) -> Votes:
+    """To give a classifier's leaf, skl2onnx has it vote for its own number, once for each class."""
+    if np.bincount(votes.leaves).max(initial=0) < 2:
+        return votes
+    _, kept = np.unique(np.stack([votes.leaves, votes.targets, votes.weights]), axis=1, return_index=True)
+    return replace(votes, leaves=votes.leaves[kept], targets=votes.targets[kept], weights=votes.weights[kept])
+
+
 @ml_importer("TreeEnsembleRegressor")
 @grouping("nodes", NumberedNodes)
 def tree_ensemble_regressor(
@@ -197,7 +206,9 @@ def tree_ensemble_regressor(
 ) -> Value:
     columns = target_treeids, target_nodeids, target_ids, _either(target_weights, target_weights_as_tensor)
     count = max(target_ids, default=0) + 1 if n_targets is None else n_targets
-    scores = _with_bases(_evaluate(g, x, *nodes.read(columns, count), aggregate_function), nodes.bases)
+    branches, votes = nodes.read(columns, count)
+    votes = _without_repeats(votes) if count == 1 else votes
+    scores = _with_bases(_evaluate(g, x, branches, votes, aggregate_function), nodes.bases)
     return g.cast(transformed(g, scores, post_transform), DType.FLOAT32)
 
 
