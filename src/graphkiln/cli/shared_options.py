@@ -45,6 +45,7 @@ class ModelOptions:
     threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None
     winograd: Annotated[bool, typer.Option(help="Allow Winograd's method in convolutions.")] = True
     tf32: Annotated[bool, typer.Option("--tf32", help="Let a GPU round float32 operands to 11 bits.")] = False
+    precision: Annotated[str, typer.Option(help="full, or fast to round operands to 16 bits.")] = "full"
     recompile: Annotated[
         bool | None, typer.Option(help="Always, or never, recompile a .kiln file from its source.")
     ] = None
@@ -98,7 +99,7 @@ class ModelOptions:
     def options(self) -> Options:
         from graphkiln.runtime.options import Options
 
-        return Options(self.target, self.threads, self.cpu, self.winograd, self.tf32)
+        return Options(self.target, self.threads, self.cpu, self.winograd, self.tf32, self.precision)
 
     @property
     def onnx_path(self) -> str:
@@ -123,7 +124,7 @@ class ModelOptions:
     def compile(self) -> Program:
         if not self.is_saved:
             return graphkiln.compile(self.path, shapes=self.shapes, **self.options._asdict())
-        if self.shape or self.cpu or self.target != "cpu" or not self.winograd or self.tf32:
+        if self.shape or self.options != type(self.options)(threads=self.threads):
             raise GraphkilnError(f"{self.name} is already compiled, so only --threads applies to it")
         return graphkiln.load(self.path, self.threads, recompile=self.recompile)
 

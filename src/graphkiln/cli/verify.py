@@ -48,7 +48,7 @@ def verify(
     if not (is_engine or Path(against).is_dir()):
         raise GraphkilnError(f"--against takes ref, {', '.join(PEERS)} or a folder, not {against!r}")
     model.check_outputs(reduce and reduce / "model.onnx")
-    program, tolerance = model.compile(), Tolerance(atol, rtol)
+    program, tolerance = model.compile(), Tolerance(atol, rtol, model.precision)
     if is_engine:
         inputs = feeds.for_program(program)
         actual = program.run(inputs)

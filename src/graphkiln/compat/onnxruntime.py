@@ -68,7 +68,7 @@ class ExecutionOrder(IntEnum):
 
 @dataclass
 class SessionOptions:
-    """Only `intra_op_num_threads` has an effect. The rest tune machinery that graphkiln does not have."""
+    """Only `intra_op_num_threads` and the entry `graphkiln.precision` have an effect."""
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
@@ -143,7 +143,11 @@ class InferenceSession:
             raise GraphkilnError("the second argument is a SessionOptions; give `providers` by keyword")
         self._options = sess_options or SessionOptions()
         self.set_providers(providers)
-        self._program = graphkiln.compile(path_or_bytes, threads=self._options.intra_op_num_threads or None)
+        threads, precision = (
+            self._options.intra_op_num_threads,
+            self._options._entries.get("graphkiln.precision", "full"),
+        )
+        self._program = graphkiln.compile(path_or_bytes, threads=threads or None, precision=precision)
         self._model = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).absolute()
 
     def run(

@@ -35,6 +35,7 @@ def compile(
     cpu: str | None = None,
     winograd: bool = True,
     tf32: bool = False,
+    precision: str = "full",
 ) -> Program:
     """Compile an ONNX model, or load what an earlier call compiled from the cache.
 
@@ -44,10 +45,11 @@ def compile(
         threads: How many threads a run may use. By default, one for each core that the process may use.
         shapes: Pins dynamic axes, as in `{"input_ids": (1, 128)}`. The axes that are left work at any size.
         cpu: The instruction set, such as "x86-64-v3". By default, the best that this machine has.
-        winograd: Whether convolutions may use Winograd's method, which is quicker and rounds more.
+        winograd: Whether to allow Winograd's methods, which are quicker and round differently.
         tf32: Whether a GPU may round float32 operands to 11 bits, so that its tensor cores multiply them.
+        precision: "fast" lets products round their operands to 16 bits, where that is quicker.
     """
-    options = Options(target, threads, cpu, winograd, bool(tf32)).checked()
+    options = Options(target, threads, cpu, winograd, bool(tf32), precision).checked()
     slot = cache_slot(model, shapes, options)  # first, so that it notices any later change to the file
     program = compile_cached(recipe := OnnxRecipe(model, shapes, options), slot)
     recipe.detach()

@@ -8,6 +8,7 @@ from graphkiln.errors import GraphkilnError
 from graphkiln.runtime.processor import Tuning, host_tuning, runnable_cpus
 
 TARGETS = ("cpu", "gpu", "ref")
+PRECISIONS = ("full", "fast")
 
 
 class Options(NamedTuple):
@@ -16,6 +17,7 @@ class Options(NamedTuple):
     cpu: str | None = None
     winograd: bool = True
     tf32: bool = False
+    precision: str = "full"
 
     @property
     def chosen_cpu(self) -> str:
@@ -29,11 +31,13 @@ class Options(NamedTuple):
     @property
     def code_settings(self) -> tuple[object, ...]:
         """All here that decides the cpu target's code, for the cache's key."""
-        return self.chosen_cpu, self.tuning, bool(self.winograd)
+        return self.chosen_cpu, self.tuning, bool(self.winograd), self.precision
 
     def checked(self) -> Options:
         if self.target not in TARGETS:
             raise GraphkilnError(f"unknown target {self.target!r}; choose from {', '.join(TARGETS)}")
+        if not (isinstance(self.precision, str) and self.precision in PRECISIONS):
+            raise GraphkilnError(f"unknown precision {self.precision!r}; choose from {', '.join(PRECISIONS)}")
         if self.threads is not None and not (hasattr(self.threads, "__index__") and self.threads > 0):
             raise GraphkilnError(f"threads must be a positive integer or None, not {self.threads!r}")
         if self.target == "cpu" and self.cpu not in (None, *runnable_cpus()):

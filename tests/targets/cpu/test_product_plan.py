@@ -48,9 +48,9 @@ def test_one_registered_offer_is_all_that_a_new_instruction_needs(rows, monkeypa
     class Cheap(Int16Pairs):
         cost = 0
 
-        def step(self, left, panel, sums):
+        def step(self, left, *others):
             heights.add(len(left))
-            super().step(left, panel, sums)
+            super().step(left, *others)
 
     def offer(machine, operands):
         return Cheap.on(machine, DType.INT32, operands.columns, rows=rows)

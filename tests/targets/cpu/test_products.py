@@ -6,7 +6,7 @@ from graphkiln.ops import Conv, ConvTranspose, Pool, Window
 from graphkiln.runtime.options import Options
 from graphkiln.schedule.steps import Map
 from graphkiln.targets.cpu import prepare, write_program
-from graphkiln.targets.cpu.program.frame import THREADS
+from graphkiln.targets.cpu.kernels.writer import THREADS
 from tests.graphs import agrees, kinds, module_of, normal
 
 

@@ -65,7 +65,9 @@ def write_program(graph: Graph, options: Options) -> ProgramWriter:
     if options.chosen_cpu not in MACHINES:
         raise GraphkilnError(f"unknown CPU {options.cpu!r}; choose from {', '.join(MACHINES)}")
     machine = machine_for(options)
-    schedule = build_schedule(graph, LOWERINGS, Target(machine, options.winograd))
+    schedule = build_schedule(
+        graph, LOWERINGS, Target(machine, options.winograd, options.precision == "fast")
+    )
     chain(schedule, machine)
     return ProgramWriter(schedule, graph.binds, machine)
 

@@ -19,6 +19,7 @@ from graphkiln.schedule.strides import dense_strides, nominal
 from graphkiln.targets.cpu.isa.machine import Machine
 from graphkiln.targets.cpu.kernels.convolution.sliding import Sliding
 from graphkiln.targets.cpu.kernels.matmul.product import Product
+from graphkiln.targets.cpu.kernels.matmul.row_conversion import ConvertRows
 from graphkiln.targets.cpu.kernels.rows.normalisation import RowNormalize, RowSoftmax
 from graphkiln.targets.cpu.kernels.rows.reduction import Reduction
 from graphkiln.targets.cpu.kernels.writer import THREADS
@@ -220,7 +221,7 @@ def _as_matrix(kernel: Kernel) -> Kernel | None:
         case Reduction():
             is_rowwise = (rank, routine.axis, routine.vector_axis, routine.block) == (2, 1, 1, None)
         case _:
-            is_rowwise = isinstance(routine, Map | RowNormalize | RowSoftmax)
+            is_rowwise = isinstance(routine, Map | ConvertRows | RowNormalize | RowSoftmax)
     if not is_rowwise or rank < 2:
         return None
     rows = dims.product(kernel.results[0].shape[:-1])

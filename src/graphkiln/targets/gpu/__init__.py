@@ -31,7 +31,7 @@ def build(module: Module, options: Options) -> Executable:
         from graphkiln.targets.gpu.executable import GpuExecutable, PartlyOnHost
     except ImportError as error:
         raise GraphkilnError(f"the gpu target needs `pip install 'graphkiln[gpu]'`: {error}") from None
-    device = open_device(tf32=options.tf32)
+    device = open_device(tf32=options.tf32 or options.precision == "fast")
 
     def on_device(part: Module) -> Executable:
         return GpuExecutable(part, build_schedule(part.graph, LOWERINGS), device)

@@ -44,7 +44,9 @@ class Machine:
     @property
     def llvm_features(self) -> str:
         reserved = ["reserve-x18"] if self.architecture == "aarch64" else []  # macOS and Windows own x18
-        return ",".join(f"+{name}" for name in (*reserved, *sorted(self.features)))
+        # Without this, LLVM splits `vpdpwssd` into two instructions to shorten chains that we have hidden.
+        whole = ["fast-dpwssd"] if self.dot_bytes and self.architecture == "x86_64" else []
+        return ",".join(f"+{name}" for name in (*reserved, *whole, *sorted(self.features)))
 
 
 def _typical(name: str, features: frozenset[str]) -> Machine:
@@ -54,7 +56,7 @@ def _typical(name: str, features: frozenset[str]) -> Machine:
         return Machine(name, features, "aarch64", "generic", 16, 32, True, dot_bytes, 1024 * KIB)
     width = 64 if "avx512f" in features else 32 if "avx2" in features else 16
     base, registers = "-".join(name.split("-")[:3]), 32 if width == 64 else 16
-    dot_bytes = DType.UINT8 if "avx512vnni" in features else None
+    dot_bytes = DType.UINT8 if features & {"avx512vnni", "avxvnni"} else None
     return Machine(
         name, features, "x86_64", base, width, registers, "f16c" in features, dot_bytes, 16 * KIB * width
     )

@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
+
 from graphkiln.ir import Array, Dim, DType
 from graphkiln.schedule.formulas import Formula
 from graphkiln.targets.cpu.emit import Function, Int, Lanes, Pointer, Val, Variable
@@ -23,6 +25,9 @@ from graphkiln.targets.cpu.emit.conversions import decode
 from graphkiln.targets.cpu.isa.machine import Machine
 
 Sums = Sequence[Sequence[Variable]]  # by row, and then by vector
+FetchAhead = Callable[
+    [int], None
+]  # a step that reads many rows of a panel calls it as it goes, with how many
 
 _NARROW_PANEL_PENALTY = 0.4  # in vectors: a narrow panel loads more of the left operand for each product
 
@@ -57,6 +62,7 @@ class Microkernel:
     # Packing
 
     may_saturate: ClassVar[bool] = False  # its weights were checked in pairs, which must stay neighbours
+    converts_rows: ClassVar[bool] = False  # `convert_step` must first put them in a form of its own
 
     @property
     def left_dtype(self) -> DType:
@@ -85,6 +91,10 @@ class Microkernel:
         """As `joined`, for a constant, which stays as narrow as it can."""
         return matrix
 
+    def packed(self, matrix: Array) -> Array:
+        """A constant `[..., depth, columns]` as `[..., panels, rows, width]`."""
+        return in_panels(self.joined_array(matrix), self.width)
+
     # Set-up
 
     @property
@@ -96,8 +106,8 @@ class Microkernel:
         """Write `widen(panel, wide panel, steps)`."""
         raise NotImplementedError
 
-    def convert_step(self, source: Pointer, out: Pointer) -> Val:
-        """For one that reads its rows in a form of its own. Gives whether the numbers suit that form."""
+    def convert_step(self, source: Pointer, count: int, out: Pointer) -> Val | None:
+        """From `count` elements of a row. One that cannot take all numbers gives whether these suit it."""
         raise NotImplementedError
 
     # Instruction
@@ -110,7 +120,7 @@ class Microkernel:
         """Each word of a left row, with the vectors that it multiplies."""
         yield 0, [decode(raw, self.panel_dtype).to(self.dtype) for raw in self.load(panel, 0)]
 
-    def step(self, rows: Sequence[Pointer], panel: Pointer, sums: Sums) -> None:
+    def step(self, rows: Sequence[Pointer], panel: Pointer, sums: Sums, fetch_ahead: FetchAhead) -> None:
         """Add to each row's sums what this part of the panel gives it."""
         for word, vectors in self.terms(panel):
             for row, row_sums in zip(rows, sums, strict=True):
@@ -122,12 +132,27 @@ class Microkernel:
         return left.fma(right, total)
 
 
+def in_panels(matrix: Array, width: int) -> Array:
+    """`[..., depth, columns]` as `[..., panels, depth, width]`. It is a view if no padding is needed."""
+    if missing := -matrix.shape[-1] % width:
+        matrix = np.concatenate([matrix, np.zeros((*matrix.shape[:-1], missing), matrix.dtype)], -1)
+    return np.swapaxes(matrix.reshape(*matrix.shape[:-1], -1, width), -2, -3)
+
+
 class Operands(NamedTuple):
     """What a microkernel is chosen for."""
 
     left: DType
     right: Formula  # [..., depth, all columns]
     columns: Dim  # of one product, where there are groups
+    rows: Dim = 1
+    is_fast: bool = False  # the user allows less precision
+    allows_winograd: bool = False
+
+    def float_weights(self) -> Array | None:
+        """The right operand, if float32 meets a constant of floats that is not divided into groups."""
+        is_whole = self.right.dtype.wide is DType.FLOAT32 and self.columns == self.right.shape[-1]
+        return self.right.array() if self.left is DType.FLOAT32 and is_whole else None
 
 
 Offer = Callable[[Machine, Operands], Microkernel | None]

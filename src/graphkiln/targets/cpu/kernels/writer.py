@@ -47,6 +47,7 @@ class Target:
 
     machine: Machine
     winograd: bool
+    is_fast: bool = False  # `precision="fast"`
 
 
 class CpuRoutine(Routine):

@@ -44,6 +44,15 @@ class Int16Pairs(Microkernel):
 def add_pairs(total: Val, left: Val, right: Val) -> Val:
     """Add two neighbouring products of int16 to each lane. `left` repeats one pair, unless this is x86."""
     f = total.f
+    if f.machine.architecture == "x86_64" and f.machine.dot_bytes:
+        operands = left.bits_as(DType.INT32), right.bits_as(DType.INT32)
+        return f.call(
+            f"llvm.x86.avx512.vpdpwssd.{32 * total.lanes}",
+            total,
+            *operands,
+            returns=DType.INT32,
+            lanes=total.lanes,
+        )
     if f.machine.architecture == "x86_64":
         return total + f.call(
             f"llvm.x86.{_PMADDWD[total.lanes]}", left, right, returns=DType.INT32, lanes=total.lanes
@@ -52,6 +61,14 @@ def add_pairs(total: Val, left: Val, right: Val) -> Val:
         column = right.shuffle(range(half, right.lanes, 2))
         total += left.shuffle([half] * total.lanes).to(DType.INT32) * column.to(DType.INT32)
     return total
+
+
+def pair_cost(machine: Machine) -> float:
+    """The time of an int16 product, as a share of a float32 one's."""
+    if machine.architecture != "x86_64":
+        return 1
+    # Without VNNI the addition is an instruction of its own. Only short vectors have a third pipe for it.
+    return 1 / 2 if machine.dot_bytes else 1 if machine.vector_bytes == 64 else 2 / 3
 
 
 def in_words(matrix: Array, count: int) -> Array:
@@ -63,4 +80,8 @@ def in_words(matrix: Array, count: int) -> Array:
 
 @offers
 def _offer(machine: Machine, operands: Operands) -> Microkernel | None:
-    return Int16Pairs.on(machine, DType.INT32, operands.columns) if operands.left.is_integer else None
+    return (
+        Int16Pairs.on(machine, DType.INT32, operands.columns)
+        if operands.left.is_integer and operands.left.bits <= 16
+        else None
+    )

@@ -16,7 +16,7 @@ from graphkiln.ir import DType
 from graphkiln.targets.cpu.emit import Lanes, Pointer, Val, Variable
 from graphkiln.targets.cpu.emit.conversions import nearest_int32
 from graphkiln.targets.cpu.isa.machine import Machine
-from graphkiln.targets.cpu.isa.microkernel import Microkernel, Sums
+from graphkiln.targets.cpu.isa.microkernel import FetchAhead, Microkernel, Sums
 from graphkiln.targets.cpu.isa.microkernels.byte_dot import ByteDot
 from graphkiln.targets.cpu.isa.microkernels.saturating_byte_dot import SaturatingByteDot
 from graphkiln.targets.cpu.isa.microkernels.scaled_codes import ScaledCodes
@@ -66,7 +66,7 @@ class RowAsBytes(Microkernel):
         """What flipping their top bits subtracts from codes, for an instruction that takes signed bytes."""
         return 128 if self.blocks.bits == 8 and self.byte_dot.left_dtype is DType.INT8 else 0
 
-    def step(self, rows: Sequence[Pointer], panel: Pointer, sums: Sums) -> None:
+    def step(self, rows: Sequence[Pointer], panel: Pointer, sums: Sums, fetch_ahead: FetchAhead) -> None:
         (row,), (row_totals,) = rows, sums
         # Memory is read in order, for the hardware's prefetcher.
         scales, *zeros = (self.blocks.floats(panel, index) for index in range(self.blocks.parameter_rows))
@@ -98,7 +98,7 @@ class RowAsBytes(Microkernel):
             return ((word >> 4 * part) & 0x0F0F0F0F).to(_INT)
         return (word ^ self.flipped * 0x01010101).to(_INT)
 
-    def convert_step(self, source: Pointer, out: Pointer) -> Val:
+    def convert_step(self, source: Pointer, count: int, out: Pointer) -> Val:
         f, block = source.f, self.blocks.block
         lanes = Lanes(math.gcd(block, 32))
         largest, total = (f.variable(0, _INT, lanes.width) for _ in range(2))

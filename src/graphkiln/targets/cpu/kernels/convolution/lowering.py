@@ -22,6 +22,7 @@ from graphkiln.targets.cpu.kernels.convolution.sliding import (
 )
 from graphkiln.targets.cpu.kernels.convolution.winograd_lowering import best_tile_size, winograd
 from graphkiln.targets.cpu.kernels.lowerings import lowers
+from graphkiln.targets.cpu.kernels.matmul.floats import float_product
 from graphkiln.targets.cpu.kernels.matmul.integers import integer_operand
 from graphkiln.targets.cpu.kernels.matmul.packing import lengthened, pack
 from graphkiln.targets.cpu.kernels.matmul.product import Product, against
@@ -43,12 +44,19 @@ def _lower_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
     elif depth < _FEW_CHANNELS and groups == 1:
         result = _direct(s, *_padded(s, channels_last(s[x]).cast(wide), window), by_tap, groups)
     else:
-        source, constant = channels_last(s.contiguous(x, 1, wide)), by_tap.array()
-        tile = best_tile_size(s.target, source, window, by_tap) if groups == 1 else None
-        if tile and constant is not None:
+        source = channels_last(s.contiguous(x, 1, wide))
+        pixels = dims.product([x.shape[0], *window.output])
+        product = float_product(s, wide, by_tap, pixels, weights.shape[0] // groups)
+        microkernel = product.microkernel
+        tile = best_tile_size(s.target, source, window, by_tap, microkernel) if groups == 1 else None
+        if tile and (constant := by_tap.array()) is not None:
             result = winograd(s, source, window, constant, tile)
         else:
-            result = _direct(s, source, window, by_tap, groups, fill=Formula.filled((), 0, wide))
+            if microkernel.converts_rows:
+                source, window = _without_unread_pixels(source, window)
+                source = product.left(s, source)
+                by_tap = lengthened(s, product.right, -2, microkernel.elements)
+            result = _direct(s, source, window, by_tap, groups, microkernel, Formula.filled((), 0, wide))
     return channels_first(result).cast(node.output.dtype)
 
 
@@ -90,6 +98,14 @@ def _in_whole_steps(
         return window, lengthened(s, by_tap, -2, microkernel.elements)
     kernel = (*window.kernel[:-1], taps + more_taps)
     return dataclasses.replace(window, kernel=kernel), lengthened(s, by_tap, -3, multiple)
+
+
+def _without_unread_pixels(x: Formula, window: Window) -> tuple[Formula, Window]:
+    """A kernel of one tap skips pixels if it has a stride."""
+    if math.prod(window.kernel) > 1 or any(is_padded(window, x.shape[1:-1])) or set(window.before) != {0}:
+        return x, window
+    picked = x.sliced((0,) * x.rank, (1, *window.strides, 1), (x.shape[0], *window.output, x.shape[-1]))
+    return picked, dataclasses.replace(window, strides=(1,) * window.rank)
 
 
 def _slides(s: Scheduler, weights: Value, groups: int, dtype: DType) -> bool:
@@ -146,11 +162,11 @@ def _direct(
         for axis in range(window.rank)
         if padded[axis]
     ]
-    run = depth
+    microkernel = microkernel or Microkernel.on(s.target.machine, x.dtype, outputs // groups)
+    run = x.shape[-1] if microkernel.converts_rows else depth
     while taps and taps[-1].limit is None and (taps[-1].taps == 1 or taps[-1].stride == run):
         run = run * taps.pop().taps
-    microkernel = microkernel or Microkernel.on(s.target.machine, x.dtype, outputs // groups)
-    assert is_multiple(run, microkernel.elements)
+    assert microkernel.converts_rows or is_multiple(run, microkernel.elements)
     corner = x.load.offset - sum(before * step for before, step in zip(window.before, steps, strict=True))
     strides = (
         x.strides[0],

@@ -16,7 +16,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from graphkiln.ir import Dim, DType, dims
 from graphkiln.ops import Window
@@ -31,6 +31,7 @@ from graphkiln.targets.cpu.kernels.convolution.winograd_transforms import (
     transform_output,
 )
 from graphkiln.targets.cpu.kernels.formula_vectors import Output
+from graphkiln.targets.cpu.kernels.matmul.row_conversion import convert_row, converted_length
 from graphkiln.targets.cpu.kernels.matmul.tile import (
     TABLE_WIDTH,
     Left,
@@ -41,7 +42,7 @@ from graphkiln.targets.cpu.kernels.matmul.tile import (
 )
 from graphkiln.targets.cpu.kernels.writer import THREADS, CpuRoutine, Work, Writer, is_multiple
 
-_PRODUCTS_IN_BLOCK = 3  # enough to share each fetch of weights, with all the block's points still in cache
+_LEAST_BLOCK = 18  # tiles: enough to share each fetch of weights, with all their points still in cache
 
 # Where a row of a tile's input pixels are, from so far down and across. Padding is the pixel of zeros.
 _Addresses = Callable[[Int, Int], Val]
@@ -67,22 +68,28 @@ class _WinogradWriter:
 
     def __init__(self, k: Writer, routine: Winograd, kernel: Kernel) -> None:
         self.k, self.size, self.window = k, routine.size, routine.window
-        self.microkernel, self.block = routine.microkernel, _PRODUCTS_IN_BLOCK * routine.microkernel.rows
+        self.microkernel, self.block = (
+            routine.microkernel,
+            _LEAST_BLOCK + -_LEAST_BLOCK % routine.microkernel.rows,
+        )
         self.x, self.weights, self.direct_weights, self.zeros = kernel.operands
         self.result, self.epilogue = with_epilogue(kernel)
-        self.panels, self.point_count, self.channels, self.width = (
+        self.panels, self.point_count, self.panel_rows, self.width = (
             nominal(size) for size in self.weights.shape
         )
+        self.pixel_channels = nominal(self.x.shape[-1])
+        self.channels = self.pixel_channels * -(-self.window.kernel[0] // 3)  # of all the pieces
         self.side, self.lanes = self.size + 2, k.machine.lanes()
         self.grid = self.result.shape[0], *tile_grid(self.window, self.size)
         self.tiles = dims.product(self.grid)
+        self.plain_row = self.row = -(-self.channels // self.lanes) * self.lanes
+        if self.microkernel.converts_rows:
+            self.row = converted_length(self.microkernel, self.channels)
         # An extra cache line between points keeps them out of each other's cache sets.
-        self.row = -(-self.channels // self.lanes) * self.lanes
         self.input_pitch, self.output_pitch = self.block * self.row + 16, self.block * self.width + 16
         self.inputs = k.scratch(self.point_count * self.input_pitch, F32)
         self.outputs = k.scratch(self.point_count * self.output_pitch, F32)
         self.is_wild = k.scratch(self.block, DType.INT64)
-        self.pixel_channels = nominal(self.x.shape[-1])
 
     def write(self) -> Work:
         k, share = self.k, dims.ceil_div(self.tiles * self.panels, THREADS)
@@ -121,12 +128,18 @@ class _WinogradWriter:
         k, rank, channels, addresses = self.k, self.window.rank, self.pixel_channels, self._inputs(tile)
         pixels, energy = k.stack(self.point_count + TABLE_WIDTH), k.stack(self.lanes, F32)
         is_ragged = channels % self.lanes != 0
+        form, plain, pitch = self.microkernel, points, self.input_pitch
+        if form.converts_rows:
+            pitch = self.plain_row + 16
+            plain = k.scratch(self.point_count * pitch, F32)
         energy.store(k.number(0, F32).spread(self.lanes))
         for piece in k.range(self.channels // channels):
             for down in range(self.side ** (rank - 1)):
                 (pixels + down * self.side).store(addresses(down, piece * 3))
             transform = k.unit.shared(transform_input, rank, self.side, is_ragged)
-            k.call(transform, pixels, channels, points + piece * channels, self.input_pitch, energy)
+            k.call(transform, pixels, channels, plain + piece * channels, pitch, energy)
+        for point in k.range(self.point_count if form.converts_rows else 0):
+            convert_row(k, form, plain + point * pitch, self.channels, points + point * self.input_pitch)
         witnesses = k.stack(2**rank)
         for index, (row, column) in enumerate(self._witnesses(tile)):
             is_square = rank == 2  # whose whole table is still there
@@ -137,7 +150,13 @@ class _WinogradWriter:
         """One product for each row of the tile's outputs, with a tap for each position in the kernel."""
         k, addresses, taps = self.k, self._inputs(tile), math.prod(self.window.kernel)
         table, across = k.scratch(taps * TABLE_WIDTH, DType.INT64), self.window.kernel[-1]
-        shape = replace(self.microkernel, rows=self.size, panel_dtype=self.direct_weights.dtype)
+        shape = Microkernel(
+            dtype=F32,
+            panel_dtype=self.direct_weights.dtype,
+            lanes=self.lanes,
+            vectors=self.microkernel.vectors,
+            rows=self.size,
+        )
         for row in k.range(self.size ** (self.window.rank - 1)):
             for tap in k.range(taps):
                 (table + tap * TABLE_WIDTH).store(addresses(row + tap // across, tap % across))
@@ -145,7 +164,7 @@ class _WinogradWriter:
             multiply(k, shape, Left(table, taps, self.pixel_channels), weights, sums)
 
     def _multiply(self, panel: Int, count: Val) -> None:
-        k, table, matrix = self.k, self.k.stack(TABLE_WIDTH), self.channels * self.width
+        k, table, matrix = self.k, self.k.stack(TABLE_WIDTH), self.panel_rows * self.width
         stays_cached = self.panels * self.point_count * matrix * F32.itemsize <= k.machine.l2_bytes // 4
         rows = self.microkernel.rows
         pace = self.width * F32.itemsize // ((count + rows - 1) // rows)
@@ -155,11 +174,19 @@ class _WinogradWriter:
                 point_at_rows(
                     k, rows, table, self.inputs + point * self.input_pitch + row * self.row, self.row
                 )
-                ahead = (weights + matrix).of(DType.UINT8) + row // rows * pace * self.channels
+                ahead = (weights + matrix).of(DType.UINT8) + row // rows * pace * self.panel_rows
                 sums = self.outputs + point * self.output_pitch + row * self.width
                 for tile in by_height(k, self.microkernel, (count - row).at_most(rows)):
                     prefetch = None if stays_cached else Prefetch(ahead, pace)
-                    multiply(k, tile, Left(table, 1, self.channels), weights, sums, 0, prefetch)
+                    multiply(
+                        k,
+                        tile,
+                        Left(table, 1, -(-self.channels // tile.elements)),
+                        weights,
+                        sums,
+                        0,
+                        prefetch,
+                    )
 
     def _gather(self, points: Pointer, pixels: Pointer) -> None:
         transform = self.k.unit.shared(

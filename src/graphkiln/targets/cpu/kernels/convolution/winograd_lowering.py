@@ -18,16 +18,19 @@ from graphkiln.schedule.strides import nominal
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.convolution.winograd import Winograd, tile_grid
 from graphkiln.targets.cpu.kernels.convolution.winograd_transforms import F32, LARGEST_SAFE, WEIGHT_TRANSFORMS
-from graphkiln.targets.cpu.kernels.matmul.packing import packed_array
+from graphkiln.targets.cpu.kernels.matmul.floats import float_product
 from graphkiln.targets.cpu.kernels.writer import Target
 
 _TRANSFORM_CYCLES = 7  # for each point of a tile, and each vector of channels in or out
 _MEMORY_BYTES_PER_CYCLE = 5
 _MAX_WIDENED_WEIGHTS = 1 << 20  # transformed weights are float32, so a large narrow layer goes without
+_LEAST_CONVERTED_SIDE = 128  # below this, converting each point for another microkernel costs what it saves
 _MAX_PIECED_DEPTH = 2048  # more would push a block's points out of the cache
 
 
-def best_tile_size(target: Target, x: Formula, window: Window, weights: Formula) -> int | None:
+def best_tile_size(
+    target: Target, x: Formula, window: Window, weights: Formula, direct: Microkernel
+) -> int | None:
     """4 or 2, or None if the direct method should be as quick. Larger tiles mean more weights to fetch."""
     channels, outputs = (nominal(size) for size in weights.shape[-2:])
     lanes, depth = target.machine.lanes(), -(-window.kernel[0] // 3) * channels
@@ -44,23 +47,27 @@ def best_tile_size(target: Target, x: Formula, window: Window, weights: Formula)
         return None
     typical = replace(window, output=tuple(nominal(size) for size in window.output))
 
-    def cycles(tiles: Sequence[Dim], points: int, depth: int, transform: int) -> float:
+    def cycles(tiles: Sequence[Dim], points: int, depth: int, transform: int, form: Microkernel) -> float:
         count = nominal(dims.product(tiles))
-        products = count * points * depth * -(-outputs // lanes)
-        fetching = points * depth * outputs * F32.itemsize / _MEMORY_BYTES_PER_CYCLE
-        return max(products, fetching) + count * points * transform * (
-            -(-depth // lanes) - (-outputs // lanes)
-        )
+        products = count * points * depth * -(-outputs // lanes) * form.cost
+        weight_bytes = points * depth * outputs * F32.itemsize * form.panel_rows / form.elements
+        transforms = count * points * transform * (-(-depth // lanes) - (-outputs // lanes))
+        return max(products, weight_bytes / _MEMORY_BYTES_PER_CYCLE) + transforms
 
+    inner = direct if _may_convert(depth, outputs) else Microkernel.on(target.machine, F32)
     costs: dict[int | None, float] = {
-        None: 0.9 * cycles(typical.output, math.prod(window.kernel), channels, 0),
+        None: 0.9 * cycles(typical.output, math.prod(window.kernel), channels, 0, direct),
         **{
-            n: cycles(tile_grid(typical, n), (n + 2) ** window.rank, depth, _TRANSFORM_CYCLES)
+            n: cycles(tile_grid(typical, n), (n + 2) ** window.rank, depth, _TRANSFORM_CYCLES, inner)
             for n in (2, 4)
             if weights.dtype is F32 or (n + 2) ** window.rank * depth * outputs <= _MAX_WIDENED_WEIGHTS
         },
     }
     return min(costs, key=costs.__getitem__)
+
+
+def _may_convert(depth: int, outputs: int) -> bool:
+    return min(depth, outputs) >= _LEAST_CONVERTED_SIDE
 
 
 def _always_reads_input(window: Window, space: Shape) -> bool:
@@ -77,7 +84,7 @@ def winograd(s: Scheduler, x: Formula, window: Window, weights: Array, size: int
     """`x` and the result are channels-last, and `weights` is `[*kernel, channels, outputs]`."""
     channels, outputs = weights.shape[-2:]
     microkernel = Microkernel.on(s.target.machine, F32, outputs)
-    direct = packed_array(weights.reshape(-1, outputs), microkernel.width)
+    direct = microkernel.packed(weights.reshape(-1, outputs))
     if window.rank == 1:
         whole_pieces = np.pad(weights, [(0, -len(weights) % 3), (0, 0), (0, 0)])
         weights = whole_pieces.reshape(-1, 3, channels, outputs).swapaxes(0, 1)
@@ -85,13 +92,19 @@ def winograd(s: Scheduler, x: Formula, window: Window, weights: Array, size: int
     points = np.einsum(
         "pt,tw->pw", transform, weights.astype(np.float32, copy=False).reshape(3**window.rank, -1)
     )
-    panels = np.swapaxes(packed_array(points.reshape(len(points), -1, outputs), microkernel.width), 0, 1)
+    points = points.reshape(len(points), -1, outputs)
+    if _may_convert(*points.shape[1:]):
+        tiles = dims.product([x.shape[0], *tile_grid(window, size)])
+        every_tap = points[1 if window.rank == 1 else size + 3]  # the point that sums them speaks for all
+        product = float_product(s, F32, Formula.constant(every_tap), tiles, outputs)
+        microkernel = microkernel if product.factors else product.microkernel
+    panels = np.swapaxes(microkernel.packed(points), 0, 1)
     operands = (
         x,
-        Formula.of(Buffer(F32, panels.shape, panels)),
+        Formula.of(Buffer(DType.of(panels.dtype), panels.shape, panels)),
         Formula.of(Buffer(DType.of(direct.dtype), direct.shape, direct)),
         Formula.constant(np.zeros(channels, np.float32)),
     )
     result = s.allocate(F32, (x.shape[0], *window.output, outputs))
-    s.launch(Winograd(size, window, microkernel), operands, result)
+    s.launch(Winograd(size, window, replace(microkernel, panel_dtype=operands[1].dtype)), operands, result)
     return result

@@ -11,8 +11,8 @@ from graphkiln.ir import Dim, DType, Value
 from graphkiln.ops.quantisation import BYTES
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Scheduler
-from graphkiln.targets.cpu.isa.microkernel import Microkernel, Operands
-from graphkiln.targets.cpu.isa.microkernels import cheapest
+from graphkiln.targets.cpu.isa.microkernel import Microkernel
+from graphkiln.targets.cpu.kernels.matmul.packing import microkernel_for
 
 SMALL_INTEGERS = frozenset([*BYTES, DType.INT16])
 
@@ -51,8 +51,7 @@ def integer_operand(
 ) -> IntegerOperand:
     """`weights` is `[..., depth, columns]`. `columns` is given if they are multiplied in groups."""
     x = s[value]
-    microkernel = cheapest(s.target.machine, Operands(x.dtype, weights, columns or weights.shape[-1]))
-    assert microkernel
+    microkernel = microkernel_for(s, x.dtype, weights, 1, columns)
     zero = Formula.filled((), 0, x.dtype) if zero_point is None else s.store(zero_point).viewed(())
     if (wanted := microkernel.left_dtype) in BYTES:
         return IntegerOperand(value, _as_bytes(x, wanted), _as_bytes(zero, wanted), microkernel)

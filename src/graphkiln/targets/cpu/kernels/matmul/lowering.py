@@ -9,10 +9,11 @@ from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.strides import order_of
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.lowerings import lowers
+from graphkiln.targets.cpu.kernels.matmul.floats import float_product
 from graphkiln.targets.cpu.kernels.matmul.integers import SMALL_INTEGERS, integer_operand
-from graphkiln.targets.cpu.kernels.matmul.packing import Panels, lengthened, pack, pack_plainly
+from graphkiln.targets.cpu.kernels.matmul.packing import Panels, lengthened, pack
 from graphkiln.targets.cpu.kernels.matmul.product import Product, against
-from graphkiln.targets.cpu.kernels.matmul.row_conversion import converted_row
+from graphkiln.targets.cpu.kernels.matmul.row_conversion import converted_lone_row
 from graphkiln.targets.cpu.kernels.rows.reduction import reduced
 from graphkiln.targets.cpu.kernels.writer import is_multiple
 
@@ -32,7 +33,10 @@ def _lower_matmul(s: Scheduler, node: Node) -> Formula:
     if wide is DType.INT32 and {a.dtype, b.dtype} <= SMALL_INTEGERS:
         return _integer_matmul(s, a, b, shape)
     left, right = _flattened_in_place(s, node) or (s.contiguous(a, -1, wide), s[b])
-    return multiplied(s, left, pack_plainly(s, right, wide), shape).cast(node.output.dtype)
+    product = float_product(s, wide, right, dims.product(shape[:-1]), shape[-1])
+    return multiplied(s, product.left(s, left), pack(s, product.right, product.microkernel), shape).cast(
+        node.output.dtype
+    )
 
 
 def multiplied(
@@ -44,7 +48,7 @@ def multiplied(
     rows = dims.product(shape[:-1])
     operands = [left.broadcast((*shape[:-1], left.shape[-1])), against(per_row, shape[:-1])]
     if lone:
-        operands.append(converted_row(s, left, rows, lone))
+        operands.append(converted_lone_row(s, left, rows, lone))
     s.launch(Product(panels.microkernel, rows, lone=lone), operands, result)
     return result
 

@@ -14,7 +14,7 @@ from graphkiln.targets.cpu.isa.microkernels.row_as_bytes import for_one_row
 from graphkiln.targets.cpu.isa.microkernels.scaled_codes import ScaledCodes
 from graphkiln.targets.cpu.kernels.lowerings import lowers
 from graphkiln.targets.cpu.kernels.matmul.lowering import multiplied
-from graphkiln.targets.cpu.kernels.matmul.packing import Panels, lengthened, pack_plainly, packed_array
+from graphkiln.targets.cpu.kernels.matmul.packing import Panels, lengthened, pack_plainly
 
 _FLOAT = DType.FLOAT32
 _MAX_STEP = 128  # a longer block is cut into several that repeat its scale
@@ -43,7 +43,7 @@ def _lower_dequantizing_matmul(s: Scheduler, node: Node) -> Formula:
 
     if (key := (form, b, scale, zero)) not in s.memo:
         matrix = _with_parameters(weights, scales, zeros, block, form)
-        s.memo[key] = Formula.constant(np.ascontiguousarray(packed_array(matrix, form.width)))
+        s.memo[key] = Formula.constant(np.ascontiguousarray(form.packed(matrix)))
     left = s.contiguous(a, -1, _FLOAT) if len(weights) % form.block == 0 else s[a].cast(_FLOAT)
     panels = Panels(s.memo[key].viewed(added_axes + s.memo[key].shape), form)
     return multiplied(s, lengthened(s, left, -1, form.block), panels, shape, lone)

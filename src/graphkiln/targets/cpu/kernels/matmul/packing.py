@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphkiln.ir import Array, Dim, DType, dims
+from graphkiln.ir import Dim, DType, dims
 from graphkiln.ops.shape_rules import concrete, with_item
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.lowerings import pad
 from graphkiln.schedule.scheduler import Scheduler
-from graphkiln.targets.cpu.isa.microkernel import Microkernel
+from graphkiln.targets.cpu.isa.microkernel import Microkernel, Operands
+from graphkiln.targets.cpu.isa.microkernels import cheapest
 from graphkiln.targets.cpu.kernels.writer import is_multiple
 
 
@@ -22,22 +23,26 @@ class Panels(NamedTuple):
     microkernel: Microkernel
 
 
-def packed_array(matrix: Array, width: int) -> Array:
-    """`[..., depth, columns]` as `[..., panels, depth, width]`. It is a view if no padding is needed."""
-    if missing := -matrix.shape[-1] % width:
-        matrix = np.concatenate([matrix, np.zeros((*matrix.shape[:-1], missing), matrix.dtype)], -1)
-    return np.swapaxes(matrix.reshape(*matrix.shape[:-1], -1, width), -2, -3)
-
-
 def pack(s: Scheduler, matrix: Formula, microkernel: Microkernel) -> Panels:
     """The depth is whole steps of the microkernel."""
     if (array := matrix.array()) is None:
         joined = microkernel.joined(matrix.cast(microkernel.dtype))
         return Panels(_packed_at_run_time(s, joined, microkernel.width), microkernel)
     if (key := (pack, matrix, microkernel)) not in s.memo:
-        contents = packed_array(microkernel.joined_array(array), microkernel.width)
+        contents = microkernel.packed(array)
         s.memo[key] = Formula.of(Buffer(DType.of(contents.dtype), contents.shape, contents))
     return Panels(s.memo[key], replace(microkernel, panel_dtype=s.memo[key].dtype))
+
+
+def microkernel_for(
+    s: Scheduler, left: DType, right: Formula, rows: Dim, columns: Dim | None = None
+) -> Microkernel:
+    """`right` is `[..., depth, columns]`. `columns` is given if they are multiplied in groups."""
+    target, columns = s.target, columns or right.shape[-1]
+    operands = Operands(left, right, columns, rows, target.is_fast, target.winograd)
+    if (key := (microkernel_for, operands)) not in s.memo:
+        s.memo[key] = cheapest(target.machine, operands) or Microkernel.on(target.machine, left, columns)
+    return s.memo[key]
 
 
 def pack_plainly(s: Scheduler, matrix: Formula, dtype: DType) -> Panels:

@@ -49,9 +49,7 @@ class Product(CpuRoutine):
     microkernel: Microkernel
     all_rows: Dim  # of the whole product, where this kernel may be given only a band
     window: tuple[TapAxis, ...] = ()
-    lone: Microkernel | None = (
-        None  # for a single row, which a last operand holds in the form that this needs
-    )
+    lone: Microkernel | None = None  # for a single row, which a last operand holds in its form
     skips_padding: bool = False  # it is integer zeros, which add nothing
     fuses_along = -1
 
@@ -74,7 +72,10 @@ class _ProductWriter:
         result, epilogue = with_epilogue(kernel)
         self.k, self.routine, self.converted_row = k, routine, kernel.operands[-1]
         self.tile = tile = routine.microkernel
-        self.columns, self.depth = result.shape[-1], left.shape[-1] // tile.elements  # in steps
+        self.columns, self.depth = (
+            result.shape[-1],
+            left.shape[-1] // (tile.words if tile.converts_rows else tile.elements),
+        )  # in steps
         self.taps = math.prod(axis.taps for axis in routine.window)
 
         # Axes along which the panels change make groups; the rest are rows.
@@ -187,7 +188,7 @@ class _ProductWriter:
             tallest = replace(tallest, rows=MOST_NARROW_ROWS)
         for tile in by_height(k, tallest, height, self.rows):
             # Prefetching every line, or in bursts, gets in the way of the hardware's own.
-            is_in_the_way = tile.panel_rows > 1 or (tile.rows == 1 and tile.panel_dtype.itemsize < 4)
+            is_in_the_way = tile.widened or (tile.rows == 1 and tile.panel_dtype.itemsize < 4)
             prefetch = None if is_in_the_way else ahead
             for is_lone in k.either(tile.rows == 1 and self._has_lone_row()):
                 if is_lone and lone:

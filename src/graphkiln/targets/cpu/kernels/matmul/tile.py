@@ -121,7 +121,8 @@ class Accumulators:
         pitch = tile.width * tile.panel_rows
         bulk = depth - depth % unrolled
         for index in f.range(0, bulk, unrolled):
-            self._fetch_ahead(unrolled)
+            if tile.panel_rows == 1:
+                self._fetch_ahead(unrolled)
             moved, weights = [row + index * tile.words for row in rows], panel + index * pitch
             for part in range(unrolled):
                 self.add_step([row + part * tile.words for row in moved], weights + part * pitch, part)
@@ -129,16 +130,16 @@ class Accumulators:
             self.add_step([row + index * tile.words for row in rows], panel + index * pitch)
 
     def add_step(self, elements: Sequence[Pointer], weights: Pointer, chain: int = 0) -> None:
-        self._tile.step(elements, weights, self._chains[chain % len(self._chains)])
+        self._tile.step(elements, weights, self._chains[chain % len(self._chains)], self._fetch_ahead)
 
-    def _fetch_ahead(self, steps: int) -> None:
-        """At most every other line of what these steps read, since tiles share the work."""
+    def _fetch_ahead(self, rows: int) -> None:
+        """At most every other line of these rows of a panel, since tiles share the work."""
         if self._prefetch:
             ahead, pace = self._prefetch
-            count = max(1, steps * self._tile.width * self._tile.panel_dtype.itemsize // (2 * CACHE_LINE))
+            count = max(1, rows * self._tile.width * self._tile.panel_dtype.itemsize // (2 * CACHE_LINE))
             for _ in range(count):
                 self._f.pointer(ahead.value).prefetch()
-                ahead.value += pace * steps // count
+                ahead.value += pace * rows // count
 
 
 def _tile(f: Function, tile: Microkernel, prefetches: bool) -> None:
@@ -152,7 +153,7 @@ def _tile(f: Function, tile: Microkernel, prefetches: bool) -> None:
         totals.load(sums)
     for tap in f.range(taps):
         rows = [table.pointer(tap * TABLE_WIDTH + row, tile.dtype) + skip for row in range(tile.rows)]
-        totals.add_product(rows, panel + tap * depth * tile.width, depth)
+        totals.add_product(rows, panel + tap * depth * (tile.width * tile.panel_rows), depth)
     totals.store(sums)
 
 
