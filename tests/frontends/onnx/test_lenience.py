@@ -111,3 +111,13 @@ def test_a_model_may_import_only_the_ml_domain():
     proto = model(nodes, {"x": x}, ["y"])
     del proto.opset_import[0]
     check("ref", proto, {"x": x})
+
+
+@pytest.mark.parametrize(
+    ("operator", "inputs"),
+    [("Gemm", [random(2), const(X), const(X[0])]), ("ReduceSum", [random(), const([-1])])],
+)
+def test_a_rank_that_only_the_run_shows_may_be_one_too_low(target, operator, inputs):
+    proto, feeds = node_model(operator, inputs)
+    proto.graph.input[0].type.tensor_type.ClearField("shape")
+    check(target, proto, feeds)

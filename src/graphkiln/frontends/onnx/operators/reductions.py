@@ -70,6 +70,8 @@ def reduction(
 ) -> Value:
     if is_given(axes_input):
         axes = g.integers_in(axes_input)
+    if not x.rank and set(axes) <= {0, -1}:  # PyTorch lets a scalar have these
+        axes = ()
     if not axes and not noop_with_empty_axes:
         axes = range(x.rank)
     result = g.cast(_REDUCTIONS[node.operator](g, x, axes), x.dtype)

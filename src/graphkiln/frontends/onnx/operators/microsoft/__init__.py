@@ -1,4 +1,4 @@
-"""The `com.microsoft` domain: what ONNX Runtime's optimiser and quantiser write.
+"""The `com.microsoft` domain: what exporters, and ONNX Runtime's optimiser and quantiser, write.
 
 Its operators are spelled as the standard ones, so that they get the same kernels.
 """
