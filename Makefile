@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WINDOWS ?= build/windows
 
-.PHONY: demo test test-gpu fuzz lint clean
+.PHONY: demo test test-gpu test-windows fuzz lint clean
 
 demo: .venv/.runtime
 	$(BIN)/python examples/demo.py
@@ -15,6 +16,10 @@ test-gpu: .venv/.gpu
 	TRITON_INTERPRET=1 $(BIN)/pytest -q -n auto --target gpu tests/frontends/onnx \
 		--ignore tests/frontends/onnx/operators/test_fourier.py
 
+# Needs Debian's wine and wine64, and micromamba. Only the set-up uses the network.
+test-windows: $(WINDOWS)/.ready
+	scripts/under_wine.sh $(WINDOWS) -m pytest -q tests/runtime tests/frontends/onnx/operators
+
 fuzz: .venv/.development
 	$(BIN)/python -m tests.fuzz 20000
 	$(BIN)/python -m tests.fuzz.files 100000
@@ -26,7 +31,7 @@ lint: .venv/.development
 	$(BIN)/lint-imports
 
 clean:
-	rm -rf .venv
+	rm -rf .venv build/windows
 
 .venv/.runtime: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -39,4 +44,15 @@ clean:
 
 .venv/.gpu: .venv/.development
 	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[gpu]"
+	touch $@
+
+# pip judges markers by this system, so colorama, which pytest needs only on Windows, is named.
+# micromamba leaves a `lib` beside `Lib`, which Windows cannot tell apart. graphkiln itself comes from src.
+$(WINDOWS)/.ready: pyproject.toml
+	rm -rf $(WINDOWS)/python
+	CONDA_OVERRIDE_WIN=10 micromamba create --quiet --yes \
+		--prefix $(abspath $(WINDOWS))/python --platform win-64 --channel conda-forge python=3.11
+	$(PYTHON) -m pip install --quiet --no-compile --target $(WINDOWS)/python/Lib/site-packages \
+		--platform win_amd64 --python-version 3.11 --only-binary :all: . colorama onnxruntime pytest
+	rm -rf $(WINDOWS)/python/lib $(WINDOWS)/python/Lib/site-packages/graphkiln
 	touch $@

@@ -2,6 +2,7 @@ import os
 import struct
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import filelock
 import numpy as np
@@ -9,7 +10,7 @@ import onnx
 import pytest
 
 import graphkiln
-from graphkiln.runtime import cache
+from graphkiln.runtime import cache, digests, processor
 from graphkiln.targets import cpu as cpu_target
 from tests.onnx_models import assert_same, model, node, random, tensor
 
@@ -52,6 +53,7 @@ def test_only_new_contents_or_options_compile_again(folder, builds, tmp_path):
     assert len(builds) == 3
 
 
+@pytest.mark.xfail(sys.platform == "win32", reason="external data stays mapped", raises=PermissionError)
 def test_external_data_is_part_of_the_key(folder, builds, tmp_path):
     for seed in (0, 1, 0):
         (tmp_path / "weights").unlink(missing_ok=True)
@@ -88,6 +90,7 @@ def test_code_is_checked_with_the_sizes_that_cut_it_up(folder, builds, tmp_path)
     assert len(builds) == 2
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="making a link needs a privilege")
 def test_a_link_that_moves_to_the_same_graph_with_other_data_gets_that_data(folder, tmp_path):
     link = tmp_path / "latest.onnx"
     for seed in 0, 1:
@@ -96,6 +99,11 @@ def test_a_link_that_moves_to_the_same_graph_with_other_data_gets_that_data(fold
         link.unlink(missing_ok=True)
         link.symlink_to(release / "a.onnx")
         assert_same(answer(link), expected)
+
+
+def test_on_windows_an_old_file_that_was_just_written_to_counts_as_new(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert digests.last_change(SimpleNamespace(st_ctime_ns=1, st_mtime_ns=9)) == 9
 
 
 def test_a_folder_that_cannot_be_written_is_skipped(tmp_path, monkeypatch):
@@ -124,6 +132,7 @@ print(sorted({"onnx", "llvmlite", "ml_dtypes", "graphkiln.ir"} & sys.modules.key
 
 def test_one_process_fills_the_cache_and_the_others_import_no_compiler(folder, tmp_path):
     save(tmp_path / "a.onnx")
+    processor._newer_features.__wrapped__()  # where LLVM must be asked about the CPU, that is done once
     command = [sys.executable, "-c", START, tmp_path / "a.onnx"]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
     imported = sorted(process.communicate()[0].strip() for process in processes)

@@ -19,7 +19,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="stands in for Lin
 @pytest.fixture
 def afresh():
     """Forgets what was found, before and after the test."""
-    found = processor.runnable_cpus, processor.host_tuning, processor._newer_features, topology._core_of
+    found = processor.best_cpu, processor.host_tuning, processor._newer_features, topology._core_of
 
     def forget():
         for function in found:
@@ -52,7 +52,7 @@ def test_features_that_numpy_lacks_are_found(afresh, monkeypatch, numpy_has, lis
     table |= {processor._NUMPY_NAMES.get(name, name.upper()): True for name in LEVELS[numpy_has]}
     monkeypatch.setattr(system.NUMPY_CORE, "__cpu_features__", table)
     monkeypatch.setattr(topology, "processor_description", lambda: listed)
-    assert processor.runnable_cpus()[-1] == best
+    assert processor.runnable_cpus()[-1] == processor.best_cpu() == best
     assert ("x86-64-v3-vnni" in processor.runnable_cpus()) == ("avx_vnni" in listed)
 
 
@@ -64,7 +64,20 @@ def test_llvm_is_asked_once_for_each_kind_of_cpu(afresh, monkeypatch):
     for name, expected in [("new", True), ("old", False)] * 2:
         afresh()
         monkeypatch.setattr(topology, "processor_description", lambda name=name: name)
-        assert processor._has("avxvnni") == processor._has("amx-int8") == expected
+        assert ({"avxvnni", "amxint8"} <= set(processor._newer_features())) == expected
+
+
+def test_a_level_that_numpy_knows_needs_no_other_answer(monkeypatch):
+    plainest = processor.runnable_cpus()[0]
+    monkeypatch.delattr(processor, "_newer_features")
+    assert processor.can_run(plainest)
+    assert not processor.can_run("armv8.6-a-i8mm" if plainest == "x86-64" else "x86-64-v3-vnni")
+
+
+def test_this_machines_cores_and_caches_are_plausible():
+    first, second = topology.cache_sizes()
+    assert 1 <= topology.usable_cores() <= os.cpu_count()
+    assert first == second == 0 or 8 << 10 <= first < second <= 64 << 20
 
 
 @pytest.mark.parametrize(

@@ -41,9 +41,10 @@ def rewrite_manifest(path, change):
     manifest = json.loads(contents[start:])
     change(manifest)
     body = contents[32:start] + json.dumps(manifest).encode()
-    path.write_bytes(
-        struct.pack("<8sIIQQ", magic, version, zlib.crc32(body), start, len(body) + 32 - start) + body
-    )
+    with saved.replacing(path) as file:
+        file.write(
+            struct.pack("<8sIIQQ", magic, version, zlib.crc32(body), start, len(body) + 32 - start) + body
+        )
 
 
 def test_loading_gives_the_same_bits_and_imports_no_compiler(path):
@@ -81,6 +82,7 @@ def test_recompiling_never_looks_at_the_code(path):
     check_layer(graphkiln.load(path, recompile=True))
 
 
+@pytest.mark.xfail(sys.platform == "win32", reason="external data stays mapped", raises=PermissionError)
 def test_external_data_travels_in_the_file(tmp_path, target):
     onnx.save(layer(), tmp_path / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
     graphkiln.compile(tmp_path / "m.onnx", target).save(tmp_path / "m.kiln")
@@ -138,6 +140,7 @@ def test_a_rank_profile_is_saved_with_the_files_that_it_reads(tmp_path):
         graphkiln.load(tmp_path / "p.kiln", recompile=True)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="making a link needs a privilege")
 def test_a_rank_profile_is_saved_with_the_files_that_it_reaches_by_links(tmp_path):
     store = tmp_path / "store"
     store.mkdir()

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from graphkiln.errors import ModelError
 from graphkiln.runtime import system
-from graphkiln.runtime.digests import digest_of, file_digest, identity, own_code_digest
+from graphkiln.runtime.digests import digest_of, file_digest, identity, last_change, own_code_digest
 from graphkiln.runtime.entries import Entry, read_entry, stamp, write_entry
 from graphkiln.support.files import external_file
 
@@ -91,7 +91,7 @@ class Slot:
         """Whether a file was written to while it was being compiled."""
         if isinstance(self._model, str) and identity(self._model) != self._identity:
             return True
-        return any(os.stat(self._data_file(location)).st_ctime_ns > self._opened for location in locations)
+        return any(last_change(os.stat(self._data_file(name))) > self._opened for name in locations)
 
     def _entry_path(self, locations: Iterable[str]) -> str:
         digests = [file_digest(self._data_file(location), self._folder) for location in locations]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +22,11 @@ def identity(path: str | os.PathLike[str]) -> str:
     """Changes when the file does."""
     status = os.stat(path)
     return f"{status.st_size} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def last_change(status: os.stat_result) -> int:
+    """In nanoseconds. On Windows, `st_ctime` is when the file was created."""
+    return max(status.st_ctime_ns, status.st_mtime_ns) if sys.platform == "win32" else status.st_ctime_ns
 
 
 def file_digest(path: str, folder: str) -> str:
@@ -42,7 +48,7 @@ def remembered(path: str, folder: str, kind: str, measure: Callable[[], str]) ->
         if measured == known and again == digest:
             return digest
     digest = measure()
-    if time.time_ns() - status.st_ctime_ns > _SETTLING_NANOSECONDS:
+    if time.time_ns() - last_change(status) > _SETTLING_NANOSECONDS:
         with suppress(OSError), open(note, "w") as file:
             file.write(f"{known}\n{digest}\n{digest}")
     return digest

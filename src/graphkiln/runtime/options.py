@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from graphkiln.errors import GraphkilnError
-from graphkiln.runtime.processor import Tuning, host_tuning, runnable_cpus
+from graphkiln.runtime.processor import Tuning, best_cpu, can_run, host_tuning, runnable_cpus
 
 TARGETS = ("cpu", "gpu", "ref")
 PRECISIONS = ("full", "fast")
@@ -21,7 +21,7 @@ class Options(NamedTuple):
 
     @property
     def chosen_cpu(self) -> str:
-        return self.cpu or runnable_cpus()[-1]
+        return self.cpu or best_cpu()
 
     @property
     def tuning(self) -> Tuning:
@@ -40,7 +40,7 @@ class Options(NamedTuple):
             raise GraphkilnError(f"unknown precision {self.precision!r}; choose from {', '.join(PRECISIONS)}")
         if self.threads is not None and not (hasattr(self.threads, "__index__") and self.threads > 0):
             raise GraphkilnError(f"threads must be a positive integer or None, not {self.threads!r}")
-        if self.target == "cpu" and self.cpu not in (None, *runnable_cpus()):
+        if self.target == "cpu" and self.cpu is not None and not can_run(self.cpu):
             raise GraphkilnError(
                 f"cpu must be one that this machine can run, {runnable_cpus()}, not {self.cpu!r}"
             )

@@ -44,10 +44,24 @@ class Tuning(NamedTuple):
     l2_bytes: int = 0
 
 
-@cache
+def can_run(cpu: object) -> bool:
+    """Whether it names a level whose code runs here. LLVM is not asked if NumPy's answers settle it."""
+    if not isinstance(cpu, str) or cpu not in LEVELS:
+        return False
+    answers = {feature: _ask_numpy(feature) for feature in LEVELS[cpu]}
+    return False not in answers.values() and all(
+        known or feature.replace("-", "") in _newer_features() for feature, known in answers.items()
+    )
+
+
 def runnable_cpus() -> tuple[str, ...]:
     """The CPUs whose code this one can run, best last."""
-    return tuple(name for name, features in LEVELS.items() if all(map(_has, features)))
+    return tuple(filter(can_run, LEVELS))
+
+
+@cache
+def best_cpu() -> str:
+    return next(filter(can_run, reversed(LEVELS)))
 
 
 @cache
@@ -59,9 +73,8 @@ def host_tuning() -> Tuning:
     return Tuning(vendor, is_zen, *topology.cache_sizes())
 
 
-def _has(feature: str) -> bool:
-    known = system.NUMPY_CORE.__cpu_features__.get(_NUMPY_NAMES.get(feature, feature.upper()))
-    return feature.replace("-", "") in _newer_features() if known is None else known
+def _ask_numpy(feature: str) -> bool | None:
+    return system.NUMPY_CORE.__cpu_features__.get(_NUMPY_NAMES.get(feature, feature.upper()))
 
 
 @cache

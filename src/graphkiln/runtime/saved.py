@@ -22,7 +22,7 @@ from graphkiln.runtime import system
 from graphkiln.runtime.cache import cache_folder
 from graphkiln.runtime.digests import own_code_digest, remembered
 from graphkiln.runtime.entries import Entry, parse_entry, write_entry
-from graphkiln.runtime.processor import runnable_cpus
+from graphkiln.runtime.processor import can_run
 from graphkiln.support.files import unreadable
 
 MAGIC = b"\x89KILN\r\n\x1a"
@@ -94,7 +94,7 @@ class Saved:
             return "it holds no machine code"
         if self._built_by != (own_code_digest(), sys.platform):
             return "it was compiled by another release of graphkiln, or on another system"
-        if self.cpu not in runnable_cpus():
+        if not can_run(self.cpu):
             return f"it was compiled for {self.cpu}, which this CPU cannot run"
         return None
 
