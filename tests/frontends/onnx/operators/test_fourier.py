@@ -43,3 +43,15 @@ def test_one_sided_transforms_crop_or_pad(target, length):
 @pytest.mark.parametrize(("window", "length"), [(const(random(16)), None), (None, np.int64(10))])
 def test_short_time_transform(target, window, length):
     check_node(target, "STFT", [random(2, 50, 1), const(7), window, length], dynamic=True, atol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(np.float32, 2e-5), (np.float64, 1e-13)])
+def test_open_lengths_that_are_powers_of_two(target, dtype, error):
+    program = graphkiln.compile(
+        node_model("DFT", [random(1, 4, 2, dtype=dtype)], dynamic=True)[0], target=target
+    )
+    for length in 2 ** np.arange(10):
+        x = random(3, length, 2, dtype=dtype)
+        np.testing.assert_allclose(
+            as_complex(program.run({"x0": x})["y0"]), np.fft.fft(as_complex(x)), 0, error
+        )

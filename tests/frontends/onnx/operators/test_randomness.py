@@ -57,3 +57,14 @@ def test_multinomial_follows_the_logits(target):
     )
     assert x.dtype == np.int32
     np.testing.assert_allclose(np.bincount(x[0]) / COUNT, [0.25, 0, 0.75], rtol=0.04)
+
+
+def test_multinomial_needs_no_memory_for_each_draw_of_each_class(target):
+    logits = np.full((3, 50_000), -np.inf, np.float32)
+    logits[0, [0, 31_000, -1]], logits[1, 7], logits[2, 9:11] = 5, np.inf, [-1e30, 1e30]
+    (x,) = run_node(target, "Multinomial", [logits], sample_size=10_000, seed=1.0, dynamic=True)
+    assert [np.unique(row).tolist() for row in x] == [[0, 31_000, 49_999], [7], [10]]
+
+
+def test_multinomial_of_one_class(target):
+    assert run_node(target, "Multinomial", [np.float32([[3]])], sample_size=2)[0].tolist() == [[0, 0]]

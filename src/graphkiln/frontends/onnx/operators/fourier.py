@@ -1,7 +1,8 @@
-"""Fourier transforms in n log n steps, composed from primitives.
+"""Fourier transforms in n log n steps.
 
-A known length is split into factors, each small enough to be a matrix product. Any other length, and a
-large prime, becomes a convolution (Bluestein's algorithm), done by transforms whose length is a power of 2.
+A known length is split into factors, each small enough to be a matrix product. An open length that turns out
+to be a power of 2 takes a radix-2 transform. Any other, and a large prime, becomes a convolution (Bluestein's
+algorithm), done by transforms whose length is a power of 2.
 """
 
 from __future__ import annotations
@@ -11,11 +12,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.loops import repeat
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import one_size, settled
 from graphkiln.ir import Dim, DType, Value, dims
-from graphkiln.ops import Builder
+from graphkiln.ops import Builder, If
+from graphkiln.ops.fourier import Radix2Transform, bits_below
 from graphkiln.ops.lowerings.operands import is_given, pad_axis, require_rank, transposed
 from graphkiln.ops.shape_rules import normal_axis
 
@@ -38,11 +39,12 @@ class Complex(NamedTuple):
 
 
 def _roots(g: Builder, powers: Value, order: Dim | Value, dtype: DType) -> Complex:
-    """`exp(-2 pi i * powers / order)`, and exactly 0 where a part should be."""
-    powers, whole = powers % order, g.operand(order, DType.INT64)
+    """`exp(-2 pi i * powers / order)` for powers below the order, and exactly 0 where a part should be."""
+    whole = g.operand(order, DType.INT64)
     angles = g.cast(powers, DType.FLOAT64) * -math.tau / g.cast(whole, DType.FLOAT64)
-    on_real_axis, on_an_axis = (g.apply("eq", powers * parts % whole, 0) for parts in (2, 4))
-    real = g.where(on_an_axis ^ on_real_axis, 0, g.apply("cos", angles))
+    on_real_axis = g.apply("eq", powers, 0) | g.apply("eq", powers * 2, whole)
+    on_imaginary_axis = g.apply("eq", powers * 4, whole) | g.apply("eq", powers * 4, whole * 3)
+    real = g.where(on_imaginary_axis, 0, g.apply("cos", angles))
     return Complex(g.cast(real, dtype), g.cast(g.where(on_real_axis, 0, g.apply("sin", angles)), dtype))
 
 
@@ -50,9 +52,9 @@ def _transform(g: Builder, z: Complex) -> Complex:
     """Of each row of a matrix."""
     (rows, n), dtype = z.real.shape, z.real.dtype
     if not isinstance(n, int):
-        return _by_convolution(g, z)
+        return _of_open_length(g, z)
     if n <= _LARGEST_MATRIX:
-        return z.times(_roots(g, g.iota(n)[:, None] * g.iota(n), n, dtype), g.matmul)
+        return z.times(_roots(g, g.iota(n)[:, None] * g.iota(n) % n, n, dtype), g.matmul)
     p = max(factor for factor in range(1, min(math.isqrt(n), _LARGEST_MATRIX) + 1) if n % factor == 0)
     if p == 1:
         return _by_convolution(g, z)
@@ -67,32 +69,35 @@ def _transform(g: Builder, z: Complex) -> Complex:
     return columns_transformed(z, q, p).map(lambda x: g.reshape(transposed(g, x), (rows, n)))
 
 
-def _by_halving(g: Builder, z: Complex, stages: Value) -> Complex:
-    """Stockham's radix-2 transform, as a loop, for a length of `2 ** stages` that only a run knows."""
+def _of_open_length(g: Builder, z: Complex) -> Complex:
+    n, branches = z.real.shape[1], []
+    for method in (_by_halving, _by_convolution):
+        with g.subgraph() as scope:
+            branches.append((scope, list(method(g, z))))
+    captures = list(dict.fromkeys(x for scope, outputs in branches for x in scope.captures(outputs)))
+    choice = If((z.real.type,) * 2, (), *(scope.close(outputs, captures) for scope, outputs in branches))
+    is_power_of_two = g.apply("eq", g.apply("shl", 1, bits_below(g, n)), n)
+    return Complex(*g.emit_all(choice, is_power_of_two, *captures))
+
+
+def _by_halving(g: Builder, z: Complex) -> Complex:
+    """For a length that is a power of 2."""
     n = z.real.shape[1]
-
-    def stage(level: Value, *parts: Value) -> list[Value]:
-        at, span = g.iota(n), g.apply("shl", 1, level)
-        source = g.apply("shr", at, level + 1) * span + (at & (span - 1))
-        even, odd = (Complex(*(g.gather(x, 1, source + shift) for x in parts)) for shift in (0, n // 2))
-        odd = odd.times(_roots(g, at, span * 2, z.real.dtype))
-        return [g.constant(True), even.real + odd.real, even.imaginary + odd.imaginary]
-
-    return Complex(*repeat(g, stages, stage, z))
+    roots = _roots(g, g.iota(n // 2), n, z.real.dtype)
+    result = g.emit(Radix2Transform(), g.stack(z, 1), g.stack(roots, 0))
+    return Complex(result[:, 0], result[:, 1])
 
 
 def _by_convolution(g: Builder, z: Complex) -> Complex:
     """In float64, since the detour loses digits."""
     n, dtype = z.real.shape[1], z.real.dtype
-    is_short = g.apply("shl", 1, g.iota(62)) < 2 * n - 1
-    stages = g.reshape(g.reduce("add", g.cast(is_short, DType.INT64), [0]), ())
-    m = settled(g, one_size(g, g.apply("shl", 1, stages)))
+    m = settled(g, one_size(g, g.apply("shl", 1, bits_below(g, 2 * n - 1))))
 
     def transform(z: Complex) -> Complex:
-        return _transform(g, z) if isinstance(m, int) else _by_halving(g, z, stages)
+        return _transform(g, z) if isinstance(m, int) else _by_halving(g, z)
 
     def chirp(at: Value) -> Complex:
-        return _roots(g, (at * at)[None], 2 * n, DType.FLOAT64)
+        return _roots(g, (at * at % (2 * n))[None], 2 * n, DType.FLOAT64)
 
     z = z.map(lambda x: g.cast(x, DType.FLOAT64)).times(chirp(g.iota(n)))
     z = z.map(lambda x: g.with_shape(_resized(g, x, m), (x.shape[0], m)))

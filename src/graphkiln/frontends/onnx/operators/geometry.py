@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Literal
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.attribute_groups import grouping
 from graphkiln.frontends.onnx.sizes import usually
-from graphkiln.ir import Dim, Shape, Value, dims
+from graphkiln.ir import Dim, Shape, dims
 from graphkiln.ops import Builder, Window
 
 
@@ -110,24 +109,3 @@ class Geometry:
 
 
 takes_geometry = grouping("geometry", Geometry)
-
-
-def tap_positions(g: Builder, window: Window) -> list[Value]:
-    """For each axis, where every tap of every window lies. They broadcast to `[*kernel, *output]`."""
-    shape = (*window.kernel, *window.output)
-    fields = zip(window.strides, window.dilations, window.before, strict=True)
-    return [
-        g.positions(shape, window.rank + axis) * stride + g.positions(shape, axis) * dilation - before
-        for axis, (stride, dilation, before) in enumerate(fields)
-    ]
-
-
-def flat_position(positions: Sequence[Value], space: Shape) -> Value:
-    flat = positions[0]
-    for position, size in zip(positions[1:], space[1:], strict=True):
-        flat = flat * size + position
-    return flat
-
-
-def all_inside(positions: Sequence[Value], space: Shape) -> Value:
-    return reduce(Value.__and__, ((at >= 0) & (at < size) for at, size in zip(positions, space, strict=True)))

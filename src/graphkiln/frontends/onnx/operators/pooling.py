@@ -9,19 +9,14 @@ from functools import partial
 from typing import Literal
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.geometry import (
-    Geometry,
-    all_inside,
-    flat_position,
-    takes_geometry,
-    tap_positions,
-)
+from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry
 from graphkiln.frontends.onnx.operators.ordering import is_extreme
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import usually
 from graphkiln.ir import Dim, Shape, Value, dims
 from graphkiln.ops import Builder, Pool, Window
 from graphkiln.ops.lowerings.operands import require_positive, spatial_shape
+from graphkiln.ops.lowerings.positions import all_inside, flat_position, tap_positions
 
 MAX_TAPS = 1 << 20
 _VAST_TAPS = 1 << 12  # exporters write a window larger than this to mean the whole map

@@ -11,12 +11,14 @@ from typing import Literal
 
 import numpy as np
 
-from graphkiln.frontends.onnx.operators.ordering import position_of
+from graphkiln.frontends.onnx.operators.loops import repeat
+from graphkiln.frontends.onnx.operators.ordering import is_extreme
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import Dim, DType, Value, dims
-from graphkiln.ops import Builder, Entropy
+from graphkiln.ops import Builder, Cumulative, Entropy
 from graphkiln.ops.control import COUNT
+from graphkiln.ops.fourier import bits_below
 from graphkiln.ops.lowerings.operands import require_rank
 
 _GOLDEN_STEP = np.array(0x9E3779B97F4A7C15, np.uint64)
@@ -118,9 +120,25 @@ def bernoulli(g: Builder, x: Value, *, dtype: int | None = None, seed: float | N
 def multinomial(
     g: Builder, logits: Value, *, dtype: Literal[6, 7] = 6, sample_size: int = 1, seed: float | None = None
 ) -> Value:
-    """The largest logit after Gumbel noise is added is a fair draw."""
+    """Each class has a stretch of the running sum of the weights, and a draw is a point in that sum."""
     batch, classes = require_rank(logits, 2)
     g.require(1, "<=", classes, "there are no classes to draw from")
-    draws = uniform(g, (batch, g.as_size(sample_size, "sample_size"), classes), seed, DType.FLOAT64)
-    noisy = g.cast(logits, DType.FLOAT64)[:, None] - g.apply("log", -g.apply("log", draws))
-    return g.cast(position_of(g, "max", noisy, 2)[..., 0], element_type(dtype))
+    logits = g.widen(logits)
+    largest = g.reduce("max", logits, [1])
+    weights = g.where(is_extreme(g, logits, largest), 1, g.apply("exp", logits - largest))  # even if infinite
+    ends = g.emit(Cumulative("add", 1), g.cast(weights, DType.FLOAT64))
+    shape = batch, g.as_size(sample_size, "sample_size")
+    points = uniform(g, shape, seed, DType.FLOAT64) * g.narrow(ends, 1, classes - 1, 1)
+    return g.cast(_first_above(g, ends, points), element_type(dtype))
+
+
+def _first_above(g: Builder, ends: Value, points: Value) -> Value:
+    """A binary search of each rising row, which finds a position's bits from the highest down."""
+    last, bits = ends.shape[1] - 1, bits_below(g, ends.shape[1])
+
+    def step(done: Value, found: Value) -> list[Value]:
+        further = g.apply("min", found + g.apply("shl", 1, bits - 1 - done), last)
+        is_passed = g.take_along(ends, 1, g.apply("max", further - 1, 0)) <= points
+        return [g.constant(True), g.where(is_passed, further, found)]
+
+    return repeat(g, bits, step, [g.full(points.shape, 0, DType.INT64)])[0]

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.convolution import add_bias, fit_weights, with_channels
-from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry, tap_positions
+from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Dim, DType, Value, dims
 from graphkiln.ops import Builder
@@ -23,6 +23,7 @@ from graphkiln.ops.lowerings.operands import (
     transposed,
     zero,
 )
+from graphkiln.ops.lowerings.positions import tap_positions
 from graphkiln.ops.lowerings.resize import RADIUS, cubic_weight
 
 Padding: TypeAlias = Literal["zeros", "border", "reflection"]

@@ -4,17 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from graphkiln.frontends.onnx.operators.geometry import (
-    Geometry,
-    all_inside,
-    flat_position,
-    takes_geometry,
-    tap_positions,
-)
+from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Value, dims
 from graphkiln.ops import Builder
 from graphkiln.ops.lowerings.operands import is_given, require_rank, spatial_shape
+from graphkiln.ops.overlap_add import OverlapAdd
 
 
 @importer("MaxUnpool")
@@ -39,10 +34,6 @@ def columns_to_image(
     space = tuple(g.as_size(size) for size in g.sizes_in(image_shape))
     geometry = replace(geometry, kernel_shape=g.integers_in(block_shape)).completed(len(space))
     window = geometry.sliding(g, space)
-    channels, area = rows // dims.product(window.kernel), dims.product(space)
-    blocks = g.reshape(columns, (batch, channels, *window.kernel, *window.output))
-    positions = tap_positions(g, window)
-    # Whatever falls in the padding goes to one spare element, which is then dropped.
-    targets = g.where(all_inside(positions, space), flat_position(positions, space), area)
-    image = g.scatter(g.full((batch, channels, area + 1), 0, columns.dtype), 2, [targets], blocks, "add")
-    return g.reshape(g.narrow(image, 2, 0, area), (batch, channels, *space))
+    channels = rows // dims.product(window.kernel)
+    taps = g.reshape(columns, (batch * channels, *window.kernel, *window.output))
+    return g.reshape(g.emit(OverlapAdd(window, space), taps), (batch, channels, *space))

@@ -15,6 +15,7 @@ from graphkiln.targets.cpu.emit.conversions import cast, decode, encode, memory_
 from graphkiln.targets.cpu.emit.elementwise import ELEMENTWISE, INSTRUCTIONS
 from graphkiln.targets.cpu.emit.tables import look_up_bytes
 from graphkiln.targets.cpu.isa.machine import CACHE_LINE
+from graphkiln.targets.cpu.kernels.strided import load_strided, store_strided
 from graphkiln.targets.cpu.kernels.writer import Writer
 
 Given = Mapping[Expression, Val]
@@ -105,6 +106,8 @@ class Line:
         varying = [lookup for lookup in load.lookups if lookup.index not in self._fixed]
         if load.buffer and not varying and stride in (0, 1):
             return self.pointer(load, index).load(lanes if stride == 1 else SCALAR)
+        if load.buffer and not varying:
+            return load_strided(self.pointer(load, index), k.size(stride), lanes)
         if stride == 0 and len(varying) == 1 and _is_byte_table(load, varying[0]):
             return look_up_bytes(self.pointer(load, index), values[varying[0].index])
         offsets = k.lane_numbers(lanes.width) * k.size(stride)
@@ -136,10 +139,8 @@ class Output:
 
     def write(self, index: Int, lanes: Lanes, raw: Val) -> None:
         address = self._start + self._k.offset([self._stride], [index])
-        if self._stride in (0, 1):  # a result has stride 0 only along an axis of size 1
-            address.store(raw, lanes)
-        else:
-            address.scatter(self._k.lane_numbers(lanes.width) * self._k.size(self._stride), raw, lanes)
+        # A result has stride 0 only along an axis of size 1.
+        store_strided(address, self._k.size(1 if self._stride == 0 else self._stride), raw, lanes)
 
 
 def _is_byte_table(load: Load, lookup: Lookup) -> bool:

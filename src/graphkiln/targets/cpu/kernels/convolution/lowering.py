@@ -20,6 +20,7 @@ from graphkiln.targets.cpu.kernels.convolution.sliding import (
     row_of,
     slide,
 )
+from graphkiln.targets.cpu.kernels.convolution.small_groups import with_few_outputs
 from graphkiln.targets.cpu.kernels.convolution.winograd_lowering import best_tile_size, winograd
 from graphkiln.targets.cpu.kernels.lowerings import lowers
 from graphkiln.targets.cpu.kernels.matmul.floats import float_product
@@ -38,6 +39,8 @@ def _lower_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
     depth = weights.shape[1]
     if not isinstance(depth, int) or depth == 0:
         return s.expand(node)
+    if few := with_few_outputs(s, node):
+        return few
     by_tap = s[weights].transposed([*range(2, weights.rank), 1, 0])  # [*kernel, depth, outputs]
     if _slides(s, weights, groups, wide):
         result = slide(s, channels_last(s.contiguous(x, 1, wide)), window, "add", s.copy(by_tap))

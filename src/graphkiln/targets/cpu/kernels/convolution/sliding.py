@@ -1,4 +1,11 @@
-"""Pooling, and convolution that is depthwise or in small groups, vectorised across the channels."""
+"""Pooling, and convolution that is depthwise or in small groups, with vectors across the channels.
+
+    for each image, output row, and vector of channels:
+        for each column:
+            y = combine(weight[tap] * x[the pixel that the tap meets, or else the padding] for each tap)
+
+A small window keeps its weights in registers. A large one does several columns at once, to share its loads.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +16,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from graphkiln.ir import Dim, DType, Node, Shape, dims
-from graphkiln.ops import Pool, Window
+from graphkiln.ir import Dim, DType, Shape, dims
+from graphkiln.ops import Window
 from graphkiln.ops.reductions import Combiner, identity_of
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
@@ -21,13 +28,12 @@ from graphkiln.targets.cpu.emit.conversions import decode, register_type
 from graphkiln.targets.cpu.emit.elementwise import ELEMENTWISE
 from graphkiln.targets.cpu.isa.machine import CACHE_LINE
 from graphkiln.targets.cpu.kernels.formula_vectors import Output
-from graphkiln.targets.cpu.kernels.lowerings import lowers
 from graphkiln.targets.cpu.kernels.maps.elementwise import cycles_per_vector
 from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer, is_multiple
 
-_MAX_UNROLLED_TAPS = 16
-_MAX_UNROLLED_ROW = 32
-_COLUMNS_IN_BLOCK = 7
+_MAX_UNROLLED_TAPS = 16  # their weights take half of the registers
+_MAX_UNROLLED_ROW = 32  # of a large window; a longer row would only lengthen the code
+_COLUMNS_IN_BLOCK = 7  # enough sums to hide latency, and it divides the widths of ImageNet's models
 
 
 def channels_last(x: Formula) -> Formula:
@@ -42,6 +48,12 @@ def is_padded(window: Window, space: Shape) -> list[bool]:
     """For each axis, whether a tap may fall outside the input."""
     sides = zip(window.before, window.overhang(space), strict=True)
     return [not (dims.known_le(before, 0) and dims.known_le(after, 0)) for before, after in sides]
+
+
+def coordinate(k: Writer, window: Window, axis: int, output: Int, tap: Int) -> Val:
+    """Where in the input a tap of an output lies."""
+    at = output * window.strides[axis] + tap * window.dilations[axis]
+    return k.number(at - k.size(window.before[axis]))
 
 
 @dataclass
@@ -89,7 +101,7 @@ class _SlidingWriter:
         ):
             return
         image, row = position
-        lowest = self._coordinate(0, row, self.window.kernel[0] - 1)
+        lowest = coordinate(k, self.window, 0, row, self.window.kernel[0] - 1)
         for formula, first, count in ((x, lowest + 1, self.window.strides[0]), (self.result, row, 1)):
             start = k.address(formula, [image, first])
             for element in k.range(
@@ -142,7 +154,9 @@ class _SlidingWriter:
     def _input_row(self, position: Sequence[Int], taps: Sequence[Int], channel: Int) -> tuple[Pointer, Int]:
         """Its start, and the distance between its pixels. A row of padding is one vector, over and over."""
         k = self.k
-        coordinates = [self._coordinate(axis, position[1 + axis], tap) for axis, tap in enumerate(taps)]
+        coordinates = [
+            coordinate(k, self.window, axis, position[1 + axis], tap) for axis, tap in enumerate(taps)
+        ]
         row, step = k.address(self.x, [position[0], *coordinates]) + channel, k.size(self.x.strides[-2])
         tests = [
             at.is_index_below(k.size(self.x.shape[1 + axis]))
@@ -166,7 +180,10 @@ class _SlidingWriter:
         for outer in k.positions(window.kernel[:-1]):
             row, step = self._input_row(position, outer, channel)
             for first_tap in k.range(0, window.kernel[-1], unrolled):
-                corner, size = self._coordinate(window.rank - 1, first, first_tap), k.size(self.x.shape[-2])
+                corner, size = (
+                    coordinate(k, self.window, window.rank - 1, first, first_tap),
+                    k.size(self.x.shape[-2]),
+                )
                 inputs = {
                     distance: self._or_padding(
                         (corner + distance).is_index_below(size), row + (corner + distance) * step
@@ -192,12 +209,6 @@ class _SlidingWriter:
             self._put(
                 position, first + done, channel, lanes, (block + done * lanes.width).load(Lanes(lanes.width))
             )
-
-    def _coordinate(self, axis: int, output: Int, tap: Int) -> Val:
-        window = self.window
-        return self.k.number(
-            output * window.strides[axis] + tap * window.dilations[axis] - self.k.size(window.before[axis])
-        )
 
     def _or_padding(self, inside: Val, pointer: Pointer) -> Pointer:
         return self.k.pointer(
@@ -246,9 +257,3 @@ def slide(
     result = s.allocate(dtype, (x.shape[0], *window.output, x.shape[-1]))
     s.launch(Sliding(window, combine), [x, padding, *([weights] if weights else [])], result)
     return result
-
-
-@lowers(Pool)
-def _lower_pool(s: Scheduler, node: Node) -> Formula:
-    x = channels_last(s.contiguous(node.inputs[0], 1))
-    return channels_first(slide(s, x, node.op.window, node.op.combine)).cast(x.dtype)

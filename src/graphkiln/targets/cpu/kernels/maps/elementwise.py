@@ -1,6 +1,14 @@
-"""The kernel that evaluates a formula into memory."""
+"""The kernel that evaluates a formula into memory.
+
+    for each row, and each vector along it:  result[row, vector] = formula(row, vector)
+
+Where rows are very short, vectors run across them instead. Where an operand lies crosswise, square blocks of
+it are first turned in registers.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 from graphkiln.ir import Dim, dims
 from graphkiln.schedule.expressions import CHEAP_FUNCTIONS, Apply, Expression, Load, loads
@@ -13,11 +21,12 @@ from graphkiln.targets.cpu.emit.values import interleaved, transposed
 from graphkiln.targets.cpu.kernels.formula_vectors import Output
 from graphkiln.targets.cpu.kernels.writer import Work, Writer, is_multiple
 
-_CHUNK = 1024  # elements of a long row that make one unit
-_MAX_INTERLEAVED = 4
+_CHUNK = 1024  # elements of a long row that make one unit: whole cache lines, and worth a thread's claim
+_MAX_INTERLEAVED = 4  # the longest row that a few shuffles put together from its columns
 
 
 def cycles_per_vector(formula: Formula) -> int:
+    """A rough guess, which only decides how many threads to wake."""
     return 3 + sum(3 if isinstance(x, Load) else 12 if _is_costly(x) else 1 for x in formula.parts)
 
 
@@ -43,7 +52,22 @@ def write_map(k: Writer, kernel: Kernel) -> Work:
     if (across := _transposed_axis(formula)) is not None:
         order = [*(axis for axis in range(result.rank - 1) if axis != across), across, result.rank - 1]
         return _transposing(k, result.transposed(order), formula.transposed(order))
-    return _rows(k, result, formula)
+    # Rows of an open length may turn out to be one column, which is then taken as a row.
+    is_column = dims.equal(length, 1) if result.rank > 1 else 0
+    works = {}
+    for column in k.either(k.holds(is_column)):
+        views = (
+            x.narrowed(x.rank - 1, 0, 1).viewed(x.shape[:-1]) if column else x for x in (result, formula)
+        )
+        works[column] = _rows(k, *views)
+    return either_work(is_column, works)
+
+
+def either_work(condition: Dim, works: Mapping[bool, Work]) -> Work:
+    """That of a kernel with a branch on sizes. `works` has an entry for each way that was written."""
+    if isinstance(condition, int):
+        return works[bool(condition)]
+    return Work(*(dims.select(condition, a, b) for a, b in zip(works[True], works[False], strict=True)))
 
 
 def _rows(k: Writer, result: Formula, formula: Formula) -> Work:

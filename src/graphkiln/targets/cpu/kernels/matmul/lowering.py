@@ -14,11 +14,13 @@ from graphkiln.targets.cpu.kernels.matmul.integers import SMALL_INTEGERS, intege
 from graphkiln.targets.cpu.kernels.matmul.packing import Panels, lengthened, pack
 from graphkiln.targets.cpu.kernels.matmul.product import Product, against
 from graphkiln.targets.cpu.kernels.matmul.row_conversion import converted_lone_row
+from graphkiln.targets.cpu.kernels.matmul.thin import unless_thin
 from graphkiln.targets.cpu.kernels.rows.reduction import reduced
 from graphkiln.targets.cpu.kernels.writer import is_multiple
 
 
 @lowers(MatMul)
+@unless_thin
 def _lower_matmul(s: Scheduler, node: Node) -> Formula:
     (a, b), shape, wide = node.inputs, node.output.shape, node.output.dtype.wide
     if a.shape[-1] == 0:

@@ -1,1 +1,1 @@
-"""Kernels that go along one axis: reductions, normalisations and sorting."""
+"""Kernels that go along one axis: reductions, normalisations, sorting and Fourier transforms."""

@@ -1,4 +1,4 @@
-"""A binary heap of (key, index) pairs with the largest on top, for sorting and for suppression."""
+"""A binary heap of (key, index) pairs with the largest on top, for taking the best few in turn."""
 
 from __future__ import annotations
 
@@ -8,11 +8,17 @@ from graphkiln.targets.cpu.emit import Function, Int, Pointer, Val
 
 def sort_key(x: Val) -> Val:
     """An int64 that orders as `x` does. NaN is the largest, and the two zeros are equal."""
+    return narrow_sort_key(x).to(DType.INT64)
+
+
+def narrow_sort_key(x: Val) -> Val:
+    """The same, as an int32 if that can hold it."""
+    whole = DType.INT32 if x.dtype.bits <= 32 else DType.INT64
+    lowest, highest = whole.extremes
     if not x.dtype.is_float:
-        return x.to(DType.INT64) ^ (1 << 63) if x.dtype is DType.UINT64 else x.to(DType.INT64)
-    bits = (x.to(DType.FLOAT64) + 0.0).bits_as(DType.INT64)
-    highest = DType.INT64.extremes[1]
-    return x.is_nan().select(highest, (bits < 0).select(bits ^ highest, bits))
+        return x.to(whole) ^ lowest if x.dtype.kind == "unsigned" else x.to(whole)
+    bits = (x + 0.0).bits_as(whole)
+    return x.is_nan().select(highest, (bits < 0).select(-(bits & highest), bits))
 
 
 class Heap:
@@ -30,9 +36,6 @@ class Heap:
         for done in self._f.range(size // 2):
             place = size // 2 - 1 - done
             self._sink(size, place, *self[place])
-
-    def replace_top(self, size: Int, key: Int, index: Int) -> None:
-        self._sink(size, 0, key, index)
 
     def pop(self, size: Int) -> Val:
         """The top pair's index. The heap is then one smaller."""

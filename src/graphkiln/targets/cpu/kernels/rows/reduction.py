@@ -1,9 +1,15 @@
-"""Sums, products and extremes, one axis at a time, and their running forms."""
+"""Sums, products and extremes, one axis at a time, and their running forms.
+
+    along vectors:   for each result:            combine the vectors of its row, then the lanes of that total
+    across vectors:  for each vector of results: for each step of the axis:  total = combine(total, x[step])
+
+Vectors follow the innermost axis unless it is very short, which the kernel tests if the size is open.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from graphkiln.ir import Dim, DType, Node, dims
@@ -19,14 +25,16 @@ from graphkiln.targets.cpu.emit.conversions import register_type
 from graphkiln.targets.cpu.emit.elementwise import ELEMENTWISE
 from graphkiln.targets.cpu.kernels.formula_vectors import Line, Output
 from graphkiln.targets.cpu.kernels.lowerings import lowers
-from graphkiln.targets.cpu.kernels.maps.elementwise import cycles_per_vector
+from graphkiln.targets.cpu.kernels.maps.elementwise import cycles_per_vector, either_work
 from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer, is_multiple
 
 # A long axis is reduced in blocks of these sizes first: for threads, and so that rounding errors stay small.
 _BLOCK_ALONG_VECTORS = 8192
 _BLOCK_ACROSS_VECTORS = 256
 _CHAINS = 4  # independent accumulators, to hide the latency of an addition
-_MIN_VECTOR_AXIS = 4
+_MIN_VECTOR_AXIS = 4  # a shorter one leaves most lanes idle, and shuffles can skip along another
+# An open axis that turns out no longer than this is left for another, even at the price of gathers.
+_SHORT_ALONG, _SHORT_ACROSS = 6, 1
 
 
 def reduce_line(
@@ -70,8 +78,19 @@ class Reduction(CpuRoutine):
         self.fuses_along = self.vector_axis
 
     def write(self, k: Writer, kernel: Kernel) -> Work:
-        write = self._along_vectors if self.vector_axis == self.axis else self._across_vectors
-        return write(k, kernel.operands[0], *with_epilogue(kernel))
+        (x,), (result, epilogue) = kernel.operands, with_epilogue(kernel)
+        size = x.shape[self.vector_axis]
+        others = [axis for axis in range(x.rank) if axis != self.vector_axis and x.shape[axis] != 1]
+        spare = max(reversed(others), key=lambda axis: nominal(x.shape[axis]), default=None)
+        is_short: Dim = 0
+        if spare is not None and not isinstance(size, int):
+            is_short = dims.less(size, 1 + (_SHORT_ALONG if self.vector_axis == self.axis else _SHORT_ACROSS))
+        works = {}
+        for short in k.either(k.holds(is_short)):
+            way = replace(self, vector_axis=spare) if short and spare is not None else self
+            write = way._along_vectors if way.vector_axis == way.axis else way._across_vectors
+            works[short] = write(k, x, result, epilogue)
+        return either_work(is_short, works)
 
     def _along_vectors(self, k: Writer, x: Formula, result: Formula, epilogue: Formula) -> Work:
         for position in k.units(result.shape):
