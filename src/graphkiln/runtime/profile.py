@@ -13,6 +13,7 @@ import numpy as np
 from graphkiln.runtime.artifact import KernelInfo
 
 _STREAMED_BYTES = 256 << 20  # more than any core's share of a cache
+_SHOWN_KERNELS = 20  # with the totals, they fill a screen
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,10 @@ class KernelProfile:
 
 @dataclass(frozen=True)
 class Profile:
-    """`print` shows it as a table. The peaks are one core's, measured on this machine."""
+    """`print` shows the totals of each kind of kernel, then the slowest. `kernels` has all, in running order.
+
+    The peaks are one core's, measured on this machine.
+    """
 
     seconds: float
     kernels: tuple[KernelProfile, ...]
@@ -55,20 +59,31 @@ class Profile:
         return max(arithmetic, traffic) / self.threads
 
     def __str__(self) -> str:
-        lines = [f"{'ms':>9} {'GFLOP/s':>8} {'GB/s':>6} {'peak':>5}  {'kernel':15} nodes"]
-        totals: defaultdict[str, float] = defaultdict(float)
-        for kernel in self.kernels:
-            totals[kernel.kind] += kernel.seconds
+        slowest = sorted(self.kernels, key=lambda kernel: -kernel.seconds)
+        kinds: defaultdict[str, list[KernelProfile]] = defaultdict(list)
+        for kernel in slowest:
+            kinds[kernel.kind].append(kernel)
+        totals = sorted(map(_summed, kinds.values()), key=lambda total: -total.seconds)
+        heading = f"{'ms':>9} {'of run':>6} {'GFLOP/s':>8} {'GB/s':>6} {'peak':>5}  {'kind':15} "
+        lines = [heading + "kernels", *(self._row(total, str(len(kinds[total.kind]))) for total in totals)]
+        lines += [f"{self.seconds * 1e3:9.4f} in all", "", heading + "nodes of the slowest kernels"]
+        for kernel in slowest[:_SHOWN_KERNELS]:
             others = f", +{len(kernel.nodes) - 2}" if len(kernel.nodes) > 2 else ""
-            nodes = ", ".join(kernel.nodes[:2]) + others
-            rates = f"{kernel.gflops:8.1f} {kernel.gbps:6.1f} {self.share_of_peak(kernel):5.0%}"
-            lines.append(f"{kernel.seconds * 1e3:9.4f} {rates}  {kernel.kind:15} {nodes}")
-        slowest_first = sorted(totals, key=lambda kind: -totals[kind])
-        by_kind = ", ".join(f"{kind} {totals[kind] * 1e3:.3g}" for kind in slowest_first)
-        lines.append(f"{self.seconds * 1e3:9.4f} in all: {by_kind}")
+            lines.append(self._row(kernel, ", ".join(kernel.nodes[:2]) + others))
+        if rest := slowest[_SHOWN_KERNELS:]:
+            lines.append(f"{_summed(rest).seconds * 1e3:9.4f} in {len(rest)} more")
         peaks = f"{self.peak_gflops:.0f} GFLOP/s and {self.peak_gbps:.0f} GB/s"
-        lines.append(f"{self.threads} thread(s), each with a peak of {peaks}")
-        return "\n".join(lines)
+        return "\n".join([*lines, "", f"{self.threads} thread(s), each with a peak of {peaks}"])
+
+    def _row(self, kernel: KernelProfile, note: str) -> str:
+        share = kernel.seconds / self.seconds if self.seconds else 0.0
+        rates = f"{kernel.gflops:8.1f} {kernel.gbps:6.1f} {self.share_of_peak(kernel):5.0%}"
+        return f"{kernel.seconds * 1e3:9.4f} {share:6.1%} {rates}  {kernel.kind:15} {note}"
+
+
+def _summed(kernels: Sequence[KernelProfile]) -> KernelProfile:
+    columns = zip(*((kernel.seconds, kernel.operations, kernel.bytes) for kernel in kernels), strict=True)
+    return KernelProfile(kernels[0].kind, (), *map(sum, columns))
 
 
 def kernel_profiles(

@@ -18,7 +18,7 @@ from graphkiln.runtime.artifact import Message
 from graphkiln.schedule.expressions import Buffer, Load
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.steps import Kernel, Routine
-from graphkiln.targets.cpu.emit import Function, Int, Pointer, Unit, Val
+from graphkiln.targets.cpu.emit import Function, Int, Pointer, Unit, Val, Variable
 from graphkiln.targets.cpu.emit.conversions import memory_type
 from graphkiln.targets.cpu.isa.machine import CACHE_LINE, Machine
 from graphkiln.targets.cpu.native.memory import fail
@@ -144,13 +144,23 @@ class Writer(Function):
         if all(size == 1 for size in shape[:-1]):
             yield [0] * (len(shape) - 1), self.first, self.last
             return
-        unit = self.variable(self.first)
-        with self.while_(lambda: unit.value < self.last):
-            *outer, start = self.unravel(unit.value, shape)
-            begin = self.number(start)
-            end = (begin + self.last - unit.value).at_most(self.size(shape[-1]))
-            unit.value += end - begin
-            yield outer, begin, end
+        # Counting on like an odometer spares each run its divisions, which would dwarf a short one.
+        *places, start = (self.variable(at) for at in self.unravel(self.first, shape))
+        left = self.variable(self.last - self.first)
+        with self.while_(lambda: left.value > 0):
+            begin = self.number(0) if shape[-1] == 1 else start.value
+            end = (begin + left.value).at_most(self.size(shape[-1]))
+            left.value, start.value = left.value - (end - begin), 0
+            yield [0 if size == 1 else at.value for at, size in zip(places, shape, strict=False)], begin, end
+            self._count_on([(at, size) for at, size in zip(places, shape, strict=False) if size != 1])
+
+    def _count_on(self, digits: Sequence[tuple[Variable, Dim]]) -> None:
+        *higher, (digit, size) = digits
+        digit.value += 1
+        if higher:
+            with self.if_(digit.value.eq(self.size(size))):
+                digit.value = 0
+                self._count_on(higher)
 
     def units(self, shape: Sequence[Dim]) -> Iterator[list[Int]]:
         """With a unit for each element of `shape`: the positions of this call's units."""
