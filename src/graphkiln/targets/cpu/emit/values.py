@@ -199,6 +199,19 @@ def transposed(rows: Sequence[Val]) -> list[Val]:
     return rows
 
 
+def sum_of_each(vectors: Sequence[Val]) -> Val:
+    """A lane for each vector, with the sum of its lanes. Their number is a power of two."""
+    parts, count = list(vectors), len(vectors)
+    while len(parts) > 1 or parts[0].lanes > count:
+        # Each vector's partial sums are a run of lanes. Add the halves of every run, two vectors at a time.
+        lanes, run = parts[0].lanes, parts[0].lanes * len(parts) // count
+        seconds: Sequence[Val | None] = parts[1::2] or [None]
+        low = [n for n in range(lanes * min(len(parts), 2)) if n % run < run // 2]
+        high = [n + run // 2 for n in low]
+        parts = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in zip(parts[::2], seconds, strict=True)]
+    return parts[0]
+
+
 def interleaved(vectors: Sequence[Val]) -> Val:
     """Lane 0 of each vector, then lane 1 of each, and so on."""
     lanes = vectors[0].lanes

@@ -17,14 +17,13 @@ from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer
 _CYCLES_PER_VECTOR, _CYCLES_PER_STEP = 4, 40
 
 
-def converted_rows(s: Scheduler, left: Formula, microkernel: Microkernel, fewest: int = 0) -> Formula:
-    """`left` has its depth innermost. Nothing is done if it has fewer than `fewest` rows."""
+def converted_rows(s: Scheduler, left: Formula, microkernel: Microkernel, is_needed: Dim = 1) -> Formula:
+    """`left` has its depth innermost. Nothing is done in a run where `is_needed` is 0."""
     if not microkernel.converts_rows:
         return left
     result = s.allocate(
         microkernel.dtype, (*left.shape[:-1], converted_length(microkernel, nominal(left.shape[-1])))
     )
-    is_needed = 1 - dims.less(dims.product(left.shape[:-1]), fewest) if fewest else 1
     s.launch(ConvertRows(microkernel, is_needed), [left], result)
     return result
 
