@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from graphkiln.frontends.onnx import read_model
 from graphkiln.ir import DType, run_graph
 from graphkiln.ops.quantisation import Dequantize, IntegerConv
 from graphkiln.runtime.options import Options
@@ -17,6 +18,7 @@ from graphkiln.targets.cpu.isa.machine import MACHINES
 from graphkiln.targets.cpu.isa.microkernels.byte_dot import ByteDot
 from graphkiln.targets.cpu.toolchain.llvm import compile_assembly
 from tests.graphs import agrees, assert_close, compiled, kinds, module_of, normal, run
+from tests.onnx_models import const, node_model
 from tests.targets.cpu.test_other_cpus import needs_qemu, run_on_arm
 from tests.targets.cpu.test_products import window
 
@@ -75,10 +77,10 @@ def test_extreme_values_with_the_byte_dot_emulated(machine, dtype, monkeypatch):
 @pytest.mark.parametrize("name", MACHINES)
 def test_each_machine_uses_its_dot_instruction(name):
     instructions = {"x86-64-v4-vnni": "vpdpbusd", "armv8.2-a-dotprod": "sdot", "armv8-a": "smlal"}
-    instructions |= {"x86-64-v3-vnni": "vpdpwssd|pmaddwd", "armv8.6-a-i8mm": "sdot"}
+    instructions |= {"x86-64-v3-vnni": "vpdpbusd", "armv8.6-a-i8mm": "sdot"}
     graph = cpu_target.prepare(extreme_product(np.uint8)[0].graph)
     assembly = compile_assembly(cpu_target.write_program(graph, Options(cpu=name)).unit, "linux")
-    assert any(one in assembly for one in instructions.get(name, "pmaddwd").split("|"))
+    assert instructions.get(name, "pmaddwd") in assembly
     assert "pmaddubsw" not in assembly
 
 
@@ -228,6 +230,52 @@ def test_digits_on_arm(dtype, block, has_zeros, tmp_path):
     module = module_of(large_layer(dtype, block, has_zeros), x)
     (expected,) = run_graph(module.graph, [x])
     assert_close(run_on_arm(module, "armv8.2-a-dotprod", x, expected, tmp_path), expected, 4e-6)
+
+
+@pytest.mark.skipif("x86-64-v3" not in runnable_cpus(), reason="needs a CPU on which int16 is quicker")
+@pytest.mark.parametrize(("dtype", "block", "has_zeros"), LARGE_LAYERS)
+def test_many_rows_widen_narrow_weights_to_int16_when_asked(dtype, block, has_zeros):
+    sizes = [{"m": m} for m in (1, 4, 5, 20)]
+    build = large_layer(dtype, block, has_zeros)
+    code = agrees(build, ("m", 4224), sizes=sizes, tolerance=1e-3, cpu="x86-64-v3", precision="fast")
+    assert "ConvertRows" in kinds(code)
+    assert code.artifact.weights.nbytes < 2 * 4224 * 130
+
+
+@pytest.mark.parametrize("level", range(5))
+def test_a_model_may_itself_allow_its_rows_to_be_rounded(level):
+    operands = [normal(9, 256), const(integers(np.uint8, 128, 8, 16)), const(normal(1024))]
+    attributes = {"K": 256, "N": 128, "block_size": 32, "accuracy_level": level}
+    model, _ = node_model("MatMulNBits", operands, domain="com.microsoft", **attributes)
+    graph = cpu_target.prepare(read_model(model, None).lower().graph)
+    kernels = cpu_target.write_program(graph, Options(cpu="x86-64-v4-vnni")).kernels
+    assert ("ConvertRows" in [kernel.kind for kernel in kernels]) == (level >= 2)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_large_half_precision_weights_give_the_same_bits_widened_or_not(dtype):
+    weights, x = normal(1500, 200, dtype=dtype), normal(15, 1500)
+    code = agrees(
+        lambda g, x: g.matmul(x, g.constant(weights), DType.FLOAT32), ("m", 1500), sizes=[{"m": 15}]
+    )
+    np.testing.assert_array_equal(run(code, x[:2])[0], run(code, x)[0][:2])
+
+
+@needs_qemu
+@pytest.mark.parametrize("convolves", [False, True])
+def test_the_matrix_instruction_of_arm(convolves, tmp_path):
+    def build(g, x):
+        if not convolves:
+            return g.matmul(x, g.constant(integers(np.int8, 20000, 37)), DType.INT32)
+        weights = g.constant(integers(np.int8, 32, 16, 3, 3))
+        return g.emit(IntegerConv(window(x, (3, 3), pad=1), 1), x, weights, g.constant(np.uint8(7)))
+
+    x = integers(np.uint8, *((1, 16, 5, 7) if convolves else (9, 20000)))
+    module = module_of(build, x)
+    unit = cpu_target.write_program(cpu_target.prepare(module.graph), Options(cpu="armv8.6-a-i8mm")).unit
+    assert "smmla" in compile_assembly(unit, "linux")
+    (expected,) = run_graph(module.graph, [x])
+    np.testing.assert_array_equal(run_on_arm(module, "armv8.6-a-i8mm", x, expected, tmp_path), expected)
 
 
 def test_a_zero_point_may_be_a_fraction(cpu):

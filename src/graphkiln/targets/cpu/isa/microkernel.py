@@ -21,7 +21,7 @@ import numpy as np
 from graphkiln.ir import Array, Dim, DType
 from graphkiln.schedule.formulas import Formula
 from graphkiln.targets.cpu.emit import Function, Int, Lanes, Pointer, Val, Variable
-from graphkiln.targets.cpu.emit.conversions import decode
+from graphkiln.targets.cpu.emit.conversions import decode, memory_type
 from graphkiln.targets.cpu.isa.machine import Machine
 
 Sums = Sequence[Sequence[Variable]]  # by row, and then by vector
@@ -100,11 +100,20 @@ class Microkernel:
     @property
     def widened(self) -> Microkernel | None:
         """A quicker microkernel for many rows, whose panel `widen` makes from this one's."""
-        return None
+        if self.dtype is not DType.FLOAT32 or self.panel_dtype is self.dtype or self.converts_rows:
+            return None
+        return Microkernel(dtype=self.dtype, panel_dtype=self.dtype, lanes=self.lanes, vectors=self.vectors)
 
     def widen(self, f: Function) -> None:
         """Write `widen(panel, wide panel, steps)`."""
-        raise NotImplementedError
+        panel, wide = f.pointer_parameter(memory_type(self.panel_dtype)), f.pointer_parameter(self.dtype)
+        for step in f.range(f.integer_parameter()):
+            for word, weights in self.terms(panel + step * (self.panel_rows * self.width)):
+                for index, vector in enumerate(weights):
+                    (wide + ((step * self.elements + word) * self.vectors + index) * self.lanes).store(vector)
+
+    def rearrange(self, sums: Sums) -> None:
+        """Called before the steps and after them, for an instruction that orders its sums another way."""
 
     def convert_step(self, source: Pointer, count: int, out: Pointer) -> Val | None:
         """From `count` elements of a row. One that cannot take all numbers gives whether these suit it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Literal
 
 from graphkiln.frontends.onnx.operators.microsoft import microsoft
@@ -11,7 +12,10 @@ from graphkiln.ir import DType, Value, dims
 from graphkiln.ops import Builder
 from graphkiln.ops.lowerings.codes import unpacked
 from graphkiln.ops.lowerings.operands import is_given, require_positive, require_rank, transposed
+from graphkiln.ops.quantisation import Dequantize
 from graphkiln.ops.shape_rules import normal_axis, with_item
+
+_HALF_PRECISION = 2  # accuracy levels from this one on do not ask for float32
 
 
 @microsoft("MatMulNBits")
@@ -28,7 +32,7 @@ def matmul_n_bits(
     N: int,
     block_size: int,
     bits: Literal[2, 4, 8] = 4,
-    accuracy_level: int = 0,  # allows less precision, and does not ask for it
+    accuracy_level: int = 0,
     weight_prepacked: Literal[0] = 0,
 ) -> Value:
     require_positive(K=K, N=N, block_size=block_size)
@@ -47,6 +51,8 @@ def matmul_n_bits(
         owners, block_size = g.with_shape(groups, [K], "the length of g_idx and K"), 1
         scales, zeros = (g.gather(x, 1, owners) if x.rank else x for x in (scales, zeros))
     weights = dequantize(g, codes, g.widen(scales), zeros, axis=1, block_size=block_size)
+    if accuracy_level >= _HALF_PRECISION and isinstance(op := weights.producer.op, Dequantize):
+        weights = g.emit(replace(op, may_round=True), *weights.producer.inputs)
     return g.cast(plus(g, g.matmul(a, transposed(g, weights), DType.FLOAT32), bias), a.dtype)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from graphkiln.ir import Array, DType
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.targets.cpu.emit import Int, Pointer, Val
+from graphkiln.targets.cpu.emit.conversions import nearest_int32
 from graphkiln.targets.cpu.isa.machine import Machine
 from graphkiln.targets.cpu.isa.microkernel import Microkernel, Operands, offers
 
@@ -61,6 +62,11 @@ def add_pairs(total: Val, left: Val, right: Val) -> Val:
         column = right.shuffle(range(half, right.lanes, 2))
         total += left.shuffle([half] * total.lanes).to(DType.INT32) * column.to(DType.INT32)
     return total
+
+
+def rounded_pair(first: Val, second: Val) -> Val:
+    """Two floats that fit int16, as one word."""
+    return nearest_int32(first) & 0xFFFF | nearest_int32(second) << 16
 
 
 def pair_cost(machine: Machine) -> float:

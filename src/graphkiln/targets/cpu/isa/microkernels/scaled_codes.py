@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln.ir import DType
-from graphkiln.targets.cpu.emit import Function, Int, Pointer, Val
+from graphkiln.targets.cpu.emit import Int, Pointer, Val
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 
 _FLOAT = DType.FLOAT32
@@ -45,10 +45,10 @@ class ScaledCodes(Microkernel):
 
     def terms(self, panel: Pointer) -> Iterator[tuple[Int, list[Val]]]:
         scales = self.floats(panel, 0)
-        for word, codes in self._centred_codes(panel):
+        for word, codes in self.centred_codes(panel):
             yield word, list(map(Val.__mul__, codes, scales))
 
-    def _centred_codes(self, panel: Pointer) -> Iterator[tuple[Int, list[Val]]]:
+    def centred_codes(self, panel: Pointer) -> Iterator[tuple[Int, list[Val]]]:
         zeros = self.floats(panel, 1) if self.zero is None else None
 
         def unpack(row: Int, count: int) -> Iterator[tuple[Int, list[Val]]]:
@@ -74,14 +74,3 @@ class ScaledCodes(Microkernel):
 
     def floats(self, panel: Pointer, row: int) -> list[Val]:
         return [word.bits_as(_FLOAT) for word in self.load(panel, row)]
-
-    @property
-    def widened(self) -> Microkernel:
-        return Microkernel(dtype=_FLOAT, panel_dtype=_FLOAT, lanes=self.lanes, vectors=self.vectors)
-
-    def widen(self, f: Function) -> None:
-        panel, wide = f.pointer_parameter(DType.UINT32), f.pointer_parameter(_FLOAT)
-        for block in f.range(f.integer_parameter()):
-            for word, weights in self.terms(panel + block * (self.panel_rows * self.width)):
-                for index, vector in enumerate(weights):
-                    (wide + ((block * self.block + word) * self.vectors + index) * self.lanes).store(vector)

@@ -17,9 +17,8 @@ from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel
 from graphkiln.schedule.strides import nominal
 from graphkiln.targets.cpu.emit import Int, Lanes, Pointer, Val
-from graphkiln.targets.cpu.emit.conversions import nearest_int32
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
-from graphkiln.targets.cpu.isa.microkernels.int16_pairs import Int16Pairs
+from graphkiln.targets.cpu.isa.microkernels.int16_pairs import Int16Pairs, rounded_pair
 from graphkiln.targets.cpu.isa.microkernels.scaled_int16 import COLUMN_NORM, ROW_NORM, ScaledInt16
 from graphkiln.targets.cpu.isa.scaled_blocks import F32, even_block
 from graphkiln.targets.cpu.kernels.attention.many_queries import ManyQueries, Softening
@@ -60,7 +59,7 @@ class PairValues(CpuRoutine):
             factors = [_PEAK / scale for scale in scales]
             for index, lanes in k.sweep(0, features, width):
                 first, second = ((row + index).load(lanes) * x for row, x in zip(rows, factors, strict=True))
-                (out + _SCALES + index).store(_paired(first, second), lanes)
+                (out + _SCALES + index).store(rounded_pair(first, second).bits_as(F32), lanes)
         return Work(dims.product(pairs.shape[:-1]) * self.is_needed, features + 40)
 
 
@@ -89,7 +88,7 @@ class Int16Queries(ManyQueries):
         width = factor.lanes
         for pair in self.k.range(pairs):
             first, second = ((rows + (pair * 2 + n) * width).load(Lanes(width)) * factor for n in range(2))
-            (rows + pair * width).store(_paired(first, second))
+            (rows + pair * width).store(rounded_pair(first, second).bits_as(F32))
 
     def _prefetch_keys(self, position: Sequence[Int], count: Int) -> None:
         """The converted ones are dense, so the hardware does it."""
@@ -131,8 +130,3 @@ class Int16Queries(ManyQueries):
 
 def _in_pairs(tile: Microkernel) -> Microkernel:
     return Int16Pairs(dtype=_INT, panel_dtype=_INT, lanes=tile.lanes, vectors=tile.vectors)
-
-
-def _paired(first: Val, second: Val) -> Val:
-    """Both are rounded to int16. The words are typed as floats, like the memory that they go into."""
-    return (nearest_int32(first) & 0xFFFF | nearest_int32(second) << 16).bits_as(F32)

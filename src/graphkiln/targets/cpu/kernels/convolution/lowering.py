@@ -70,7 +70,9 @@ def _lower_integer_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
     if not isinstance(depth, int) or depth == 0:
         return s.expand(node)
     by_tap = s[weights].transposed([*range(2, weights.rank), 1, 0])
-    operand = integer_operand(s, x, by_tap, zero, weights.shape[0] // groups)
+    operand = integer_operand(
+        s, x, by_tap, dims.product([x.shape[0], *window.output]), zero, weights.shape[0] // groups
+    )
     step = operand.microkernel.elements
     if _slides(s, weights, groups, DType.INT32):
         sums = slide(s, channels_last(operand.stored(s, 1)), window, "add", s.copy(by_tap), operand.zero)

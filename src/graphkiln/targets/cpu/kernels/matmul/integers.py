@@ -47,11 +47,16 @@ class IntegerOperand(NamedTuple):
 
 
 def integer_operand(
-    s: Scheduler, value: Value, weights: Formula, zero_point: Value | None = None, columns: Dim | None = None
+    s: Scheduler,
+    value: Value,
+    weights: Formula,
+    rows: Dim,
+    zero_point: Value | None = None,
+    columns: Dim | None = None,
 ) -> IntegerOperand:
     """`weights` is `[..., depth, columns]`. `columns` is given if they are multiplied in groups."""
     x = s[value]
-    microkernel = microkernel_for(s, x.dtype, weights, 1, columns)
+    microkernel = microkernel_for(s, x.dtype, weights, rows, columns)
     zero = Formula.filled((), 0, x.dtype) if zero_point is None else s.store(zero_point).viewed(())
     if (wanted := microkernel.left_dtype) in BYTES:
         return IntegerOperand(value, _as_bytes(x, wanted), _as_bytes(zero, wanted), microkernel)

@@ -12,8 +12,9 @@ from graphkiln.targets.cpu.kernels.lowerings import lowers
 from graphkiln.targets.cpu.kernels.matmul.floats import float_product
 from graphkiln.targets.cpu.kernels.matmul.integers import SMALL_INTEGERS, integer_operand
 from graphkiln.targets.cpu.kernels.matmul.packing import Panels, lengthened, pack
+from graphkiln.targets.cpu.kernels.matmul.plan import MOST_NARROW_ROWS
 from graphkiln.targets.cpu.kernels.matmul.product import Product, against
-from graphkiln.targets.cpu.kernels.matmul.row_conversion import converted_lone_row
+from graphkiln.targets.cpu.kernels.matmul.row_conversion import converted_lone_row, converted_rows
 from graphkiln.targets.cpu.kernels.matmul.thin import unless_thin
 from graphkiln.targets.cpu.kernels.rows.reduction import reduced
 from graphkiln.targets.cpu.kernels.writer import is_multiple
@@ -49,6 +50,8 @@ def multiplied(
     result = s.allocate(panels.microkernel.dtype, shape)
     rows = dims.product(shape[:-1])
     operands = [left.broadcast((*shape[:-1], left.shape[-1])), against(per_row, shape[:-1])]
+    if (wide := panels.microkernel.widened) and wide.converts_rows:
+        operands.append(converted_rows(s, operands[0], wide, dims.less(MOST_NARROW_ROWS, rows)))
     if lone:
         operands.append(converted_lone_row(s, left, rows, lone))
     s.launch(Product(panels.microkernel, rows, lone=lone), operands, result)
@@ -56,7 +59,7 @@ def multiplied(
 
 
 def _integer_matmul(s: Scheduler, a: Value, b: Value, shape: Shape) -> Formula:
-    operand = integer_operand(s, a, s[b])
+    operand = integer_operand(s, a, s[b], dims.product(shape[:-1]))
     step = operand.microkernel.elements
     left = operand.stored(s, -1) if is_multiple(a.shape[-1], step) else operand.x
     left, right = lengthened(s, left, -1, step), lengthened(s, s[b], -2, step)

@@ -29,7 +29,7 @@ class Plan(NamedTuple):
     extent: Dim  # what slabs divide: the taps, or the steps of the only tap
     slab: int
     prefetches: bool  # the next slab of weights
-    may_widen: bool
+    wide: Microkernel | None  # what many rows take, on a slab that has been widened for it
     is_shallow: bool  # then an epilogue may take its sums straight from the registers
 
     @property
@@ -45,13 +45,19 @@ def plan_product(
     panels = dims.ceil_div(columns, microkernel.width)
     step_bytes = microkernel.panel_rows * microkernel.width * microkernel.panel_dtype.itemsize
     stays_cached = dims.known_le(taps * steps * step_bytes * panels, room)
-    wide = None if dims.known_le(rows, MOST_NARROW_ROWS) else microkernel.widened
+    # A single element is widened in registers for almost nothing, if other pipes do it or it is done seldom.
+    is_cheap = microkernel.elements == 1 and (machine.has_addition_pipes or stays_cached or taps > 1)
+    wide = None if is_cheap or dims.known_le(rows, MOST_NARROW_ROWS) else microkernel.widened
+    unit = 1  # steps that cannot be parted
     if wide:
-        step_bytes = max(step_bytes, microkernel.elements * wide.width * wide.panel_dtype.itemsize)
+        unit = max(1, wide.elements // microkernel.elements)
+        wide_rows = microkernel.elements * wide.panel_rows // wide.elements
+        step_bytes = max(step_bytes, wide_rows * wide.width * wide.panel_dtype.itemsize)
     extent = taps if taps > 1 else steps
     slab = max(1, room // step_bytes // (max(nominal(steps), 1) if taps > 1 else 1))
     if isinstance(extent, int) and extent > slab:
         slab = math.ceil(extent / math.ceil(extent / slab))  # as many slabs, but even ones
+    slab += -slab % unit
     shares_little = stays_cached and not wide
     return Plan(
         tiles=dims.ceil_div(rows, microkernel.rows),
@@ -60,7 +66,7 @@ def plan_product(
         extent=extent,
         slab=slab,
         prefetches=not stays_cached,
-        may_widen=wide is not None,
+        wide=wide,
         is_shallow=shares_little
         and dims.known_le(taps * steps * microkernel.words, _SHALLOW_DEPTH)
         and not dims.known_le(rows, microkernel.rows - 1),

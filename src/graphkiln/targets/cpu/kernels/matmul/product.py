@@ -44,6 +44,8 @@ _STREAMING_DISTANCE = 4096  # bytes ahead, when each weight is used once
 class Product(CpuRoutine):
     """Operands: left `[..., depth]`, panels `[..., everything]`, and for a padded window a row of padding and
     the first tap's coordinate on each padded axis. The leading axes are those of the result `[..., columns]`.
+
+    Narrow weights have no window, but may add `left` as their widened microkernel reads it, and a lone row.
     """
 
     microkernel: Microkernel
@@ -69,6 +71,8 @@ class _Place(NamedTuple):
 class _ProductWriter:
     def __init__(self, k: Writer, routine: Product, kernel: Kernel) -> None:
         left, panels, *padding = kernel.operands[: -1 if routine.lone else None]
+        wide = routine.microkernel.widened
+        wide_left = padding.pop() if wide and wide.converts_rows else left
         result, epilogue = with_epilogue(kernel)
         self.k, self.routine, self.converted_row = k, routine, kernel.operands[-1]
         self.tile = tile = routine.microkernel
@@ -85,8 +89,8 @@ class _ProductWriter:
         self.groups, self.rows = (
             dims.product(result.shape[axis] for axis in axes) for axes in (groups, rows)
         )
-        (left, self.panels, *coordinates), (left_group_rank, _) = coalesced(
-            [left, panels, *padding[1:]], [groups, rows]
+        (left, wide_left, self.panels, *coordinates), (left_group_rank, _) = coalesced(
+            [left, wide_left, panels, *padding[1:]], [groups, rows]
         )
         (self.result, self.epilogue), (self.result_group_rank, _, _) = coalesced(
             [result, epilogue], [groups, rows, [last]]
@@ -108,7 +112,9 @@ class _ProductWriter:
         self.sums = k.scratch(
             (plan.block_tiles if plan.has_slabs else 1) * tile.rows * tile.width, tile.dtype
         )
-        self.wide_slab = k.scratch(plan.slab * tile.elements * tile.width * plan.may_widen, tile.dtype)
+        self.wide_table = replace(self.table, left=wide_left)
+        wide_rows = plan.wide and plan.slab * tile.elements // plan.wide.elements * plan.wide.panel_rows
+        self.wide_slab = k.scratch((wide_rows or 0) * tile.width, tile.dtype)
 
     def write(self) -> Work:
         k, plan, tile = self.k, self.plan, self.tile
@@ -150,7 +156,7 @@ class _ProductWriter:
             else:
                 left = Left(table.start, 1, count, start * tile.words)
             part = weights + start * per_extent
-            widens = rows > MOST_NARROW_ROWS if plan.may_widen else False
+            widens = k.holds(dims.less(MOST_NARROW_ROWS, self.routine.all_rows)) if plan.wide else False
             for _ in filter(None, k.either(widens)):
                 k.call(k.unit.shared(_widen, tile), part, self.wide_slab, count)
             for index in k.range(begin, end):
@@ -172,8 +178,12 @@ class _ProductWriter:
                         self._prefetch_results(place)
                     ahead = self._prefetch(part, count * per_extent, index, in_block)
                     for is_wide in k.either(widens):
-                        write = self._multiply_widened if is_wide else self._multiply
-                        write(height, used, used_part, sums, start, ahead)
+                        if not is_wide:
+                            self._multiply(height, used, used_part, sums, start, ahead)
+                            continue
+                        if self.wide_table.left != table.left:
+                            self.wide_table.fill(group_position, first_row, height)
+                        self._multiply_widened(height, start, count, sums, ahead)
                     with k.if_(is_last):
                         self._write_results(place, sums)
 
@@ -181,14 +191,11 @@ class _ProductWriter:
         self, height: Val, left: Left, slab: Pointer, sums: Pointer, first_step: Int, ahead: Prefetch | None
     ) -> None:
         """Only a lone row may round differently, so that no result depends on the tile that it falls in."""
-        k, lone, tallest = self.k, self.routine.lone, self.tile
-        if self.plan.may_widen:
-            if isinstance(self.rows, int):
-                return  # it always does
-            tallest = replace(tallest, rows=MOST_NARROW_ROWS)
+        k, lone = self.k, self.routine.lone
+        tallest = replace(self.tile, rows=MOST_NARROW_ROWS) if self.plan.wide else self.tile
         for tile in by_height(k, tallest, height, self.rows):
             # Prefetching every line, or in bursts, gets in the way of the hardware's own.
-            is_in_the_way = tile.widened or (tile.rows == 1 and tile.panel_dtype.itemsize < 4)
+            is_in_the_way = tile.rows == 1 and tile.panel_dtype.itemsize < 4
             prefetch = None if is_in_the_way else ahead
             for is_lone in k.either(tile.rows == 1 and self._has_lone_row()):
                 if is_lone and lone:
@@ -205,14 +212,17 @@ class _ProductWriter:
         return sums_would_wait and self.k.holds(dims.equal(self.routine.all_rows, 1))
 
     def _multiply_widened(
-        self, height: Val, left: Left, _: Pointer, sums: Pointer, first_step: Int, ahead: Prefetch | None
+        self, height: Val, start: Int, steps: Val, sums: Pointer, ahead: Prefetch | None
     ) -> None:
-        narrow, wide = self.tile, self.tile.widened
+        narrow, wide = self.tile, self.plan.wide
         assert wide
-        left = left._replace(depth=left.depth * narrow.elements)
-        ahead = ahead and ahead._replace(step=ahead.step * narrow.panel_rows // narrow.elements)
+        first, count = (x * narrow.elements // wide.elements for x in (start, steps))
+        if ahead:
+            rows_read = narrow.panel_rows * wide.elements, narrow.elements * wide.panel_rows
+            ahead = ahead._replace(step=ahead.step * rows_read[0] // rows_read[1])
         for tile in by_height(self.k, wide, height, self.rows):
-            multiply(self.k, tile, left, self.wide_slab, sums, first_step, ahead)
+            left = Left(self.table.start, 1, count, first * wide.words)
+            multiply(self.k, tile, left, self.wide_slab, sums, start, ahead)
 
     def _prefetch(self, slab: Pointer, elements: Val, tile: Int, tiles: Val) -> Prefetch | None:
         """Each tile of a block fetches its share of the next slab. A lone tile runs ahead in its own."""

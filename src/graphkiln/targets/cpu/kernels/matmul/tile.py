@@ -120,6 +120,7 @@ class Accumulators:
         unrolled = _AVX2_UNROLLING if is_quick else len(self._chains)
         pitch = tile.width * tile.panel_rows
         bulk = depth - depth % unrolled
+        tile.rearrange(self._chains[0])
         for index in f.range(0, bulk, unrolled):
             if tile.panel_rows == 1:
                 self._fetch_ahead(unrolled)
@@ -128,6 +129,7 @@ class Accumulators:
                 self.add_step([row + part * tile.words for row in moved], weights + part * pitch, part)
         for index in f.range(bulk, depth) if unrolled > 1 else ():
             self.add_step([row + index * tile.words for row in rows], panel + index * pitch)
+        tile.rearrange(self._chains[0])
 
     def add_step(self, elements: Sequence[Pointer], weights: Pointer, chain: int = 0) -> None:
         self._tile.step(elements, weights, self._chains[chain % len(self._chains)], self._fetch_ahead)
