@@ -83,7 +83,7 @@ def test_an_assumption_needs_an_example_and_is_then_guarded(g):
     x = g.input(floats(n))
     with pytest.raises(NeedsExample):
         g.assume(n)
-    g.examples[x] = np.zeros(4)
+    g.examples = {x: np.zeros(4)}
     assert g.assume(dims.maximum(n, 1) * 2) == 8
     with pytest.raises(GuardFailed):
         run_graph(g.finish([x]), [np.zeros(5)])
@@ -91,7 +91,7 @@ def test_an_assumption_needs_an_example_and_is_then_guarded(g):
 
 def test_an_example_says_nothing_of_a_subgraphs_inputs(g):
     x = g.input(floats(2))
-    g.examples[x] = np.array([1, 2], np.float32)
+    g.examples = {x: np.array([1, 2], np.float32)}
     with g.subgraph():
         assert g.example_of(x * 2).tolist() == [2, 4]
         assert g.example_of(x * g.input(floats(2))) is None

@@ -16,7 +16,7 @@ def evaluate(build, *arrays, late=False, example=True):
     g = Builder()
     types = [TensorType(DType.of(x.dtype), tuple(Symbol("n", late=late) for _ in x.shape)) for x in arrays]
     inputs = [g.input(type) for type in types]
-    g.examples = dict(zip(inputs, arrays, strict=True)) if example else {}
+    g.examples = dict(zip(inputs, arrays, strict=True)) if example else None
     graph = g.finish([build(g, *inputs)])
     check(graph)
     return run_graph(graph, arrays)[0]

@@ -2,58 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from graphkiln.errors import ModelError, NeedsExample
+from graphkiln.errors import InputError, ModelError, NeedsExample
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Expr, Symbol
 from graphkiln.ir.dtypes import DType
+from graphkiln.ir.examples import graph_for
 from graphkiln.ir.folding import FOLDING_ROOM, FOLDING_ROOM_BYTES, FOLDING_ROOM_FACTOR, fold, held_bytes
 from graphkiln.ir.graph import Graph, Node, Origin, Value
 from graphkiln.ir.interpreter import bind_sizes, run_graph
 from graphkiln.ir.intrinsics import Constant, Require, Sizes
 from graphkiln.ir.op import Array, Bindings, Op, symbols_in
+from graphkiln.ir.scope import Scope, new_node
 from graphkiln.ir.types import Type
 
 _MERGED_CONSTANT_BYTES = 256
-
-
-@dataclass
-class Scope:
-    """A graph or subgraph under construction."""
-
-    inputs: list[Value] = field(default_factory=list)
-    binds: list[Symbol] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)
-    known: dict[Hashable, tuple[Value, ...]] = field(default_factory=dict)
-
-    def captures(self, outputs: Sequence[Value]) -> list[Value]:
-        """The outer values that it reads. Constants are copied in, and so are not among them."""
-        return [value for value in self._outer_values(outputs) if not _is_copied(value)]
-
-    def close(self, outputs: Sequence[Value], captures: Sequence[Value] = ()) -> Graph:
-        """The finished graph. Its inputs end with one for each of `captures`."""
-        inner = {value: Value(value.type, name=value.name) for value in captures}
-        inputs = (*self.inputs, *inner.values())
-        copies = []
-        for value in filter(_is_copied, self._outer_values(outputs)):
-            copies.append(_new_node(value.producer.op, (), None, value.producer.origin))
-            inner[value] = copies[-1].output
-        if inner:
-            for node in self.nodes:
-                node.inputs = tuple(inner.get(value, value) for value in node.inputs)
-        results = tuple(inner.get(value, value) for value in outputs)
-        return Graph(inputs, copies + self.nodes, results, tuple(self.binds)).pruned()
-
-    def _outer_values(self, outputs: Sequence[Value]) -> list[Value]:
-        own = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
-        read = dict.fromkeys([*(value for node in self.nodes for value in node.inputs), *outputs])
-        return [value for value in read if value not in own]
 
 
 class GraphBuilder:
@@ -62,7 +30,9 @@ class GraphBuilder:
     def __init__(self) -> None:
         self.origin: Origin = ()  # given to each new node
         self.scopes = [Scope()]
-        self.examples: dict[Value, Any] = {}  # the inputs of the run that a variant is built for
+        self.examples: dict[Value, Any] | None = None  # the inputs of the run that a variant is built for
+        self.kinds_run: set[type[Op]] = set()  # the operators that have been run on them
+        self.unrolled: list[int] = []  # the trip being added of each enclosing loop that has no subgraph
         self._room = FOLDING_ROOM_BYTES  # that is left for folded results
 
     def input(self, type: Type, name: str = "", *, binds: Sequence[Symbol] | None = None) -> Value:
@@ -86,6 +56,19 @@ class GraphBuilder:
         finally:
             self.scopes.pop()
 
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """If this block fails, its nodes are taken back, and so none of its checks remain."""
+        scope = self.scopes[-1]
+        nodes, known = len(scope.nodes), len(scope.known)
+        try:
+            yield
+        except Exception:
+            del scope.nodes[nodes:]
+            while len(scope.known) > known:
+                scope.known.popitem()
+            raise
+
     def emit(self, op: Op, *inputs: Value) -> Value:
         (result,) = self.emit_all(op, *inputs)
         return result
@@ -95,7 +78,7 @@ class GraphBuilder:
         key = op, inputs
         if op.pure and (known := self.recall(key)) is not None:
             return known
-        node = _new_node(op, inputs, self, self.origin)
+        node = new_node(op, inputs, self, self.origin)
         if (arrays := fold(node)) is not None:
             results = self._folded(node, arrays)
         else:
@@ -181,13 +164,16 @@ class GraphBuilder:
         self.emit_all(Require(a, relation, b, message, shown, guard))
 
     def assume(self, dim: Dim, usual: int | None = None) -> int:
-        """The value that `dim` has in the example, or else `usual`, with a guard that it keeps it."""
+        """The value that `dim` has in the example, or else `usual`, with a guard that it keeps it.
+
+        Inside a loop it is the value on the first trip, which the example may yet prove wrong.
+        """
         if isinstance(dim, int):
             return dim
         example = self.example_of(self.constant(dim))
+        if example is None:
+            example = self._on_first_trip(dim)
         value = usual if example is None else int(example)
-        if value is None and self.examples:
-            raise ModelError(f"the code depends on the value of {dim}, which changes during a run")
         if value is None:
             raise NeedsExample(f"the code depends on the value of {dim}")
         self.require(dim, "==", value, "this code is for a value of {}, not {}", value, dim, guard=True)
@@ -195,7 +181,7 @@ class GraphBuilder:
 
     def example_of(self, value: Value) -> Any | None:
         """What `value` is for the example inputs: None if there are none, or it differs between trips."""
-        if not self.examples:
+        if self.examples is None:
             return None
         if value.data is not None:
             return value.data
@@ -203,25 +189,34 @@ class GraphBuilder:
             sizes: Bindings = {}  # spares a walk over the whole graph
             bind_sizes(op.uses, list(self.examples), list(self.examples.values()), sizes)
             return op.run(sizes, ())
-        nodes = [node for scope in self.scopes for node in scope.nodes]
-        graph = Graph(tuple(self.examples), nodes, (value,), tuple(self.scopes[0].binds))
-        graph = graph.pruned(keep_checks=False)
-        read = {value, *(operand for node in graph.nodes for operand in node.inputs)}
-        if graph.free_symbols or any(not read.isdisjoint(scope.inputs) for scope in self.scopes[1:]):
+        results = self.examples_of([value])
+        return results and results[0]
+
+    def examples_of(self, values: Sequence[Value]) -> list[Any] | None:
+        return None if self.examples is None else self._computed(values, self.examples)
+
+    def note_run(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self.kinds_run.add(type(node.op))
+            for subgraph in node.subgraphs.values():
+                self.note_run(subgraph.nodes)
+
+    def _computed(self, values: Sequence[Value], given: Mapping[Value, Any]) -> list[Any] | None:
+        if (graph := graph_for(values, self.scopes, given)) is None:
             return None
-        return run_graph(graph, list(self.examples.values()))[0]
+        self.note_run(graph.nodes)
+        return run_graph(graph, list(given.values()))
 
-
-def _is_copied(value: Value) -> bool:
-    return isinstance(value.producer.op, Constant | Sizes)
-
-
-def _new_node(op: Op, inputs: tuple[Value, ...], builder: GraphBuilder | None, origin: Origin) -> Node:
-    types = op.result_types(*(value.type for value in inputs))
-    outputs = tuple(Value(type, builder) for type in types)
-    node = Node(op, inputs, outputs, origin)
-    for value in outputs:
-        value.producer = node
-    if isinstance(op, Constant):
-        node.output.data = op.array
-    return node
+    def _on_first_trip(self, dim: Expr) -> Any | None:
+        """None also for a function of a loop's counter, which the first trip says little about."""
+        if self.examples is None or any(s.counter and s.counter[0] in dim.symbols for s in self.scopes):
+            return None
+        given = dict(self.examples)
+        try:
+            for scope in self.scopes:
+                if scope.first_inputs and (first := self._computed(scope.first_inputs, given)):
+                    given.update(zip(scope.inputs, first, strict=True))
+            results = self._computed([self.constant(dim)], given)
+        except (InputError, ValueError):  # the example may not reach that trip
+            return None
+        return results and results[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from graphkiln.ir.graph import Graph
-from graphkiln.ir.types import MapType, OptionalType, TensorType, Type
+from graphkiln.ir.types import MapType, OptionalType, TensorType, Type, UnrankedType
 from graphkiln.signature import Spec
 
 
@@ -31,6 +31,8 @@ class Module:
 def spec_of(type: Type) -> Spec:
     if isinstance(type, TensorType):
         return Spec(type.dtype.numpy_name, tuple(d if isinstance(d, int) else str(d) for d in type.shape))
+    if isinstance(type, UnrankedType):
+        return Spec(type.dtype.numpy_name, None)
     if isinstance(type, OptionalType):
         element = spec_of(type.element)
         return element._replace(kind=f"optional {element.kind}", required=False)

@@ -31,6 +31,16 @@ class TensorType:
 
 
 @dataclass(frozen=True)
+class UnrankedType:
+    """An output whose very rank may differ between runs. No operator takes one."""
+
+    dtype: DType
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[...]"
+
+
+@dataclass(frozen=True)
 class MapType:
     """A `dict` at run time."""
 
@@ -66,4 +76,4 @@ class OptionalType:
         return f"optional<{self.element}>"
 
 
-Type: TypeAlias = TensorType | SequenceType | OptionalType | MapType
+Type: TypeAlias = TensorType | UnrankedType | SequenceType | OptionalType | MapType

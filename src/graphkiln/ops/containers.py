@@ -12,6 +12,8 @@ from typing import Any
 from graphkiln.errors import ModelError
 from graphkiln.ir import Array, DType, Op, OptionalType, SequenceType, TensorType, Type
 
+MAX_LISTED_ITEMS = 512  # a longer sequence is left to the run, since each change would copy the list
+
 
 @dataclass(frozen=True)
 class MakeSequence(Op):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphkiln.ir import Constant, Dim, DType, Node, Op, ReadSizes, Require, Sizes
+from graphkiln.ir import Constant, Dim, DType, Node, Op, ReadSizes, Require, Sizes, dims
 from graphkiln.ops import (
     Bitcast,
     Broadcast,
@@ -23,7 +23,7 @@ from graphkiln.schedule.control import lower_if, lower_loop
 from graphkiln.schedule.expressions import Apply, Literal, Load, loads
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Lowering, Scheduler, is_trivial
-from graphkiln.schedule.steps import Check, Read
+from graphkiln.schedule.steps import Assign, Check, Read
 from graphkiln.schedule.strides import dense_strides, nominal
 
 
@@ -50,7 +50,11 @@ def _iota(s: Scheduler, node: Node) -> Formula:
 
 
 def _read_sizes(s: Scheduler, node: Node) -> list[Formula]:
-    s.steps.append(Read(node.op.symbols, s.store(node.inputs[0])))
+    source, symbols = s[node.inputs[0]].expression, node.op.symbols
+    if len(symbols) == 1 and isinstance(source, Load) and not source.buffer and not source.lookups:
+        s.steps.append(Assign({symbols[0]: dims.clamp(source.offset, *dims.bounds(symbols[0]))}))
+    else:
+        s.steps.append(Read(symbols, s.store(node.inputs[0])))
     return []
 
 

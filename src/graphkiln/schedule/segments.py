@@ -28,6 +28,7 @@ from graphkiln.ir import (
 from graphkiln.ir.dims import sort_key
 from graphkiln.ir.op import symbols_in
 from graphkiln.ops import Builder, Composite, If, Loop
+from graphkiln.ops.opaque import Opaque
 from graphkiln.runtime.program import Executable
 from graphkiln.schedule.lowerings import PORTABLE_LOWERINGS
 
@@ -74,11 +75,11 @@ class Splitter:
         return all(map(self._is_native_type, graph.inputs)) and all(map(self.has_kernel, graph.walk()))
 
     def interpreted_operators(self, graph: Graph) -> tuple[str, ...]:
-        names = {
-            node.origin[0].split()[0] if node.origin else type(node.op).__name__
-            for node in graph.walk()
-            if not self.has_kernel(node) and not isinstance(node.op, Constant)
-        }
+        names: set[str] = set()
+        for node in graph.walk():
+            if not self.has_kernel(node) and not isinstance(node.op, Constant):
+                labels = node.origin if isinstance(node.op, Opaque) else node.origin[:1]
+                names.update(label.split()[0] for label in labels or [type(node.op).__name__])
         return tuple(sorted(names))
 
     def split(self, graph: Graph, compile_module: Compiler) -> Graph:

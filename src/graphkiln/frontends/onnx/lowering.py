@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections import ChainMap, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from onnx import defs
 
-from graphkiln.errors import ModelError
+from graphkiln.errors import GuardFailed, ModelError, NeedsExample
+from graphkiln.frontends.onnx.absent_inputs import with_emptiness_decided
+from graphkiln.frontends.onnx.interpreting import Importing, interpret_part, try_guesses
 from graphkiln.frontends.onnx.schema_functions import function_body
 from graphkiln.frontends.onnx.signatures import signature_of
 from graphkiln.frontends.onnx.sizes import with_short_sizes
@@ -20,6 +24,7 @@ from graphkiln.frontends.onnx.tensors import MAX_RANK
 from graphkiln.ir import DType, OptionalType, TensorType, Type, Value
 from graphkiln.ir.dims import MAX_SIZE
 from graphkiln.ops import Builder
+from graphkiln.ops.eager import EagerBuilder
 
 # What an importer raises when lists that should match in length do not, or a number makes no sense.
 _MALFORMED = (ValueError, LookupError, TypeError, ArithmeticError, MemoryError)
@@ -38,6 +43,7 @@ class Frame:
     # All the frames of a model share these.
     open_bodies: list[Body] = field(default_factory=list)
     memory: defaultdict[Body, set[Any]] = field(default_factory=lambda: defaultdict(set))
+    copies: Counter[Body] = field(default_factory=Counter)
 
     def run(self, body: Body, inputs: Mapping[str, Value | None]) -> list[Value]:
         if len(self.open_bodies) > MAX_NESTING:
@@ -63,7 +69,7 @@ class Frame:
     def _add(self, call: Call) -> None:
         inputs = [self.names[name] if name else None for name in call.inputs]
         try:
-            results = self._results(call, inputs)
+            results = self._compiled_or_interpreted(call, inputs)
             results = [results] if isinstance(results, Value) else list(results)
             results += [None] * (len(call.outputs) - len(results))
             for name, wanted, value in zip(call.outputs, call.wanted, results, strict=False):
@@ -75,8 +81,41 @@ class Frame:
             cause = f"its inputs or attributes are malformed ({type(error).__name__}: {error})"
             raise ModelError(_explain(call, inputs, cause)) from error
 
+    def _compiled_or_interpreted(self, call: Call, inputs: list[Value | None]) -> Any:
+        """A variant must serve its example. Where it could not, the outermost node is interpreted."""
+        g = self.g
+        has_outer_graph = any(isinstance(value, Subgraph) for value in self.attributes.values())
+        if g.examples is None or len(g.scopes) > 1 or isinstance(g, EagerBuilder) or has_outer_graph:
+            return self._results(call, inputs)
+        nodes = g.scopes[0].nodes
+        try:
+            with g.tentatively():
+                earlier = len(nodes)
+                results = self._results(call, inputs)
+                try_guesses(g, nodes[earlier:])
+                return results
+        except (NeedsExample, GuardFailed):
+            read = {name: self.names[name] for name in call.reads()}
+            body = Body(list(read), list(itertools.compress(call.outputs, call.wanted)), [call], {})
+            g.origin = labels_in(body)
+            values = iter(interpret_part(g, self.importing(body), {k: x for k, x in read.items() if x}))
+            return [next(values) if wanted else None for wanted in call.wanted]
+
+    def importing(self, body: Body) -> Importing:
+        """A function that adds `body` to any builder. It keeps nothing of this one."""
+        functions, attributes, unrolled = self.functions, self.attributes, tuple(self.g.unrolled)
+        left_out = {name: None for name in body.inputs if name not in body.constants}
+
+        def add(g: Builder, inputs: Mapping[str, Value]) -> list[Value]:
+            g.unrolled += unrolled
+            return Frame(g, functions, attributes=attributes).run(body, {**left_out, **inputs})
+
+        return add
+
     def _results(self, call: Call, inputs: list[Value | None]) -> Any:
         attributes = self._resolved(call.attributes)
+        if self.g.unrolled and not call.domain and isinstance(seed := attributes.get("seed"), int | float):
+            attributes["seed"] = hash((seed, *self.g.unrolled)) % 2**53  # each trip draws its own numbers
         way = resolve(call, self.functions)
         if way is None:
             raise ModelError("the operator is not supported")
@@ -85,7 +124,9 @@ class Frame:
             return self._call(body, inputs, attributes, is_builtin=True)
         if isinstance(way, Body):
             return self._call(way, inputs, attributes, self.is_builtin)
-        return signature_of(way).invoke(self.g, call, inputs, attributes)
+        signature = signature_of(way)
+        invoke = partial(signature.invoke, self.g, call, attributes=attributes)
+        return with_emptiness_decided(self.g, invoke, inputs, signature.optional_inputs)
 
     def _resolved(self, written: Mapping[str, Any]) -> dict[str, Any]:
         attributes = {}
@@ -125,8 +166,22 @@ class Subgraph:
         """What earlier calls have learnt. Without it, nested loops would retry exponentially often."""
         return self.frame.memory[self.body]
 
+    def count_copy(self) -> int:
+        """How often it has now been imported for a single trip."""
+        self.frame.copies[self.body] += 1
+        return self.frame.copies[self.body]
+
     def __repr__(self) -> str:
         return "a graph"
+
+
+def labels_in(body: Body) -> tuple[str, ...]:
+    """Of its nodes, those of subgraphs included."""
+    labels: list[str] = []
+    for call in body.calls:
+        inner = (value for value in call.attributes.values() if isinstance(value, Body))
+        labels += [call.label, *(label for subgraph in inner for label in labels_in(subgraph))]
+    return tuple(labels)
 
 
 def require_within_limits(type: Type, what: str) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from graphkiln.errors import ModelError
 from graphkiln.ir import Dim, OptionalType, SequenceType, Symbol, TensorType, Type, dims
-from graphkiln.ir.builder import Scope
+from graphkiln.ir.scope import Scope
 from graphkiln.ops.containers import common_sequence
 
 

@@ -28,6 +28,11 @@ class Signature:
         self._takes_node = any(parameter.name == "node" for parameter in parameters)
         parameters = [parameter for parameter in parameters if parameter.name != "node"]
         self._inputs = [p for p in parameters if p.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
+        self.optional_inputs = [
+            position
+            for position, p in enumerate(self._inputs)
+            if p.default is None or _fits(None, p.annotation)
+        ]
         self._more_inputs = next((p for p in parameters if p.kind is _Parameter.VAR_POSITIONAL), None)
         self._attributes = {p.name: p for p in parameters if p.kind is _Parameter.KEYWORD_ONLY}
         self._takes_any_attribute = any(p.kind is _Parameter.VAR_KEYWORD for p in parameters)
@@ -50,7 +55,7 @@ class Signature:
             raise ModelError(f"input {inputs.index(None, len(self._inputs))} is missing")
         inputs += [None] * (len(self._inputs) - len(inputs))
         for position, (parameter, value) in enumerate(zip(self._inputs, inputs, strict=False)):
-            if value is None and parameter.default is not None and not _fits(None, parameter.annotation):
+            if value is None and position not in self.optional_inputs:
                 raise ModelError(f"input {position} ({parameter.name}) is missing")
         return inputs
 

@@ -15,14 +15,25 @@ def usually(g: Builder, a: Dim, b: Dim, *, for_any_data: bool = False) -> bool:
     Sizes that depend on data take odd values all the time, so they need `for_any_data`, and no variant
     relies on them.
     """
-    if dims.known_le(a, b):
+    if dims.known_le(a, b) or _holds_on_every_trip(g, b - a):
         return True
-    if dims.known_le(b + 1, a) or (dims.depends_on_data(b - a) and (g.examples or not for_any_data)):
+    may_rely_on_data = for_any_data and g.examples is None
+    if dims.known_le(b + 1, a) or (dims.depends_on_data(b - a) and not may_rely_on_data):
         return False
     if (gap := g.example_of(g.constant(b - a))) is not None and gap < 0:
         return False
     g.require(a, "<=", b, "this code is for a size of {} that is at most {}", a, b, guard=True)
     return True
+
+
+def _holds_on_every_trip(g: Builder, gap: Dim) -> bool:
+    """Whether `gap` is never negative, given that each loop's counter is below its limit."""
+    for counter, limit in (scope.counter for scope in reversed(g.scopes) if scope.counter):
+        if counter in dims.symbols_of(gap):
+            gap = dims.substitute(gap, {counter: limit - 1 - Symbol("trips left")})
+            if dims.known_le(0, gap):
+                return True
+    return False
 
 
 def settled(g: Builder, size: Dim) -> Dim:
@@ -37,7 +48,7 @@ def settled(g: Builder, size: Dim) -> Dim:
 def _as_symbol(g: Builder, size: Dim) -> Dim:
     known, key = g.scopes[-1].known, (_as_symbol, size)
     if key not in known:
-        highest = min(dims.bounds(size)[1], MAX_SIZE)
+        highest = min(dims.bounds(size)[1], 1 if dims.known_le(size, 1) else MAX_SIZE)
         symbol = Symbol("size", 0, highest, late=True, steady=not dims.depends_on_data(size))
         g.require(size, "<=", MAX_SIZE, "a size of {} is too large", size)
         g.emit_all(ReadSizes((symbol,)), g.constant([size], DType.INT64))

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
 
 from graphkiln.errors import ModelError, NeedsExample
 from graphkiln.frontends.onnx.declarations import Declared, Shapes, pin_shapes
+from graphkiln.frontends.onnx.interpreting import interpret_whole
 from graphkiln.frontends.onnx.loading import load_bytes, load_file
-from graphkiln.frontends.onnx.lowering import Frame, require_within_limits
+from graphkiln.frontends.onnx.lowering import Frame, labels_in, require_within_limits
 from graphkiln.frontends.onnx.support import Survey
 from graphkiln.frontends.onnx.syntax import Parser, function_key, opsets_of
 from graphkiln.frontends.onnx.tensors import TensorReader
-from graphkiln.ir import Dim, DType, Module, Symbol, Type
-from graphkiln.ops import Builder
+from graphkiln.ir import Dim, DType, Module, Symbol, Type, Value
+from graphkiln.ops import Builder, Entropy
 from graphkiln.ops.pruning import without_unused_results
 from graphkiln.signature import Spec
 
@@ -76,6 +77,21 @@ class OnnxSource:
 
     def lower(self, example: Mapping[str, Any] | None = None) -> Module:
         """The module for the usual inputs, or a variant for inputs like `example`."""
+        g, inputs = self._start(example)
+        try:
+            results: Sequence[Value] = Frame(g, self._functions).run(self._main, inputs)
+            if Entropy in g.kinds_run:
+                raise NeedsExample("the code depends on random numbers, so no example can stand for a run")
+        except NeedsExample:
+            if example is None:
+                raise
+            g, inputs = self._start(example)
+            g.origin = labels_in(self._main)
+            results = interpret_whole(g, Frame(g, self._functions).importing(self._main), inputs)
+        outputs = dict(zip(self._main.outputs, results, strict=True))
+        return Module(without_unused_results(g.finish(list(outputs.values()))), tuple(outputs))
+
+    def _start(self, example: Mapping[str, Any] | None) -> tuple[Builder, dict[str, Value]]:
         g, symbols, values = Builder(), _InputSymbols(), {}
         for name, declared in self._declared.items():
             if name in self._main.constants and name not in (example or ()):
@@ -85,11 +101,9 @@ class OnnxSource:
                 raise NeedsExample(f"the rank of input {name!r} is not declared")
             values[name] = g.input(symbols.type_of(name, declared, given), name)
             require_within_limits(values[name].type, f"input {name!r}")
-            if example is not None:
-                g.examples[values[name]] = given
-        results = Frame(g, self._functions).run(self._main, values)
-        outputs = dict(zip(self._main.outputs, results, strict=True))
-        return Module(without_unused_results(g.finish(list(outputs.values()))), tuple(outputs))
+        if example is not None:
+            g.examples = {value: example.get(name) for name, value in values.items()}
+        return g, values
 
     def _declaration(self, name: str) -> Declared:
         if declared := self._main.declared[name]:

@@ -118,11 +118,6 @@ def test_a_scan_output_may_take_its_size_from_data_but_may_not_change(target):
         run(trips=2, x=X)
 
 
-def test_a_carried_value_keeps_its_rank():
-    with pytest.raises(ModelError, match=r"carried value 0.*ranks differ"):
-        read_model(looping("trips, yes, x", "more = Identity(c) w = Unsqueeze(v, zero)")).lower()
-
-
 def test_nested_loops_that_each_grow_are_not_retried_exponentially():
     nodes = [node("Concat", "v20 x", "w20", axis=0)]
     for level in reversed(range(20)):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphkiln.errors import GraphkilnError, ModelError, NeedsExample
 from graphkiln.frontends.onnx.lowering import Subgraph
 from graphkiln.frontends.onnx.merging import FreshSizes, RanksDiffer, local_symbols, merge
-from graphkiln.frontends.onnx.registry import importer
+from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.frontends.onnx.sizes import one_size, scalar
 from graphkiln.ir import DType, Value
-from graphkiln.ir.builder import Scope
+from graphkiln.ir.scope import Scope
 from graphkiln.ops import Builder, If
 
 
@@ -19,25 +21,32 @@ class _Branch:
     scope: Scope
     outputs: list[Value]
 
+    def only(self, wanted: Sequence[bool]) -> _Branch:
+        return _Branch(self.scope, list(itertools.compress(self.outputs, wanted)))
+
     def inline(self, g: Builder) -> list[Value]:
         captures = self.scope.captures(self.outputs)
         return g.inline(self.scope.close(self.outputs, captures), captures)
 
 
 @importer("If")
-def if_(g: Builder, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
+def if_(
+    g: Builder, condition: Value, *, node: NodeInfo, then_branch: Subgraph, else_branch: Subgraph
+) -> Sequence[Value | None]:
     if len(then_branch.body.outputs) != len(else_branch.body.outputs):
         raise ModelError("its branches differ in their number of outputs")
     condition = truth(g, condition)
     if condition.data is not None:
         return then_branch() if condition.data else else_branch()
-    then, otherwise = _attempt(g, then_branch), _attempt(g, else_branch)
+    then, otherwise = _attempt(g, condition, then_branch), _attempt(g, condition, else_branch)
     if isinstance(then, GraphkilnError):
         return _avoid(g, condition, True, then, otherwise)
     if isinstance(otherwise, GraphkilnError):
         return _avoid(g, condition, False, otherwise, then)
     try:
-        return _choose_while_running(g, condition, then, otherwise)
+        wanted = node.outputs[: len(then.outputs)]  # the others need not even agree in rank
+        results = iter(_choose_while_running(g, condition, then.only(wanted), otherwise.only(wanted)))
+        return [next(results) if is_wanted else None for is_wanted in wanted]
     except RanksDiffer:
         return (then if g.assume(one_size(g, condition)) else otherwise).inline(g)
 
@@ -48,13 +57,13 @@ def truth(g: Builder, condition: Value) -> Value:
     return scalar(g, condition)
 
 
-def _attempt(g: Builder, branch: Subgraph) -> _Branch | GraphkilnError:
+def _attempt(g: Builder, condition: Value, branch: Subgraph) -> _Branch | GraphkilnError:
     try:
         with g.subgraph() as scope:
             return _Branch(scope, branch())
-    except NeedsExample:
-        raise
     except GraphkilnError as error:
+        if isinstance(error, NeedsExample) and (g.examples is None or g.example_of(condition) is None):
+            raise
         return error
 
 
@@ -62,7 +71,9 @@ def _avoid(
     g: Builder, condition: Value, fails_if: bool, error: GraphkilnError, other: _Branch | GraphkilnError
 ) -> list[Value]:
     """One branch makes no sense for these shapes, which is an error only for a run that takes it."""
-    if isinstance(other, GraphkilnError) or g.example_of(condition) == fails_if:
+    if isinstance(other, GraphkilnError):
+        raise other if isinstance(other, NeedsExample) else error
+    if g.example_of(condition) == fails_if:
         raise error
     message = str(error).replace("{", "{{").replace("}", "}}")
     g.require(one_size(g, condition), "==", int(not fails_if), message, guard=True)

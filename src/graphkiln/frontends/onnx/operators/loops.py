@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
 
-from graphkiln.errors import ModelError
+from graphkiln.errors import ModelError, NeedsExample
 from graphkiln.frontends.onnx.lowering import Subgraph
-from graphkiln.frontends.onnx.merging import FreshSizes, local_symbols, merge
+from graphkiln.frontends.onnx.merging import RanksDiffer
 from graphkiln.frontends.onnx.operators.branches import truth
-from graphkiln.frontends.onnx.operators.optionals import get_element
+from graphkiln.frontends.onnx.operators.rolled_loops import Remainder, Step, roll
+from graphkiln.frontends.onnx.operators.unrolled_loops import Unrolling
 from graphkiln.frontends.onnx.registry import importer
-from graphkiln.frontends.onnx.sizes import one_size, scalar, settled
-from graphkiln.ir import Dim, DType, OptionalType, Symbol, TensorType, Type, Value, dims
-from graphkiln.ir.builder import Scope
-from graphkiln.ops import Builder, Loop
-from graphkiln.ops.control import COUNT
+from graphkiln.frontends.onnx.sizes import one_size, scalar
+from graphkiln.ir import DType, Value
+from graphkiln.ops import Builder
+from graphkiln.ops.eager import EagerBuilder
 
-Step = Callable[..., Sequence[Value]]  # from `(iteration, *carried)` to `(condition, *carried, *slices)`
+_MAX_PEELED = 2  # a value that starts as a scalar needs one trip to take its rank, and a copy of it two
+_MAX_UNROLLED = 16  # enough for a trip for each axis; the code grows with every one
+_MAX_COPIES = 256  # of one body in all, since nested loops multiply them
 
 
 @importer("Loop")
@@ -37,64 +39,49 @@ def loop(
         return [g.constant(True) if is_counted else truth(g, more), *results]
 
     trips = g.constant(DType.INT64.extremes[1]) if limit is None else g.cast(scalar(g, limit), DType.INT64)
-    return repeat(g, trips, step, initial, condition and truth(g, condition), body.memory)
+    starts = g.constant(True) if condition is None else truth(g, condition)
+    return _build(g, Remainder(step, trips, starts, initial, is_loop_node=True), body)
 
 
 def repeat(
-    g: Builder,
-    limit: Value,
-    step: Step,
-    initial: Sequence[Value],
-    condition: Value | None = None,
-    varying: set[Any] | None = None,
+    g: Builder, limit: Value, step: Step, initial: Sequence[Value], body: Subgraph | None = None
 ) -> list[Value]:
-    """Build a loop. `varying` gathers each (carried value, axis) whose size changes between iterations."""
-    condition, varying = condition or g.constant(True), set() if varying is None else varying
-    scope, outputs = _settle_body(g, step, [value.type for value in initial], varying)
-    local, fresh = local_symbols(scope), FreshSizes()
-    carried = [merge(x.type, x.type, local, fresh.for_pair) for x in scope.inputs[1:]]
-    length = _trip_count(g, limit, condition, outputs[0])
-    stacked = []
-    for position, part in enumerate(outputs[1 + len(initial) :]):
-        # With no iterations these sizes are 0, so they cannot share the symbols of carried ones.
-        sizes = [d if local.isdisjoint(dims.symbols_of(d)) else fresh[position, d] for d in part.shape]
-        stacked.append(TensorType(part.dtype, (fresh["trips"] if length is None else length, *sizes)))
-    gives_optional = [isinstance(value.type, OptionalType) for value in outputs[1:]]
-    captures = scope.captures(outputs)
-    op = Loop((*carried, *stacked), fresh.symbols, scope.close(outputs, captures), len(initial))
-    results = g.emit_all(op, limit, condition, *initial, *captures)
-    return [x if stays else get_element(g, x) for x, stays in zip(results, gives_optional, strict=True)]
+    """A loop of `limit` trips. `body` is the model's own subgraph, if that is what `step` imports."""
+    return _build(g, Remainder(step, limit, g.constant(True), initial), body)
 
 
-def _settle_body(g: Builder, step: Step, types: list[Type], varying: set[Any]) -> tuple[Scope, list[Value]]:
-    """Import the body with ever more general carried types, until what it gives fits what it takes."""
-    sizes = FreshSizes()
+def _build(g: Builder, whole: Remainder, body: Subgraph | None) -> list[Value]:
+    if isinstance(g, EagerBuilder) and len(g.scopes) == 1:
+        trips = Unrolling(g, whole, body)
+        while trips.goes_on().data:
+            trips.add_trip()
+        return trips.finished()
+    try:
+        with g.tentatively():
+            return roll(g, whole, body.memory if body else set())
+    except (RanksDiffer, NeedsExample) as error:
+        cause = str(error)
+    with suppress(ModelError):  # an error in some trip counts only for a run that gets so far
+        if body and (results := _with_trips_apart(g, Unrolling(g, whole, body), body)) is not None:
+            return results
+    raise NeedsExample(cause)
 
-    def widen(position: int, have: Type, got: Type, local: set[Symbol]) -> Type:
-        try:
-            return merge(have, got, local, lambda axis, a, b: sizes[position, axis])
-        except ModelError as error:
-            raise ModelError(f"carried value {position} changes between iterations: {error}") from None
 
-    for position, type in enumerate(types):
-        if isinstance(type, TensorType):
-            shape = (sizes[position, i] if (position, i) in varying else d for i, d in enumerate(type.shape))
-            types[position] = TensorType(type.dtype, tuple(shape))
+def _with_trips_apart(g: Builder, trips: Unrolling, body: Subgraph) -> list[Value] | None:
+    """Take trips off the front until the rest can share a body, or a short fixed count is used up."""
     while True:
-        with g.subgraph() as scope:
-            outputs = list(step(g.input(COUNT, binds=sizes.symbols), *map(g.input, types)))
-        if len(outputs) <= len(types):
-            raise ModelError(f"its body gives back {len(outputs) - 1} of the {len(types)} carried values")
-        local = local_symbols(scope)
-        wider = [widen(i, type, outputs[1 + i].type, local) for i, type in enumerate(types)]
-        varying.update(sizes)
-        if wider == types:
-            return scope, outputs
-        types = wider
+        goes_on, may_peel = trips.goes_on(), trips.rest.done < _MAX_PEELED
+        if goes_on.data is None and not may_peel:
+            return None
+        if not g.assume(one_size(g, goes_on), 1):
+            return trips.finished()
+        if trips.rest.done >= _MAX_UNROLLED or body.count_copy() > _MAX_COPIES:
+            return None
+        trips.add_trip()
+        if may_peel and _may_have_several_left(trips.rest):
+            with suppress(RanksDiffer, NeedsExample), g.tentatively():
+                return trips.followed_by(roll(g, trips.rest, body.memory))
 
 
-def _trip_count(g: Builder, limit: Value, *conditions: Value) -> Dim | None:
-    if not all(condition.data is not None and condition.data for condition in conditions):
-        return None
-    count = dims.maximum(one_size(g, limit), 0)
-    return None if dims.bounds(count)[0] > dims.MAX_SIZE else settled(g, count)
+def _may_have_several_left(rest: Remainder) -> bool:
+    return rest.limit.data is None or int(rest.limit.data) > rest.done + 1

@@ -78,7 +78,7 @@ def _scan(g: Builder, body: Subgraph, states: Sequence[Value], sequences: Sequen
         return [g.constant(True), *body(*carried, *(g.gather(x, 0, iteration) for x in sequences))]
 
     steps = _common_size(g, sequences, 0, "the lengths of the scan inputs")
-    return repeat(g, g.constant(steps, DType.INT64), step, states, varying=body.memory)
+    return repeat(g, g.constant(steps, DType.INT64), step, states, body=body)
 
 
 def _scan_operands(inputs: Sequence[Value], count: int) -> tuple[list[Value], list[Value]]:

@@ -13,12 +13,11 @@ from graphkiln.frontends.onnx.sizes import one_size, scalar
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import Array, Dim, DType, SequenceType, Value, dims
 from graphkiln.ops import Builder
-from graphkiln.ops.containers import MakeSequence, Unstack, common_sequence, sequence_of
+from graphkiln.ops.containers import MAX_LISTED_ITEMS, MakeSequence, Unstack, common_sequence, sequence_of
 from graphkiln.ops.control import COUNT
 from graphkiln.ops.opaque import OpenTensor, interpret
 from graphkiln.ops.shape_rules import normal_axis, with_item
 
-_MAX_LISTED_ITEMS = 512  # a longer sequence is left to the run, since each change would copy the list
 _NO_SUCH_POSITION = "position {} is out of range for a sequence of {}"
 
 
@@ -72,7 +71,7 @@ def sequence_insert(g: Builder, sequence: Value, x: Value, position: Value | Non
     type = common_sequence(_sequence_type(sequence), sequence_of(x.type))
     position = position and scalar(g, position)
     items, is_fixed = known_items(sequence), position is None or position.data is not None
-    if items is not None and len(items) < _MAX_LISTED_ITEMS and is_fixed:
+    if items is not None and len(items) < MAX_LISTED_ITEMS and is_fixed:
         at = len(items) if position is None else _index(position.data, len(items), ModelError, spare=1)
         return make_sequence(g, x.dtype, [*items[:at], x, *items[at:]])
     return interpret(g, _inserted, [sequence, x, *([position] if position else [])], type)[0]
@@ -101,7 +100,7 @@ def split_to_sequence(
     chunk = 1 if split is None else one_size(g, split)
     g.require(1, "<=", chunk, "split is {}, but must be positive", chunk)
     drops_axis = split is None and not keepdims
-    if isinstance(length, int) and isinstance(chunk, int) and length <= chunk * _MAX_LISTED_ITEMS:
+    if isinstance(length, int) and isinstance(chunk, int) and length <= chunk * MAX_LISTED_ITEMS:
         parts = split_into(g, x, axis, [min(chunk, length - start) for start in range(0, length, chunk)])
         return make_sequence(g, x.dtype, [g.squeeze(part, [axis]) if drops_axis else part for part in parts])
     if (chunks := dims.exact_quotient(length, chunk)) is None:
@@ -159,11 +158,9 @@ def _item_shape(g: Builder, sequence: Value, position: Value) -> tuple[Dim | Non
         return type.shape
     if type.is_empty:
         raise ModelError("the sequence is empty")
-    if not g.examples:
-        raise NeedsExample("the rank of a sequence's items is not known")
     items, at = g.example_of(sequence), g.example_of(position)
     if items is None:
-        raise ModelError("the rank of a sequence's items changes during a run")
+        raise NeedsExample("the rank of a sequence's items is not known")
     return (None,) * (items[0 if at is None else _index(at, len(items))].ndim if items else 0)
 
 

@@ -94,7 +94,8 @@ def flatten(g: Builder, x: Value, *, axis: int = 1) -> Value:
 @importer("Squeeze")
 def squeeze_1(g: Builder, x: Value, *, axes: list[int] | None = None) -> Value:
     if not axes:
-        axes = [axis for axis, size in enumerate(x.shape) if g.assume(dims.equal(size, 1), 0)]
+        ones = [g.assume(dims.equal(size, 1), int(dims.known_le(size, 1))) for size in x.shape]
+        axes = [axis for axis, is_one in enumerate(ones) if is_one]
     return g.squeeze(x, axes)
 
 
