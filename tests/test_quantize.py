@@ -11,7 +11,7 @@ from graphkiln import GraphkilnError, InputError, ModelError
 from graphkiln.cli import main
 from graphkiln.compat import migraphx
 from graphkiln.quantizer import protos
-from tests.onnx_models import model, node, onnxruntime_outputs, parse, random, run, tensor
+from tests.onnx_models import graph, model, node, onnxruntime_outputs, parse, random, run, tensor
 
 BOUNDS = {
     "int8": 0.05,
@@ -217,3 +217,39 @@ def test_migraphx_functions(folder, mode):
     assert 0 < error(np.array(program.run(feeds)[0]), run("ref", network(), feeds)[0]) < BOUNDS[mode]
     with pytest.raises(GraphkilnError, match="before it is compiled"):
         migraphx.quantize_fp16(program)
+
+
+def weights_in_subgraphs():
+    """Both branches call their weights `w`. One is a Constant that a loop reads, and one an initializer."""
+    rows, flag = tensor("f", [2, 32]), tensor("?", [])
+    body = graph(
+        [node("MatMul", "state w", "next"), node("Identity", "go", "more")],
+        {"trip": tensor("q", []), "go": flag, "state": rows},
+        {"more": flag, "next": rows},
+    )
+    looped = [
+        node("Constant", [], "w", value=random(32, 32) / 6),
+        node("Loop", ["trips", "", "x"], "a", body=body),
+        node("Constant", [], "given_out", value=random(2, 32)),
+    ]
+    direct = [node("MatMul", "x w", "b"), node("Neg", "x", "other")]
+    branches = {
+        "then_branch": graph(looped, {}, {"a": rows, "given_out": rows}),
+        "else_branch": graph(direct, {}, {"b": rows, "other": rows}, {"w": random(32, 32, seed=1)}),
+    }
+    choice = node("If", "c", "y z", **branches)
+    return model([choice], {"c": flag, "x": rows}, {"y": rows, "z": rows}, {"trips": np.int64(2)}, opset=13)
+
+
+@pytest.mark.parametrize("mode", BOUNDS)
+def test_weights_that_a_subgraph_holds_are_quantised(mode):
+    original, reports = weights_in_subgraphs(), []
+    feeds = [{"c": np.array(c), "x": random(2, 32)} for c in (True, False)]
+    quantised = graphkiln.quantize(original, mode, feeds, report=reports.append)
+    onnx.checker.check_model(quantised)
+    assert len(reports[0].layers) == 2
+    assert quantised.ByteSize() < 0.7 * original.ByteSize()
+    for feed in feeds:
+        (y, z), (exact_y, exact_z) = onnxruntime_outputs(quantised, feed), run("ref", original, feed)
+        assert 0 < np.linalg.norm(y - exact_y) < BOUNDS[mode] * np.linalg.norm(exact_y)
+        assert np.array_equal(z, exact_z)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -44,7 +45,7 @@ def replaced(message: _Message, **fields: Any) -> _Message:
 
 
 def load(model: str | os.PathLike[str] | bytes | onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    """A copy that holds its own data, in `opset` or later, whose constants are all plain initializers."""
+    """A copy that holds its own data, in `opset` or later, whose weights are all plain initializers."""
     read_model(model)  # explains what is wrong with a bad one
     if isinstance(model, str | os.PathLike):
         proto = load_with_data(model)
@@ -58,12 +59,51 @@ def load(model: str | os.PathLike[str] | bytes | onnx.ModelProto, opset: int) ->
     return proto
 
 
-def _gather_constants(graph: onnx.GraphProto) -> None:
+def names_defined(graph: onnx.GraphProto) -> list[str]:
+    """Not those inside its subgraphs."""
+    results = (name for node in graph.node for name in node.output)
+    return [*{x.name for x in (*graph.input, *graph.initializer)}, *results]
+
+
+def _take_tensors(graph: onnx.GraphProto, is_main: bool) -> Iterator[onnx.TensorProto]:
+    """Removes what may be weights, to be held as initializers of the main graph."""
+    ports = set() if is_main else {x.name for x in (*graph.input, *graph.output)}  # these must be its own
     for index in reversed(range(len(graph.node))):
         node = graph.node[index]
-        if node.op_type == "Constant" and (value := attribute(node, "value", None)) and len(value.dims) > 1:
-            graph.initializer.append(replaced(value, name=node.output[0]))
+        value = node.op_type == "Constant" and attribute(node, "value", None)
+        if value and len(value.dims) > 1 and node.output[0] not in ports:
+            yield replaced(value, name=node.output[0])
             del graph.node[index]
+    for index in reversed(range(0 if is_main else len(graph.initializer))):
+        if len(graph.initializer[index].dims) > 1 and graph.initializer[index].name not in ports:
+            yield graph.initializer.pop(index)
+
+
+def _rename_reads(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    own = set(names_defined(graph))  # a name that it defines again is another value
+    names = {old: new for old, new in names.items() if old not in own}
+    for value in graph.output:
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        for inner in subgraphs(node):
+            _rename_reads(inner, names)
+
+
+def _gather_constants(graph: onnx.GraphProto) -> None:
+    """Two branches may use one name for different weights, so all but the last of those get a new one."""
+    definitions = Counter(name for each in all_graphs(graph) for name in names_defined(each))
+    graph.initializer.extend(_take_tensors(graph, is_main=True))
+    for inner in [*all_graphs(graph)][1:]:
+        names = {}
+        for tensor in _take_tensors(inner, is_main=False):
+            definitions[old := tensor.name] -= 1
+            while definitions[tensor.name]:
+                tensor.name = names[old] = f"{tensor.name}_"
+            definitions[tensor.name] += 1
+            graph.initializer.append(tensor)
+        if names:
+            _rename_reads(inner, names)
     constants = {tensor.name for tensor in graph.initializer if len(tensor.dims) > 1}
     for index in reversed(range(len(graph.input))):
         if graph.input[index].name in constants:

@@ -13,7 +13,7 @@ from graphkiln.ir import Array
 from graphkiln.quantizer.activations import activations_of
 from graphkiln.quantizer.calibration import Range
 from graphkiln.quantizer.layers import Weight
-from graphkiln.quantizer.protos import all_graphs, attribute, replaced, subgraphs
+from graphkiln.quantizer.protos import all_graphs, attribute, names_defined, replaced, subgraphs
 from graphkiln.quantizer.weights import rounded
 
 _FLOAT = onnx.TensorProto.FLOAT
@@ -67,11 +67,7 @@ class _Writer:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self.widenings: dict[str, onnx.NodeProto] = {}  # the node that now gives each float32 weight
-        self._taken = _names_read(main)
-        for graph in all_graphs(main):
-            self._taken.update(
-                (x.name for x in (*graph.input, *graph.initializer)), *(x.output for x in graph.node)
-            )
+        self._taken = _names_read(main).union(*map(names_defined, all_graphs(main)))
         self._stand_ins: dict[str, list[str]] = {}  # what has been made of a weight or an activation
 
     def add_weight(self, weight: Weight, mode: str) -> None:
