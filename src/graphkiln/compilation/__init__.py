@@ -52,7 +52,7 @@ def compile(
     options = Options(target, threads, cpu, winograd, bool(tf32), precision).checked()
     slot = cache_slot(model, shapes, options)  # first, so that it notices any later change to the file
     program = compile_cached(recipe := OnnxRecipe(model, shapes, options), slot)
-    recipe.detach()
+    recipe.detach(slot.data_files if slot else {})
     return program
 
 

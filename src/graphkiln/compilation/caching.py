@@ -14,7 +14,18 @@ from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Program
 
 
-def cache_slot(model: Any, shapes: Mapping[str, Any] | None, options: Options) -> Slot | None:
+class NotingSlot(Slot):
+    """Notes the files of external data that it looks at, by location."""
+
+    def __init__(self, model: str | bytes, settings: object) -> None:
+        super().__init__(model, settings)
+        self.data_files: dict[str, str] = {}
+
+    def _data_file(self, location: str) -> str:
+        return self.data_files.setdefault(location, super()._data_file(location))
+
+
+def cache_slot(model: Any, shapes: Mapping[str, Any] | None, options: Options) -> NotingSlot | None:
     """The place for this model's code. None if it has none: only native code for a path or bytes does."""
     if options.target != "cpu":
         return None
@@ -23,9 +34,9 @@ def cache_slot(model: Any, shapes: Mapping[str, Any] | None, options: Options) -
         registry = sys.modules.get("graphkiln.frontends.onnx.registry")  # users may replace an operator
         settings = options.code_settings, pinned, sorted(getattr(registry, "CUSTOM", ()))
         if isinstance(model, str | os.PathLike):
-            return Slot(os.fsdecode(model), settings)
+            return NotingSlot(os.fsdecode(model), settings)
         if isinstance(model, bytes):
-            return Slot(model, settings)
+            return NotingSlot(model, settings)
     return None
 
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from graphkiln.compilation.recipe import Recipe, changed, require_unchanged
+from graphkiln.compilation.recipe import Fingerprint, Recipe
 from graphkiln.errors import ModelError
-from graphkiln.runtime.digests import identity
 from graphkiln.runtime.options import Options
 from graphkiln.support.files import map_file
 
@@ -30,7 +28,7 @@ class OnnxRecipe(Recipe):
     def __init__(self, model: Any, shapes: Shapes | None, options: Options) -> None:
         self.options, self._shapes = options, shapes
         self._model = _ModelFile(os.fsdecode(model)) if isinstance(model, str | os.PathLike) else model
-        self._started, self._is_compiled = time.time_ns(), False
+        self._data: dict[str, Fingerprint] = {}  # of the files of external data, by location
 
     def read(self) -> OnnxSource:
         from graphkiln.frontends.onnx import read_model
@@ -38,14 +36,22 @@ class OnnxRecipe(Recipe):
         if not isinstance(self._model, _ModelFile):
             return read_model(self._model, self._shapes)
         source = self._model.read(self._shapes)
-        for path in source.files.values() if self._is_compiled else ():
-            if os.stat(path).st_ctime_ns > self._started:
-                raise changed(path)
+        self._watch(source.files)
         return source
 
-    def detach(self) -> None:
-        """Once it is compiled, lets go of what the caller may change: `shapes`, and a model in memory."""
-        self._is_compiled = True
+    def _watch(self, data_files: Mapping[str, str]) -> None:
+        for location, path in data_files.items():
+            if location in self._data:
+                self._data[location].require_unchanged(path)
+            else:
+                self._data[location] = Fingerprint(path)
+
+    def detach(self, data_files: Mapping[str, str]) -> None:
+        """Once it is compiled, lets go of what the caller may change: `shapes`, and a model in memory.
+
+        The cache supplies `data_files`, since a model whose code came from there has not been read.
+        """
+        self._watch({location: path for location, path in data_files.items() if location not in self._data})
         self._shapes = self._shapes and {name: _plain(shape) for name, shape in self._shapes.items()}
         if isinstance(self._model, bytearray | memoryview):
             self._model = bytes(self._model)
@@ -71,9 +77,9 @@ class _ModelFile:
         contents = map_file(path)
         folder, name = os.path.split(path)
         self._path = os.path.join(os.path.realpath(folder), name)  # the working folder may change
-        self._name, self._identity = path, identity(path)
+        self._name = path
         is_kept = len(contents) <= _KEPT_MODEL_BYTES or not os.path.isfile(path)
-        self._copy = memoryview(bytes(contents)) if is_kept else None
+        self._first = memoryview(bytes(contents)) if is_kept else Fingerprint(path)
 
     def read(self, shapes: Shapes | None) -> OnnxSource:
         from graphkiln.frontends.onnx import OnnxSource
@@ -88,9 +94,9 @@ class _ModelFile:
         return contents if form == BINARY else load_bytes(contents, self._name, form).SerializeToString()
 
     def _contents(self) -> memoryview:
-        if self._copy is not None:
-            return self._copy
-        require_unchanged(self._path, self._identity)
+        if isinstance(self._first, memoryview):
+            return self._first
+        self._first.require_unchanged(self._path)
         return map_file(self._path)
 
 

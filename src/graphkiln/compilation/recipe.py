@@ -8,11 +8,12 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from graphkiln.errors import ModelError
-from graphkiln.runtime.digests import identity
+from graphkiln.runtime.cache import cache_folder
+from graphkiln.runtime.digests import file_digest, identity
 from graphkiln.runtime.entries import Entry
 from graphkiln.runtime.native import NativeExecutable
 from graphkiln.runtime.options import Options
@@ -97,16 +98,34 @@ class Recipe:
         return self.options.chosen_cpu
 
 
+def source_of(program: Program) -> Lowerable:
+    """Reads again what `graphkiln.compile` or `load` made it from."""
+    assert isinstance(program._keeper, Recipe)
+    return program._keeper.read()
+
+
 def entry_of(program: Program) -> Entry | None:
     """Its code in the form that is stored. Only code that is wholly native has one."""
     code = program._usual
     return Entry(code.artifact, program._inputs) if isinstance(code, NativeExecutable) else None
 
 
-def require_unchanged(path: str | os.PathLike[str], known_identity: str) -> None:
-    if not (os.path.exists(path) and identity(path) == known_identity):
-        raise changed(path)
+class Fingerprint:
+    """Of a file that may be needed again. Only its contents count: `chmod`, `touch` or a link is no change.
 
+    The digest has to be taken now, while the contents are there. The cache remembers it for other processes.
+    """
 
-def changed(path: object) -> ModelError:
-    return ModelError(f"{path} is needed again, but has changed since it was compiled")
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._identity, self._digest = identity(path), None
+        with suppress(OSError):  # a pipe has no digest
+            self._digest = file_digest(os.fspath(path), cache_folder())
+
+    def require_unchanged(self, path: str | os.PathLike[str]) -> None:
+        with suppress(OSError):
+            if (
+                identity(path) == self._identity
+                or file_digest(os.fspath(path), cache_folder()) == self._digest
+            ):
+                return
+        raise ModelError(f"{path} is needed again, but has changed since it was compiled")

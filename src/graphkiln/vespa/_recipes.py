@@ -7,12 +7,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from graphkiln.compilation.recipe import Recipe, refusing_without_memory, require_unchanged
+from graphkiln.compilation.recipe import Fingerprint, Recipe, refusing_without_memory
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.outputs import Outputs
 from graphkiln.frontends.vespa.profiles.paths import application_root, path_inside, recording_files
 from graphkiln.ir import Module
-from graphkiln.runtime.digests import identity
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Tensors
 from graphkiln.runtime.saved import Bundle
@@ -30,7 +29,7 @@ class LoadedProfile:
         with recording_files() as self._paths:
             self._wanted = _wanted_outputs(arguments, root)
             self._usual = self._wanted.lower()
-        self._identities = {path: identity(path) for path in self._paths.values()}
+        self._fingerprints = {path: Fingerprint(path) for path in self._paths.values()}
         self.inputs, self.outputs = self._usual.specs, self._usual.module.outputs
         self.files: dict[str, str] = {}
 
@@ -39,14 +38,14 @@ class LoadedProfile:
             return self._usual.module
         with recording_files() as read_again:
             module = self._wanted.lower(example).module
-        for path in self._identities.keys() & read_again.values():
-            require_unchanged(path, self._identities[path])
+        for path in self._fingerprints.keys() & read_again.values():
+            self._fingerprints[path].require_unchanged(path)
         return module
 
     def contents(self) -> dict[Path, bytes]:
         """Of the files that it has read, by their places in the application."""
-        for path, known in self._identities.items():
-            require_unchanged(path, known)
+        for path, known in self._fingerprints.items():
+            known.require_unchanged(path)
         return {place: path.read_bytes() for place, path in self._paths.items()}
 
 
