@@ -8,6 +8,7 @@ import graphkiln
 from graphkiln.diagnostics import datasets
 from graphkiln.diagnostics.comparison import Tolerance
 from graphkiln.passes import quantisation
+from tests.onnx_models import model, node, random, tensor
 
 
 @pytest.fixture(params=["ref", "onnxruntime"])
@@ -47,6 +48,20 @@ def test_a_wrong_rewrite_of_quantised_layers_is_found(kiln, monkeypatch, tmp_pat
     assert (report["node"], report["rewrite"]["rule"]) == ("MatMul 'dense'", "multiply_integers")
     assert "Dequantize" in kiln("inspect m.onnx --quantize int8 --stage optimised")
     assert "MatMul(dtype=int32" in kiln("inspect m.onnx --quantize int8 --stage quantised")
+
+
+def test_a_recurrence_that_only_the_peer_rounds(kiln):
+    pytest.importorskip("onnxruntime")
+    inputs = ["x", "w", "r", "", "", "", "", "", "s", "z", "s", "r_zero"]
+    layer = node("DynamicQuantizeLSTM", inputs, "y", domain="com.microsoft", hidden_size=8)
+    codes = (random(1, 8, 32) * 20).astype(np.int8)
+    constants = {"w": codes, "r": codes, "s": np.float32([0.02]), "z": np.int8([0]), "r_zero": np.int8([0])}
+    onnx.save(model([layer], {"x": tensor("f", [6, 1, 8])}, ["y"], constants), "lstm.onnx")
+    line = "verify lstm.onnx --ref --against onnxruntime"
+    assert "ref agrees with onnxruntime.\nNo node is wrong" in kiln(line)
+    report = kiln(f"{line} --atol 1e-6 --json", status=1)
+    assert (report["agrees"], list(report["roundings"])) == (False, ["DynamicQuantizeLSTM 'y'"])
+    assert "same answers" in kiln("perf lstm.onnx --ref --against onnxruntime -n 1")
 
 
 def test_tolerances_can_be_loosened(kiln, planted):

@@ -39,7 +39,6 @@ def perf(
     json: Json = False,
 ) -> None:
     """Time a model, show where the time goes, and race other engines."""
-    from graphkiln.diagnostics.comparison import Tolerance
     from graphkiln.diagnostics.outputs import write_file
     from graphkiln.diagnostics.timing import kernel_rows, race, trace_events
     from graphkiln.runtime.topology import usable_cores
@@ -51,10 +50,7 @@ def perf(
     engines: dict[str, Callable[[], Any]] = {"graphkiln": lambda: program.run(inputs)}
     for name in against or ():
         engines[name] = open_peer(name, model.onnx_path, inputs, threads)
-        theirs = engines[name]()
-        if problems := Tolerance().problems(ours, {output: theirs[output] for output in ours}):
-            output, problem = next(iter(problems.items()))
-            raise GraphkilnError(f"{name} disagrees on {output!r} ({problem}); try verify --against {name}")
+        _require_agreement(model, name, inputs, ours, engines[name]())
     timings = race(engines, iterations)
     profile = None
     if trace or (kernels and model.target == "cpu" and not program.fallbacks):
@@ -73,6 +69,22 @@ def perf(
         _print_kernels(rows, kernels)
     elif program.fallbacks and model.target == "cpu":
         typer.echo(f"\nNumPy interprets {', '.join(program.fallbacks)}, so there is no table of kernels.")
+
+
+def _require_agreement(
+    model: ModelOptions, engine: str, inputs: dict[str, Any], ours: dict[str, Any], theirs: dict[str, Any]
+) -> None:
+    """As `verify` judges it. A race against other answers would mean nothing."""
+    from graphkiln.diagnostics.comparison import Tolerance
+    from graphkiln.diagnostics.trials import Trials
+
+    if problems := Tolerance().problems(ours, {output: theirs[output] for output in ours}):
+        trials = Trials(model.path, model.shapes, model.options, engine, inputs, Tolerance())
+        if not trials.tipped_roundings(ours):
+            output, problem = next(iter(problems.items()))
+            raise GraphkilnError(
+                f"{engine} disagrees on {output!r} ({problem}); try verify --against {engine}"
+            )
 
 
 def _print_timings(timings: Mapping[str, Mapping[str, float]]) -> None:

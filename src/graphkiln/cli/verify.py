@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from graphkiln.cli.feeds import Feeds
-from graphkiln.cli.reports import describe_inputs, print_json, print_line, print_table
+from graphkiln.cli.reports import describe_inputs, first_few, print_json, print_line, print_table
 from graphkiln.cli.shared_options import Json, ModelOptions, with_option_groups
 from graphkiln.diagnostics.peers import PEERS
 from graphkiln.errors import GraphkilnError
@@ -66,19 +66,26 @@ def verify(
             (name, type_of(actual[name]), f"largest error {x.largest_error:.2g}", x.problem or "ok")
             for name, x in outcomes.items()
         )
-        print_line(f"{model.target} {'differs from' if wrong else 'agrees with'} {against}.")
-    findings: dict[str, Any] = {}
+    trials, engine = None, against if is_engine else "ref"
     if wrong and not model.is_saved:
-        engine = against if is_engine else "ref"
         trials = Trials(model.path, model.shapes, model.options, engine, inputs, tolerance)
+    tipped = trials.tipped_roundings(actual) if trials and is_engine else {}
+    agrees = not wrong or (bool(tipped) and atol is None)  # a bound that the user sets is kept to
+    findings: dict[str, Any] = {"roundings": tipped} if tipped else {}
+    if not json:
+        print_line(f"{model.target} {'agrees with' if agrees else 'differs from'} {against}.")
+        if tipped:
+            print_line(f"No node is wrong: the outputs match once {against} rounds as {model.target} did.")
+            print_line(f"Rounded otherwise: {first_few([f'{x} ({what})' for x, what in tipped.items()], 2)}.")
+    if trials and not tipped:
         for key, finding, sentence in _findings(trials, wrong[0], bisect, reduce):
             findings[key] = finding
             if not json:
                 print_line(sentence)
     if json:
         outputs = {name: outcome._asdict() for name, outcome in outcomes.items()}
-        print_json({"agrees": not wrong, "against": against, "outputs": outputs} | findings)
-    if wrong:
+        print_json({"agrees": agrees, "against": against, "outputs": outputs} | findings)
+    if not agrees:
         raise typer.Exit(1)
 
 

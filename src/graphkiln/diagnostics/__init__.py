@@ -4,6 +4,7 @@ inspect   description.py, stages.py, drawing.py
 verify    comparison.py says whether answers differ, from `ref` or from one of peers.py. If they do,
           trials.py runs parts of the model that surgery.py cuts out, so that bisection.py can name
           the node and the rewrite at fault, and reduction.py can write a small model that shows it.
+              roundings.py excuses a difference that comes from a rounding that fell the other way.
 perf      timing.py
-all       samples.py makes up inputs; datasets.py and outputs.py read and write files
+all       samples.py makes up inputs, with size_checks.py; datasets.py and outputs.py read and write files
 """

@@ -11,6 +11,7 @@ import graphkiln
 from graphkiln.compilation.saved_recipe import SavedRecipe
 from graphkiln.diagnostics.comparison import Tolerance
 from graphkiln.diagnostics.peers import open_peer
+from graphkiln.diagnostics.roundings import tipped_roundings
 from graphkiln.diagnostics.surgery import Surgeon, reads_of
 from graphkiln.errors import GraphkilnError
 from graphkiln.frontends.onnx import read_model
@@ -57,12 +58,25 @@ class Trials:
         if (trial := self._cut_if_possible(kept, node)) is None:
             return False
         model, inputs = trial
-        expected, options = self.reference(model, inputs), self.options._asdict()
+        expected = self.reference(model, inputs)
         try:
-            actual = graphkiln.compile(model, shapes=self.pinned(inputs), **options).run(inputs)
+            actual = self._ours(model, inputs)
         except GraphkilnError:
             return True
-        return bool(self.tolerance.problems(actual, {name: expected[name] for name in actual}))
+        if not self.tolerance.problems(actual, {name: expected[name] for name in actual}):
+            return False
+        return not tipped_roundings(
+            Surgeon(model), inputs, actual, self._ours, self.reference, self.tolerance
+        )
+
+    def tipped_roundings(self, actual: Tensors) -> dict[str, str]:
+        """Those that account for the whole model's outputs, if some do."""
+        return tipped_roundings(
+            self.surgeon, self._inputs, actual, self._ours, self.reference, self.tolerance
+        )
+
+    def _ours(self, model: onnx.ModelProto, inputs: Tensors) -> Tensors:
+        return graphkiln.compile(model, shapes=self.pinned(inputs), **self.options._asdict()).run(inputs)
 
     def _cut_if_possible(self, kept: set[int], node: int) -> tuple[onnx.ModelProto, Tensors] | None:
         """A model can be cut only at tensors."""
