@@ -25,9 +25,12 @@ def passing_sizes(module: Module, guess: Mapping[str, int], free: Sequence[str])
     checks = [check for check in dict.fromkeys(checks) if sizes.keys() >= _symbols(check)]
     movable = sorted((x for x in sizes if x.name in free), key=lambda x: free.index(x.name))
     for _ in movable:  # to mend one check may break another, so a size may have to pass along every axis
+        before = sizes
         for check in checks:
             if not _passes(check, sizes) and (mended := _mended(check, checks, sizes, movable)):
                 sizes = mended
+        if sizes == before:
+            break
     return {**guess, **{symbol.name: size for symbol, size in sizes.items()}}
 
 
