@@ -53,6 +53,6 @@ $(WINDOWS)/.ready: pyproject.toml
 	CONDA_OVERRIDE_WIN=10 micromamba create --quiet --yes \
 		--prefix $(abspath $(WINDOWS))/python --platform win-64 --channel conda-forge python=3.11
 	$(PYTHON) -m pip install --quiet --no-compile --target $(WINDOWS)/python/Lib/site-packages \
-		--platform win_amd64 --python-version 3.11 --only-binary :all: . colorama onnxruntime pytest
+		--platform win_amd64 --python-version 3.11 --only-binary :all: ".[images]" colorama onnxruntime pytest
 	rm -rf $(WINDOWS)/python/lib $(WINDOWS)/python/Lib/site-packages/graphkiln
 	touch $@
