@@ -17,9 +17,9 @@ PATCHES = """(float[n, 3, height, width] x) => (float y) {
 SOUND = "(float[batch, samples] x) => (float y) { z = ConstantOfShape({1, 480000}) y = Concat<axis=0>(x, z) }"
 CHAINED = """(float[1, a] x, float[1, b] w) => (float y) {
     both = Concat<axis=0>(x, w) z = ConstantOfShape({1, 80}) y = Concat<axis=0>(both, z) }"""
-# As exporters write `squeeze`: the rank is right only for a frame that pools to one step.
+# As exporters write `squeeze`: the rank is right only for a frame of one step.
 FRAME = """(float[batch, 1, samples] x, int64 sr) => (float y) {
-    p = MaxPool<kernel_shape=[200], strides=[200]>(x) n = Shape<start=2>(p) is_one = Equal(n, {1})
+    p = Slice(x, {199}, {9999}, {2}, {200}) n = Shape<start=2>(p) is_one = Equal(n, {1})
     s = If(is_one) <then_branch = a () => (float t) { t = Squeeze(p, {2}) },
                     else_branch = b () => (float e) { e = Identity(p) }>
     y = Gemm<transB=1>(s, s) }"""
