@@ -167,9 +167,10 @@ class Subgraph:
         return self.frame.memory[self.body]
 
     def count_copy(self) -> int:
-        """How often it has now been imported for a single trip."""
-        self.frame.copies[self.body] += 1
-        return self.frame.copies[self.body]
+        """How many single trips have now been imported, in the whole nest of loops that it is part of."""
+        outermost = [*self.frame.open_bodies[1:], self.body][0]
+        self.frame.copies[outermost] += 1
+        return self.frame.copies[outermost]
 
     def __repr__(self) -> str:
         return "a graph"

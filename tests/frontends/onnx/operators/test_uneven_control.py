@@ -171,6 +171,14 @@ def test_only_the_loop_is_interpreted():
     assert len(program._variants) == 1
 
 
+def test_nested_loops_are_not_peeled_exponentially_often():
+    text = "w10 = Unsqueeze(v10, zero)"
+    for level in reversed(range(10)):
+        start, result = (f"v{level}", f"w{level}") if level else ("x", "y")
+        text = loop(f"n, yes, {start}", text, f"v{level + 1}", f"w{level + 1}", result, f"trip{level}")
+    check("ref", model(text), *trips(1), X[None])
+
+
 def test_a_model_with_no_inputs(target):
     text = "n = Add(i3, i3) k = Mul(n, i3) " + loop("k, yes, two", "w = Unsqueeze(v, zero)")
     compare(target, model(text, inputs=""), [{}], "Loop")

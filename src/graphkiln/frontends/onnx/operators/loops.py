@@ -19,7 +19,7 @@ from graphkiln.ops.eager import EagerBuilder
 
 _MAX_PEELED = 2  # a value that starts as a scalar needs one trip to take its rank, and a copy of it two
 _MAX_UNROLLED = 16  # enough for a trip for each axis; the code grows with every one
-_MAX_COPIES = 256  # of one body in all, since nested loops multiply them
+_MAX_COPIES = 128  # in one nest of loops, where each level multiplies them
 
 
 @importer("Loop")
