@@ -6,7 +6,18 @@ import pytest
 
 import graphkiln
 from graphkiln.errors import InputError, ModelError
-from tests.onnx_models import assert_same, check, check_node, const, model, node, node_model, random, run
+from tests.onnx_models import (
+    assert_same,
+    check,
+    check_node,
+    const,
+    model,
+    node,
+    node_model,
+    random,
+    run,
+    tensor,
+)
 
 X, IMAGE, DOUBLING = random(2, 3), random(1, 2, 4, 4), const([1.0, 1, 2, 2])
 STUMP = {
@@ -64,6 +75,12 @@ def test_concat_skips_empty_inputs_of_any_width(target):
     assert_same(program.run({"x0": X, "x1": random(0, 2), "x2": X})["y0"], np.concatenate([X, X]))
     with pytest.raises(InputError, match="differ"):
         program.run(feeds | {"x0": random(1, 1)})
+
+
+def test_concat_skips_an_empty_input_beside_a_selection(target):
+    nodes = [node("Compress", "x keep", "kept", axis=0), node("Concat", "none kept", "y", axis=0)]
+    feeds = {"x": X, "keep": np.array([False, True]), "none": random(0, 1)}
+    check(target, model(nodes, feeds | {"none": tensor("f", [None, None])}, ["y"]), feeds, X[1:])
 
 
 @pytest.mark.parametrize("empty", [random(0), random(5, 0)])

@@ -80,11 +80,12 @@ def _without_empty_misfits(g: Builder, parts: list[Value], axis: int) -> list[Va
     """If the other sizes differ, the parts that are not empty. Where only a run shows it, in a variant."""
     parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
     first, *others = dict.fromkeys(with_item(part.shape, axis, 0) for part in parts)
-    lengths = dict.fromkeys(part.shape[axis] for part in parts)
-    if not others or any(map(dims.is_late, itertools.chain(lengths, first, *others))):
+    lengths = dict.fromkeys(part.shape[axis] for part in parts if not dims.is_late(part.shape[axis]))
+    if not others or not lengths or any(map(dims.is_late, itertools.chain(first, *others))):
         return parts
     equalities = (dims.equal(a, b) for shape in others for a, b in zip(first, shape, strict=True))
     all_fit, shortest = reduce(dims.minimum, equalities), reduce(dims.minimum, lengths)
     if g.assume(dims.less(0, all_fit + shortest), 1):
         return parts
-    return [part for part in parts if g.assume(dims.less(0, part.shape[axis]), 1)] or parts[:1]
+    empty = {length for length in lengths if not g.assume(dims.less(0, length), 1)}
+    return [part for part in parts if part.shape[axis] not in empty] or parts[:1]
