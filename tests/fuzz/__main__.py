@@ -22,8 +22,10 @@ def in_child(action, *arguments):
     if (child := os.fork()) == 0:
         try:
             action(*arguments)
-        except Exception:
+        except AssertionError:
             os._exit(1)
+        except Exception:
+            os._exit(2)
         os._exit(0)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
@@ -36,9 +38,12 @@ def check_in_time(case, seed):
 
 def check_batch(seeds, digests):
     for index, seed in enumerate(seeds):
-        case = random_case(seed)
-        check_in_time(case, seed)
-        digests[index] = int.from_bytes(hashlib.sha256(case.text().encode()).digest()[:7])
+        try:
+            check_in_time(case := random_case(seed), seed)
+        except Exception as error:
+            print(f"{type(error).__name__}: {error}", flush=True)
+            raise
+        digests[index] = int.from_bytes(hashlib.sha256(case.model().SerializeToString()).digest()[:7])
 
 
 def report(seed, status):
@@ -55,6 +60,7 @@ def main():
     parser.add_argument("count", type=int)
     parser.add_argument("first_seed", type=int, nargs="?", default=0)
     parser.add_argument("--stop", action="store_true", help="at the first failure, and do not shrink it")
+    parser.add_argument("--list", action="store_true", help="name the failures, and do not shrink them")
     arguments = parser.parse_args()
     check_node("cpu", "Neg", [[1.0]])  # so that no child has to import the compiler or ONNX Runtime
     gc.freeze()
@@ -72,7 +78,8 @@ def main():
             print(f"seed {seed} ends with status {status}:", flush=True)
             if arguments.stop:
                 break
-            in_child(report, seed, status)
+            if not arguments.list:
+                in_child(report, seed, status)
         done = arguments.count - len(waiting)
         print(f"{done} models, {failures} failed, {len(distinct)} different ones passed", flush=True)
     sys.exit(failures > 0)

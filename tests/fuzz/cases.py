@@ -1,103 +1,73 @@
-"""A model that grows a node at a time. ONNX Runtime runs each new node, and so says whether it is valid."""
+"""A model that grows a node at a time. Each new node is evaluated, which also says whether it is valid."""
 
 from dataclasses import dataclass, field, replace
 
 import onnx
 
-from tests.fuzz.peer import OPSET, Peer, is_float, need
-from tests.fuzz.rounding import errors_of, magnitude
-from tests.onnx_models import array, model, node, tensor
+from tests.fuzz.evaluation import RUNS, Evaluator, reads
+from tests.fuzz.opsets import spelt
+from tests.fuzz.values import Container, Value, as_fed
+from tests.onnx_models import array, model, node
 
-RUNS = 3  # each with its own sizes and elements
-
-_MAX_ELEMENTS = 60_000
-_MAX_FLOAT, _MAX_INTEGER = 20_000, 2**24
-_MAX_RANK = 5
 _MAX_PRINTED = 10
-
-
-@dataclass(eq=False)
-class Value:
-    name: str
-    arrays: list  # one for each run
-    error: float = 0  # how far rounding may move an element
-    is_constant: bool = False
-
-    @property
-    def is_exact(self):
-        return self.error == 0
-
-    @property
-    def is_filled(self):
-        return all(x.size for x in self.arrays)
-
-    @property
-    def dtype(self):
-        return self.arrays[0].dtype
-
-    @property
-    def rank(self):
-        return self.arrays[0].ndim
-
-    @property
-    def shape(self):
-        """An axis that differs between the runs is named after its sizes."""
-        axes = zip(*(x.shape for x in self.arrays), strict=True)
-        return [sizes[0] if len(set(sizes)) == 1 else "n" + "_".join(map(str, sizes)) for sizes in axes]
 
 
 @dataclass
 class Case:
-    winograd: bool  # whether convolutions may use that method, which rounds, and spreads NaN over a tile
+    opset: int
+    winograd: bool  # whether convolutions may use that method, which rounds
+    is_large: bool
     values: dict = field(default_factory=dict)
     nodes: list = field(default_factory=list)
     outputs: list = field(default_factory=list)
 
-    def value(self, arrays, *, error=0, is_constant=False):
-        value = Value(f"v{len(self.values)}", arrays, error, is_constant)
+    def __post_init__(self):
+        self._evaluator = Evaluator(self.opset, self.winograd, self.values)
+
+    def named(self, value):
+        value.name = f"v{len(self.values)}"
         self.values[value.name] = value
         return value
+
+    def value(self, arrays, **properties):
+        return self.named(Value(arrays, **properties))
 
     def constant(self, data, dtype=None):
         return self.value([array(data, dtype)] * RUNS, is_constant=True)
 
     def add(self, operator, *operands, outputs=1, **attributes):
-        """An operand is a `Value`, the data of a constant, or None. Gives the result, or a list of them."""
-        inputs = [x if x is None or isinstance(x, Value) else self.constant(x) for x in operands]
+        """An operand is a value, the data of a constant, or None. Gives the result, or a list of them."""
+        inputs = [x if x is None or isinstance(x, Value | Container) else self.constant(x) for x in operands]
+        inputs, attributes = spelt(self.opset, operator, inputs, attributes)
         names = [f"v{len(self.values) + index}" for index in range(outputs)]
         new = node(operator, [x.name if x else "" for x in inputs], names, **attributes)
-        alone = replace(self, nodes=[new], outputs=names)
-        peer = Peer(new, alone.feeds(), alone.constants())
-        results = list(zip(*peer.results, strict=True))
-        need(all(map(_is_tame, results)))
-        errors = errors_of(alone, peer)
+        results = self._evaluator.results(new)
         self.nodes.append(new)
-        made = [
-            self.value([x.astype(dtype) for x in arrays], error=error)
-            for arrays, dtype, error in zip(results, peer.dtypes, errors, strict=True)
-        ]
+        made = list(map(self.named, results))
         return made[0] if outputs == 1 else made
 
     def sources(self):
         """The values that no node makes: inputs and constants."""
         made = {name for n in self.nodes for name in n.output}
-        needed = [*(name for n in self.nodes for name in _reads(n, self.values)), *self.outputs]
+        needed = [*(name for n in self.nodes for name in reads(n)), *self.outputs]
         return [self.values[name] for name in dict.fromkeys(needed) if name not in made]
 
-    def feeds(self):
+    def runs(self):
+        """Each run's number, whether it has wild numbers, and its inputs."""
         inputs = [x for x in self.sources() if not x.is_constant]
-        return [{x.name: x.arrays[run] for x in inputs} for run in range(RUNS)]
-
-    def constants(self):
-        return {x.name: x.arrays[0] for x in self.sources() if x.is_constant}
+        tensors = (y for x in inputs for y in (x.runs[0] if isinstance(x, Container) else [x]))
+        runs = [(run, False) for run in range(RUNS)] + [(0, True)] * any(x.wild for x in tensors)
+        return [(run, wild, {x.name: as_fed(x.in_run(run), wild) for x in inputs}) for run, wild in runs]
 
     def model(self):
-        inputs = {x.name: tensor(x.dtype, x.shape) for x in self.sources() if not x.is_constant}
-        return model(self.nodes, inputs, self.outputs, self.constants(), OPSET)
+        inputs = {x.name: x.type for x in self.sources() if not x.is_constant}
+        constants = {x.name: x.arrays[0] for x in self.sources() if x.is_constant}
+        return model(self.nodes, inputs, self.outputs, constants, self.opset)
 
     def text(self):
         """The model in ONNX's text syntax, without the elements of its larger constants."""
         graph = self.model().graph
+        graph.name = f"opset_{self.opset}"
         for constant in graph.initializer:
             data = self.values[constant.name].arrays[0]
             constant.ClearField("raw_data")
@@ -113,7 +83,7 @@ class Case:
         for n in reversed(self.nodes):
             if n is not without and needed.intersection(n.output):
                 kept.append(n)
-                needed.update(_reads(n, self.values))
+                needed.update(reads(n))
         return replace(self, nodes=kept[::-1], outputs=list(outputs))
 
     def shrunk(self, fails):
@@ -123,21 +93,12 @@ class Case:
         for name in case.outputs if len(case.outputs) > 1 else ():
             if len(case.outputs) > 1 and fails(less := case.pruned([x for x in case.outputs if x != name])):
                 case = less
-        for n in case.nodes[::-1]:
+        for n in filter(self._can_be_fed, case.nodes[::-1]):
             less = case.pruned(case.outputs, without=n)
             if 0 < len(less.nodes) < len(case.nodes) and fails(less):
                 case = less
         return case
 
-
-def _reads(n, known):
-    inner = (name for attribute in n.attribute for x in attribute.g.node for name in _reads(x, known))
-    return [name for name in (*n.input, *inner) if name in known]
-
-
-def _is_tame(arrays):
-    return (
-        len({x.ndim for x in arrays}) == 1
-        and all(x.ndim <= _MAX_RANK and x.size <= _MAX_ELEMENTS for x in arrays)
-        and magnitude(arrays) <= (_MAX_FLOAT if is_float(arrays[0].dtype) else _MAX_INTEGER)
-    )
+    def _can_be_fed(self, n):
+        """A container that is always empty does not show its type."""
+        return all(isinstance(y, Value) or y.items for y in map(self.values.get, n.output))

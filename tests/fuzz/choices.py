@@ -1,12 +1,17 @@
 """The random choices that steps are made of: inputs, constants, axes and operands."""
 
 import random
+from contextlib import suppress
 
 import numpy as np
 
 from graphkiln.ir import DType
-from tests.fuzz.cases import RUNS, Case
-from tests.fuzz.peer import is_float, need
+from tests.fuzz import wild
+from tests.fuzz.cases import Case
+from tests.fuzz.evaluation import RUNS
+from tests.fuzz.opsets import OPSETS
+from tests.fuzz.peer import Rejected, is_float, need
+from tests.fuzz.values import Value
 
 FLOATS = ["float32"] * 8 + ["float64", "float16", "float16", "bfloat16"]
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "int32", "uint32", "int64", "int64", "uint64"]
@@ -17,6 +22,8 @@ WIDTHS = [*SIZES, 31, 32, 48, 64, 70, 129]
 _OPEN_SIZES = [(3, 7, 1), (9, 1, 2), (18, 4, 35), (40, 11, 23), (6, 13, 8), (2, 0, 5), (6, 13, 0)]
 _LONG_SIZES = [64, 100, 257, 1000, 4099, 9001]
 _MAX_INPUT_ELEMENTS = 20_000
+_SHARE_OF_LARGE_MODELS = 0.02  # each takes as long as ten small ones
+_FAVOUR = 5  # how much likelier the steps of a model's favourite subject are, so that they meet each other
 
 STEPS = {}
 
@@ -34,14 +41,39 @@ def step(weight=1):
 class Chooser(random.Random):
     def __init__(self, seed):
         super().__init__(seed)
-        self.case, self.numbers = Case(winograd=self.chance(0.6)), np.random.default_rng(seed)
-        self.add, self.open_sizes = self.case.add, self.sample(_OPEN_SIZES, 2)
+        self.case = Case(self.choice(OPSETS), self.chance(0.6), self.chance(_SHARE_OF_LARGE_MODELS))
+        self.numbers, self.open_sizes = np.random.default_rng(seed), self.sample(_OPEN_SIZES, 2)
         self.share_of_open_axes = self.choice([0, 0.25, 0.5])
-        self.has_nan = self.chance(0.15)
+        self.has_nan = self.chance(0.12)
+        self.wild_number = self.choice(wild.NUMBERS) if not self.has_nan and self.chance(0.2) else None
+        self.hidden = set()  # the names inside finished subgraphs
+        self.depth = 0  # of subgraphs that are being written
+        self.birth = 0  # how many nodes there were when the present strand of the model began
+        self._steps = sorted(STEPS, key=lambda step: step.__name__)
+        favourite = self.choice(self._steps).__module__
+        if (self.has_nan or self.wild_number) and self.chance(0.3):
+            favourite = "tests.fuzz.steps.windows"  # where an element has neighbours to spoil
+        self._weights = [STEPS[x] * (_FAVOUR if x.__module__ == favourite else 1) for x in self._steps]
 
     @property
     def is_young(self):
-        return len(self.case.nodes) < 6
+        return len(self.case.nodes) - self.birth < 6
+
+    def add(self, operator, *operands, **attributes):
+        if operator == "Shape" and attributes and self.case.opset < 15:
+            start, end = attributes.get("start", 0), attributes.get("end", operands[0].rank)
+            return self.add("Slice", self.add("Shape", *operands), [start], [end])
+        return self.case.add(operator, *operands, **attributes)
+
+    def grown(self, x):
+        """What a random step makes of `x`, or None if it does not suit."""
+        with suppress(Rejected):
+            return self.choices(self._steps, self._weights)[0](self, x)
+
+    def tensors(self):
+        """Those that a new node may read."""
+        values = (x for name, x in self.case.values.items() if name not in self.hidden)
+        return [x for x in values if isinstance(x, Value)]
 
     def chance(self, probability):
         return self.random() < probability
@@ -72,7 +104,11 @@ class Chooser(random.Random):
         if self.has_nan and is_float(dtype):
             for x in filter(np.size, arrays):
                 x.flat[self.numbers.integers(x.size, size=2)] = self.sample([np.nan, np.inf, -np.inf], 2)
-        return self.case.value(arrays)
+        x = self.case.value(arrays)
+        if self.wild_number and is_float(dtype) and (size := arrays[0].size) > 1 and self.chance(0.7):
+            start = self.choice([self.randrange(size), self.randrange(size), size - 1])
+            x.wild = wild.planted(arrays[0], slice(start, start + self.usually(1, 2, 5)), self.wild_number)
+        return x
 
     def size(self, choices=SIZES):
         """The size of an axis in each run."""
@@ -104,8 +140,8 @@ class Chooser(random.Random):
     def partner(self, x):
         """An earlier value, an input or a constant that broadcasts against `x`."""
         if self.chance(0.3):
-            values = self.case.values.values()
-            return self.choice([y for y in values if (y.dtype, y.shape) == (x.dtype, x.shape)])
+            dtype, shape = x.dtype, x.shape
+            return self.choice([y for y in self.tensors() if y.dtype == dtype and y.shape == shape])
         kept, start = [self.chance(0.6) for _ in x.shape], self.choice([0, self.randint(0, x.rank)])
         if self.chance(0.5):
             shape = [n if keep and isinstance(n, int) else 1 for n, keep in zip(x.shape, kept, strict=True)]

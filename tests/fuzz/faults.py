@@ -13,97 +13,142 @@ from typing import NamedTuple
 
 import graphkiln
 
+SOURCE = Path(graphkiln.__file__).parent
 _MAX_MODELS = 5000
+
+
+class Edit(NamedTuple):
+    file: str
+    right: str
+    wrong: str
 
 
 class Fault(NamedTuple):
     name: str
-    file: str
-    right: str
-    wrong: str
+    edits: list[Edit]
     first_seed: int  # one that catches it saves time, but a change to the generator moves them all
 
 
 FAULTS = [
     Fault(
         "A cast that drops the sign is skipped",
-        "passes/casts.py",
-        "lowest <= low and high <= highest",
-        "high <= highest",
+        [Edit("passes/casts.py", "lowest <= low and high <= highest", "high <= highest")],
         first_seed=5,
     ),
     Fault(
         "A max pool ignores padding with zeros",
-        "passes/padding.py",
-        "fill == 0 and never_negative(x)",
-        "fill == 0",
+        [Edit("passes/padding.py", "fill == 0 and never_negative(x)", "fill == 0")],
         first_seed=1553,
     ),
     Fault(
         "A mean over other axes passes for a layer normalisation's",
-        "passes/normalisation.py",
-        "_as_mean(centre) == (uncentred, mean.axes)",
-        "_as_mean(centre) and _as_mean(centre).of is uncentred",
+        [
+            Edit(
+                "passes/normalisation.py",
+                "_as_mean(centre) == (uncentred, mean.axes)",
+                "_as_mean(centre) and _as_mean(centre).of is uncentred",
+            )
+        ],
         first_seed=601,
     ),
     Fault(
         "A slice runs one element past its part of a concat",
-        "passes/concats.py",
-        "known_le(high + 1,",
-        "known_le(high,",
+        [Edit("passes/concats.py", "known_le(high + 1,", "known_le(high,")],
         first_seed=233,
     ),
     Fault(
         "A mask of positions takes < for <=",
-        "passes/indices.py",
-        'int(node.op.function == "lt")',
-        "0",
+        [Edit("passes/indices.py", 'int(node.op.function == "lt")', "0")],
         first_seed=843,
     ),
     Fault(
         "A buffer is reused by the last kernel that reads it",
-        "schedule/liveness.py",
-        "for time in range(now, first):",
-        "for time in range(now, first + 1):",
+        [
+            Edit(
+                "schedule/liveness.py", "for time in range(now, first):", "for time in range(now, first + 1):"
+            )
+        ],
         first_seed=0,
     ),
     Fault(
         "A band of an image lacks its last row",
-        "targets/cpu/chains.py",
-        "(rows - 1) * stride + span,",
-        "(rows - 1) * stride + span - 1,",
+        [Edit("targets/cpu/chains.py", "(rows - 1) * stride + span,", "(rows - 1) * stride + span - 1,")],
         first_seed=127,
     ),
     Fault(
         "The spare lanes of a reduction count as zeros",
-        "targets/cpu/kernels/rows/reduction.py",
-        "select(value, neutral)",
-        "select(value, 0)",
+        [Edit("targets/cpu/kernels/rows/reduction.py", "select(value, neutral)", "select(value, 0)")],
         first_seed=56,
     ),
     Fault(
         "An integer convolution pads with 0, and not its zero point",
-        "targets/cpu/kernels/convolution/lowering.py",
-        "fill = fill or Formula.filled(",
-        "fill = Formula.filled(",
+        [
+            Edit(
+                "targets/cpu/kernels/convolution/lowering.py",
+                "fill = fill or Formula.filled(",
+                "fill = Formula.filled(",
+            )
+        ],
         first_seed=727,
     ),
     Fault(
         "Attention does not rescale its total when a later block has a larger score",
-        "targets/cpu/kernels/attention/online_softmax.py",
-        "total.value *= decay",
-        "pass",
+        [Edit("targets/cpu/kernels/attention/many_queries.py", "total.value *= decay", "pass")],
         first_seed=823,
+    ),
+    Fault(
+        "A recurrence's unread result is kept, and made private to a thread though it has no bound",
+        [
+            Edit("frontends/onnx/source.py", "Module(without_unused_results(", "Module(("),
+            Edit("schedule/liveness.py", "set(filter(_is_bounded, local))", "local"),
+            Edit("schedule/liveness.py", "    check_storage(schedule, storage)", ""),
+        ],
+        first_seed=0,
+    ),
+    Fault(
+        "A loop whose trips differ in a rank or an axis is refused",
+        [Edit("frontends/onnx/operators/loops.py", "cause = str(error)", "raise ModelError(str(error))")],
+        first_seed=0,
+    ),
+    Fault(
+        "An optional input that is empty only at run time counts as given",
+        [Edit("frontends/onnx/absent_inputs.py", "if not unsure:", "if True:")],
+        first_seed=0,
+    ),
+    Fault(
+        "Winograd's method takes a tile with a huge finite value",
+        [
+            Edit(
+                "targets/cpu/kernels/convolution/winograd_transforms.py",
+                "(least * _MOST_UNEVEN).at_most(",
+                "(least + LARGEST_SAFE**2).at_most(",
+            )
+        ],
+        first_seed=0,
+    ),
+    Fault(
+        "A transposed convolution multiplies by a zero past its kernel",
+        [
+            Edit("ops/transposed_convolution.py", "reversed(range(size))", "reversed(range(size + 1))"),
+            Edit(
+                "ops/transposed_convolution.py",
+                "rank, (channels, depth) = len(sets), weights.shape[:2]",
+                "rank, (channels, depth) = len(sets), weights.shape[:2]; "
+                "weights = g.pad(weights, (0,) * weights.rank, (0, 0, *[1] * rank))",
+            ),
+        ],
+        first_seed=0,
     ),
 ]
 
 
 def plant(fault, folder):
-    package = shutil.copytree(Path(graphkiln.__file__).parent, Path(folder, "graphkiln"), dirs_exist_ok=True)
-    source = (package / fault.file).read_text()
-    if fault.right not in source:
-        sys.exit(f"{fault.file} no longer has {fault.right!r}: plant this fault anew")
-    (package / fault.file).write_text(source.replace(fault.right, fault.wrong))
+    package = shutil.copytree(SOURCE, Path(folder, "graphkiln"), dirs_exist_ok=True)
+    for file, right, wrong in fault.edits:
+        source = (package / file).read_text(encoding="utf-8")
+        if right not in source:
+            sys.exit(f"{file} no longer has {right!r}: plant this fault anew")
+        (package / file).write_text(source.replace(right, wrong), encoding="utf-8")
 
 
 def first_failure(count, first_seed, folder):
@@ -121,7 +166,7 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             plant(fault, folder)
             seed = first_failure(_MAX_MODELS, fault.first_seed, folder)
-        is_caught = seed is not None and first_failure(1, seed, Path(graphkiln.__file__).parents[1]) is None
+        is_caught = seed is not None and first_failure(1, seed, SOURCE.parent) is None
         print(f"{fault.name}: {f'caught by seed {seed}' if is_caught else 'MISSED'}", flush=True)
         missed += not is_caught
     sys.exit(missed > 0)

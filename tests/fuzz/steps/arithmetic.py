@@ -5,10 +5,8 @@ import math
 import numpy as np
 from onnx import helper
 
-from graphkiln.ir import DType
 from tests.fuzz.choices import INTEGERS, TYPES, step
 from tests.fuzz.peer import is_float, need
-from tests.fuzz.rounding import is_finite
 
 _PLAIN = ["Neg", "Abs", "Relu", "Identity", "Not", "BitwiseNot", "IsNaN", "IsInf"]
 _STEPPED = ["Floor", "Ceil", "Round", "Sign", "Shrink", "ThresholdedRelu"]
@@ -105,15 +103,7 @@ def select(g, x):
 
 
 def convert(g, x, dtype):
-    """ONNX leaves open what a float becomes in a type that cannot hold it."""
-    target = DType.of(dtype)
-    if target.is_integer and (is_float(x.dtype) or target.bits < 8):
-        low, high = target.extremes
-        need(all(((low <= y.astype(float)) & (y.astype(float) <= high)).all() for y in x.arrays))
-        need(target.bits >= 8 or not is_float(x.dtype))
-    if target.is_float and target.bits == 8:
-        need(x.is_exact and is_finite(x.arrays) and all((abs(y.astype(float)) < 400).all() for y in x.arrays))
-    return g.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(target.numpy))
+    return g.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
 @step(5)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.fuzz.cases import RUNS
 from tests.fuzz.choices import step
+from tests.fuzz.evaluation import RUNS
 from tests.fuzz.peer import need
 from tests.fuzz.steps.arithmetic import convert
 from tests.fuzz.steps.movement import cut

@@ -1,78 +1,153 @@
-"""Branches, loops and recurrences."""
+"""Branches, loops and scans. Their subgraphs hold any steps, and some of their results are never read."""
 
 import numpy as np
-from onnx import helper
 
 from tests.fuzz.choices import step
+from tests.fuzz.evaluation import RUNS
 from tests.fuzz.peer import need
-from tests.onnx_models import graph, node
+from tests.fuzz.steps.arithmetic import binary, convert, unary
+from tests.fuzz.steps.movement import transpose
+from tests.fuzz.subgraphs import COUNTER, grown, of_one_rank, subgraph
+from tests.onnx_models import graph, node, tensor
+
+_MAX_SCANNED = 5  # slices, each of which has every node of the body evaluated
 
 
-@step(2)
-def recur(g, x):
-    x = g.suited(x, [3], ["float32"])
-    need(x.is_filled and all(len(y) < 50 for y in x.arrays))
-    (operator, gates), hidden = g.choice([("RNN", 1), ("GRU", 3), ("LSTM", 4)]), g.choice([1, 5, 16, 33])
-    direction, count = g.choice([("forward", 1), ("reverse", 1), ("bidirectional", 2)])
-    w, r = (g.weights(x, count, gates * hidden, size, scale=0.125) for size in (x.shape[2], hidden))
-    bias = g.weights(x, count, 2 * gates * hidden)
-    lengths = g.case.value([g.numbers.integers(1, len(y) + 1, y.shape[1], np.int32) for y in x.arrays])
-    state = g.fed([(count, y.shape[1], hidden) for y in x.arrays], x.dtype)
-    optional = (g.choice([None, operand]) for operand in (bias, lengths, state))
-    fields = {"linear_before_reset": g.flag()} if operator == "GRU" else {}
-    results = g.add(
-        operator, x, w, r, *optional, hidden_size=hidden, direction=direction, outputs=2, **fields
-    )
-    return g.choice(results)
+def flags(g):
+    return g.case.value([np.array(flag) for flag in g.sample([True, False, g.chance(0.5)], RUNS)])
 
 
-def _inner_node(g, x, source, result):
-    """A node for a subgraph. It keeps the rank, and may change the shape or capture `x`."""
-    # ONNX Runtime does not check the shape of an empty part of a Concat, so such parts must agree.
-    parts = [source, x.name if x.is_filled else source]
-    return g.choice(
-        [
-            node("Neg", [source], [result]),
-            node("Identity", [source], [result]),
-            node("Max", [source, g.partner(x).name], [result]),
-            node("Concat", parts, [result], axis=g.axis(x)),
-            node("Transpose", [source], [result], perm=g.sample(range(x.rank), x.rank)),
-            node("Slice", [source, *(g.case.constant([n]).name for n in (-2, 99, g.axis(x)))], [result]),
-        ]
+def trip_counts(g, least=1, most=(3,) * RUNS):
+    if g.chance(0.25):
+        return g.case.constant(g.randint(least, min(most)))
+    return g.case.value(
+        [np.array(min(n, top)) for n, top in zip(g.sample([least, 2, 3], RUNS), most, strict=True)]
     )
 
 
-def _branches(g, x, source, name):
-    return {
-        side: graph([_inner_node(g, x, source, name + side)], {}, [name + side])
-        for side in ("then_branch", "else_branch")
-    }
+def is_before(g, i, trip):
+    """Old opsets compare only floats."""
+    return (
+        g.add("Less", i, trip) if g.case.opset > 8 else g.add("Less", convert(g, i, "float32"), float(trip))
+    )
 
 
-@step(2)
+def _reshaped(g, x, outer):
+    """It keeps the rank, and may change the shape or capture a value from outside."""
+    match g.randrange(5):
+        case 0:
+            return g.add("Max", x, g.partner(outer))
+        case 1:
+            # ONNX Runtime does not check the shape of an empty part of a Concat, so such parts must agree.
+            return g.add("Concat", x, outer if outer.is_filled else x, axis=g.axis(x))
+        case 2:
+            return transpose(g, x)
+        case 3:
+            return g.add("Slice", x, [-2], [99], [g.axis(x)])
+    return g.add("Identity", x)
+
+
+def _updated(g, old, y):
+    """A state of the old one's type and shape, which depends on `y` if that is easily done."""
+    if y is not old and (y.dtype, y.shape) == (old.dtype, old.shape):
+        return y
+    if y.dtype == old.dtype and g.flag():
+        return g.add("Sub", old, g.add("ReduceSum", y, keepdims=0))
+    new = g.choice([unary, binary])(g, old)
+    need((new.dtype, new.shape) == (old.dtype, old.shape))
+    return new
+
+
+def _some_of(g, results):
+    """One result. The others are never read, unless a later step picks them up."""
+    return of_one_rank(g, g.choice(results))
+
+
+@step(3)
 def branch(g, x):
-    condition = g.case.value([np.array(flag) for flag in g.sample([True, False, g.chance(0.5)], 3)])
-    return g.add("If", condition, **_branches(g, x, x.name, f"if{len(g.case.values)}"))
+    dtypes = []
+
+    def side():
+        results = [grown(g, x, 1), g.choice([x, _reshaped(g, x, x)])] if g.chance(0.7) else [x, x]
+        dtypes.append(results[0].dtype)
+        first = results[0] if dtypes[0] == dtypes[-1] else convert(g, results[0], dtypes[0])
+        return [first, results[1]]
+
+    sides = dict(
+        zip(g.sample(["then_branch", "else_branch"], 2), (subgraph(g, side) for _ in "ab"), strict=True)
+    )
+    return _some_of(g, g.add("If", flags(g), outputs=2, **sides))
 
 
 @step(2)
 def loop(g, x):
-    name = f"loop{len(g.case.values)}"
-    i, go, on, old, new, early, part = (
-        name + role for role in ("i", "go", "on", "old", "new", "early", "part")
-    )
-    nodes = [
-        node("Less", [i, g.case.constant(g.choice([1, 9])).name], [on]),
-        node("Less", [i, g.case.constant(1).name], [early]),
-        node("If", [early], [new], **_branches(g, x, old, name))
-        if g.chance(0.4)
-        else _inner_node(g, x, old, new),
-        # ONNX Runtime stacks parts of different shapes if their sizes agree, which ONNX does not allow.
-        node("Flatten", [g.choice([old, new])], [part], axis=0)
-        if g.chance(0.5)
-        else _inner_node(g, x, x.name, part),
-    ]
-    open_shape = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.rank)
-    body = graph(nodes, {i: np.array(0), go: np.array(True), old: open_shape}, [on, new, part])
-    trips = g.case.value([np.array(n) for n in g.sample([1, 2, 3], 3)])
-    return g.choice(g.add("Loop", trips, True, x, body=body, outputs=2))
+    """Two carried values, which may change places, and a stacked one."""
+
+    def body(i, go, a, b):
+        y = grown(g, g.add("Add", a, convert(g, i, a.dtype)) if g.chance(0.2) else a, 1)
+        new = [_updated(g, a, y), g.choice([a, b])]
+        return [is_before(g, i, g.choice([1, 2])) if may_stop else go, *g.sample(new, 2), y][: 3 + stacks]
+
+    may_stop, stacks = g.chance(0.4), g.chance(0.7)
+    carried = x, g.choice([x, g.twin(x)])
+    limit = None if may_stop and g.chance(0.3) else trip_counts(g, least=int(stacks))
+    start = g.choice([True, True if stacks else flags(g), True if may_stop else None])
+    inside = subgraph(g, body, *COUNTER, *carried)
+    return _some_of(g, g.add("Loop", limit, start, *carried, body=inside, outputs=2 + stacks))
+
+
+@step(2)
+def loop_that_changes_sizes(g, x):
+    def body(i, _, old):
+        if g.chance(0.4):
+            sides = [subgraph(g, lambda: [_reshaped(g, old, x)]) for _ in range(2)]
+            new = g.add("If", is_before(g, i, 1), then_branch=sides[0], else_branch=sides[1])
+        else:
+            new = _reshaped(g, old, x)
+        part = g.add("Flatten", g.choice([old, new]), axis=0) if g.flag() else _reshaped(g, x, x)
+        return [is_before(g, i, g.choice([1, 9])), new, part]
+
+    return g.choice(g.add("Loop", trip_counts(g), True, x, body=subgraph(g, body, *COUNTER, x), outputs=2))
+
+
+@step(2)
+def scan(g, x):
+    if g.case.opset == 8:
+        return _scan_batch(g, x)
+    axes = [axis for axis in range(x.rank) if all(0 < y.shape[axis] <= _MAX_SCANNED for y in x.arrays)]
+    if not axes:
+        axes = [g.axis(x)]
+        x = g.add("Slice", x, [0], [3], axes)
+    axis = g.choice(axes)
+    need(all(y.shape[axis] for y in x.arrays))
+    first, scanned = g.add("Gather", x, 0, axis=axis), [x, g.twin(x)][: g.randint(1, 2)]
+    ranks = []
+
+    def body(old, *slices):
+        y = grown(g, g.add(g.choice(["Add", "Max"]), old, slices[0]) if g.flag() else slices[0], 1)
+        # ONNX Runtime garbles a stacked result that is the body's own input.
+        parts = [g.add("Identity", part) if part in slices else part for part in (y, slices[-1])]
+        ranks.extend(part.rank for part in parts)
+        return [_updated(g, old, y), *parts]
+
+    layout = {
+        "body": subgraph(g, body, first, *[first] * len(scanned)),
+        "scan_input_axes": [axis - x.rank * (g.case.opset > 10 and g.flag())] * len(scanned),
+        "scan_input_directions": [g.flag() for _ in scanned],
+        "scan_output_axes": [g.randint(0, rank) for rank in ranks],
+        "scan_output_directions": [g.flag() for _ in ranks],
+    }
+    state = g.choice([first, g.twin(first)])
+    return _some_of(g, g.add("Scan", state, *scanned, num_scan_inputs=len(scanned), outputs=3, **layout))
+
+
+def _scan_batch(g, x):
+    """The first version has a batch axis, and a length for each of its rows."""
+    need(x.rank > 1 and x.is_filled)
+    old, row, new, part = (f"scan{len(g.case.values)}{role}" for role in ("old", "row", "new", "part"))
+    state = g.fed([np.delete(y.shape, 1) for y in x.arrays], x.dtype)
+    declared = dict.fromkeys([old, row], tensor(x.dtype, None))
+    body = graph([node("Sub", [row, old], [new]), node("Neg", [new], [part])], declared, [new, part])
+    lengths = g.case.value([g.numbers.integers(1, y.shape[1] + 1, len(y)) for y in x.arrays])
+    fields = {"body": body, "num_scan_inputs": 1, "directions": [g.flag()]}
+    return g.choice(g.add("Scan", g.choice([None, lengths]), state, x, outputs=2, **fields))

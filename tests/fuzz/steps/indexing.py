@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.fuzz.cases import RUNS
 from tests.fuzz.choices import step
+from tests.fuzz.evaluation import RUNS
 from tests.fuzz.peer import need
 from tests.fuzz.rounding import is_finite
 from tests.fuzz.steps.movement import cut, views_of_views
@@ -129,6 +129,7 @@ def find_distinct(g, x):
 @step()
 def one_hot(g, x):
     x = g.suited(x, [1, 2, 3], ["int64"])
+    x = g.add("Abs", x) if g.case.opset < 11 else x  # ONNX Runtime lets them count from the end too early
     return g.add("OneHot", x, g.choice([3, 7]), g.data([2]), axis=g.randint(-1, x.rank))
 
 

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from tests.fuzz.cases import RUNS
 from tests.fuzz.choices import TYPES, step
+from tests.fuzz.evaluation import RUNS
 from tests.fuzz.peer import Rejected, need
 
 _END = 2**63 - 1
@@ -82,7 +82,8 @@ def concat(g, x):
 
     sizes = zip(x.arrays, g.size(), strict=True)
     new = g.fed([(*y.shape[:axis], size, *y.shape[axis + 1 :]) for y, size in sizes], x.dtype)
-    fitting = [y for y in g.case.values.values() if rest(y) == rest(new)]
+    wanted = rest(new)
+    fitting = [y for y in g.tensors() if y.rank == x.rank and y.shape and rest(y) == wanted]
     for _ in range(g.choice([1, 1, 2])):
         parts = [x, *g.choices(fitting, k=g.randint(1, 2))]
         x = g.add("Concat", *g.sample(parts, len(parts)), axis=axis)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.fuzz.cases import RUNS
 from tests.fuzz.choices import FLOATS, step
+from tests.fuzz.evaluation import RUNS
 from tests.fuzz.peer import need
 from tests.fuzz.steps.arithmetic import binary, unary
 from tests.fuzz.steps.products import scale_and_shift
@@ -60,7 +60,7 @@ def convolve(g, x):
     return normalise_batch(g, result) if g.chance(0.15) else scale_and_shift(g, result, channel=1)
 
 
-@step(2)
+@step(3)
 def convolve_many_channels(g, _):
     """Enough for Winograd's method to pay, over a line or an image."""
     need(g.is_young)
@@ -69,7 +69,9 @@ def convolve_many_channels(g, _):
     x = g.fed([(batch, channels, *sizes) for sizes in zip(*space, strict=True)], "float32")
     kernel, gaps = ([3, 3], [1, 1]) if x.rank == 4 else ([g.choice([3, 5, 7])], [g.choice([1, 1, 3])])
     weights = g.weights(x, g.choice([16, 32, 40, 70]), channels, *kernel, scale=0.25)
-    return g.add("Conv", x, weights, dilations=gaps, pads=g.choices([0, 1, 1, 2], k=2 * len(kernel)))
+    causal = [(kernel[0] - 1) * gaps[0]] * len(kernel) + [0] * len(kernel)
+    pads = causal if g.chance(0.3) else g.choices([0, 1, 1, 2], k=2 * len(kernel))
+    return g.add("Conv", x, weights, dilations=gaps, pads=pads)
 
 
 @step()
@@ -122,7 +124,24 @@ def resize(g, x):
     x = image(g, x)
     scales = [1.0, 1.0, *g.choices([0.5, 1.0, 2.0, 2.0, 4.0], k=x.rank - 2)]
     mode, places = g.choice(["nearest", "linear", "cubic"]), g.choice(["half_pixel", "asymmetric"])
-    return g.add("Resize", x, None, scales, mode=mode, coordinate_transformation_mode=places)
+    if g.case.opset < 11:
+        need(mode != "cubic")
+        return g.add("Resize" if g.case.opset == 10 else "Upsample", x, scales, mode=mode)
+    region = None if g.case.opset >= 13 else np.zeros(0, np.float32)
+    return g.add("Resize", x, region, scales, mode=mode, coordinate_transformation_mode=places)
+
+
+@step()
+def resize_by_either(g, x):
+    """Both scales and sizes are given, and one of them turns out to be empty."""
+    x = image(g, x)
+    nothing = np.zeros(0, np.float32)
+    scales = np.float32([1, 1, *g.choices([0.5, 2], k=x.rank - 2)])
+    sizes = [np.array([*y.shape[:2], *g.choices([2, 5], k=x.rank - 2)]) for y in x.arrays]
+    is_scaled = g.usually([False] * RUNS, [True] * RUNS, [False, True, False])
+    sizes = [y[: 0 if scaled else None] for y, scaled in zip(sizes, is_scaled, strict=True)]
+    scales = g.case.value([scales if scaled else nothing for scaled in is_scaled], is_open=True)
+    return g.add("Resize", x, nothing, scales, g.case.value(sizes, is_open=any(is_scaled)))
 
 
 @step()
