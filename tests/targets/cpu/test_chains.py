@@ -1,13 +1,17 @@
 import numpy as np
 import pytest
 
+from graphkiln.runtime.processor import runnable_cpus
 from tests.graphs import agrees, compiled, kinds, module_of, normal, run
 from tests.targets.cpu.test_products import conv
 
 
 def same_bits_for_any_threads(build, x):
     module = module_of(build, ("n", *x.shape[1:]))
-    first, *others = (run(compiled(module, threads=threads), x)[0] for threads in (1, 2, 5, 64))
+    cpu = runnable_cpus()[-1]  # by name, so that this machine's cache does not decide whether bands form
+    codes = [compiled(module, threads=threads, cpu=cpu) for threads in (1, 2, 5, 64)]
+    assert all("Spread" in kinds(code) for code in codes), "no bands formed"
+    first, *others = (run(code, x)[0] for code in codes)
     for other in others:
         np.testing.assert_array_equal(first, other)
 
@@ -53,4 +57,4 @@ def test_layers_that_mix_rows_are_not_run_in_bands():
             hidden[:1] + hidden @ g.constant(normal(16, 16)),
         ]
 
-    agrees(build, ("n", 10), sizes=[{"n": 500}])
+    assert "Spread" not in kinds(agrees(build, ("n", 10), sizes=[{"n": 500}]))
