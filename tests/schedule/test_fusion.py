@@ -2,7 +2,7 @@ from graphkiln.ir import Symbol
 from graphkiln.ops import recur
 from graphkiln.schedule import build_schedule
 from graphkiln.schedule.liveness import plan_storage
-from graphkiln.schedule.strides import dense_strides, reshaped_strides
+from graphkiln.schedule.strides import dense_strides, order_of, reshaped_strides
 from tests.graphs import agrees, kinds, module_of, normal
 
 
@@ -11,6 +11,11 @@ def test_reshaping_strides_splits_and_merges_symbolic_axes_only_where_they_are_e
     assert reshaped_strides((n, 6), (12, 1), (n, 2, 3)) == (12, 3, 1)
     assert reshaped_strides((n, 6), (12, 1), (6 * n,)) is None
     assert reshaped_strides((4, n, 6), dense_strides((4, n, 6)), (4 * n, 1, 6)) == (6, 0, 1)
+
+
+def test_an_open_length_that_is_divided_by_a_lot_still_counts_as_long():
+    assert order_of(dense_strides((3, Symbol("n") // 320, 8), (1, 2, 0))) == (1, 2, 0)
+    assert order_of(dense_strides((3, Symbol("n") // 320, 8), (2, 1, 0))) == (2, 1, 0)
 
 
 def test_a_value_that_one_kernel_uses_twice_is_not_stored():

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
-from graphkiln.ir import Dim, Shape, dims
+from graphkiln.ir import Dim, Shape, Symbol, dims
 
 _NOMINAL_SIZE = 200
+_LEAST_QUOTIENT = 4  # of an open size: a model that divides its samples by 320 is given more than 200
 
 
 @lru_cache(maxsize=512)
 def nominal(dim: Dim) -> int:
     """A typical magnitude. It guides choices that affect only speed."""
-    value = dims.substitute(dim, dict.fromkeys(dims.symbols_of(dim), _NOMINAL_SIZE))
-    assert isinstance(value, int)
-    return abs(value)
+    return abs(_typical(dim))
+
+
+def _typical(dim: Dim) -> int:
+    if isinstance(dim, int):
+        return dim
+    if isinstance(dim, Symbol):
+        return _NOMINAL_SIZE
+    if isinstance(dim, dims.Call):
+        value = dim.function(_typical(dim.a), _typical(dim.b))
+        assert isinstance(value, int)
+        return max(value, _LEAST_QUOTIENT) if dim.function is dims.floor_div else value
+    return sum(factor * math.prod(map(_typical, atoms)) for atoms, factor in dim.terms.items())
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
