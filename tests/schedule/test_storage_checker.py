@@ -11,7 +11,7 @@ from graphkiln.ops import recur
 from graphkiln.schedule import liveness
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.formulas import Formula
-from graphkiln.schedule.steps import Branch, Kernel, Lane, Map, Repeat, Schedule, Spread, Swap
+from graphkiln.schedule.steps import Branch, Kernel, Map, Repeat, Schedule, Spread, Swap, Tasks
 from graphkiln.schedule.storage import Storage
 from graphkiln.schedule.storage_checker import check_storage
 from graphkiln.targets.gpu import device_schedules
@@ -34,8 +34,8 @@ def loop(*steps):
     return Repeat(INDEX, N, list(steps))
 
 
-def spread(*lanes):
-    return Spread([Lane(INDEX, 4, steps) for steps in lanes], ())
+def spread(*groups):
+    return Spread([Tasks(INDEX, 4, steps) for steps in groups], ())
 
 
 def check(steps, planned=(), growing=(), private=()):
@@ -53,7 +53,7 @@ def check(steps, planned=(), growing=(), private=()):
         pytest.param([loop(copy(X, B), copy(B, Y), copy_part(X, A)), copy(A, Y)], id="stacked over trips"),
         pytest.param([copy(X, A), loop(loop(copy(A, Y)), loop(copy(X, B)))], id="nested"),
         pytest.param([copy(X, A), Branch(N, [], [copy(X, B)]), copy(A, Y)], id="in one branch"),
-        pytest.param([spread([copy_part(X, A), copy_part(A, Y)], [copy_part(X, B)])], id="in two lanes"),
+        pytest.param([spread([copy_part(X, A), copy_part(A, Y)], [copy_part(X, B)])], id="in two groups"),
     ],
 )
 def test_buffers_that_are_alive_together_may_not_share_a_slot(steps):
@@ -80,7 +80,7 @@ def test_buffers_may_take_turns():
         pytest.param([loop(copy(A, Y), copy(X, A))], id="later in the trip"),
         pytest.param([Branch(N, [copy(X, A)], []), copy(A, Y)], id="in one branch"),
         pytest.param([Branch(N, [copy(X, A), copy(A, Y)], [copy(A, Y)])], id="in the other branch"),
-        pytest.param([spread([copy_part(X, A)], [copy_part(A, Y)])], id="in another lane"),
+        pytest.param([spread([copy_part(X, A)], [copy_part(A, Y)])], id="in another tasks"),
     ],
 )
 def test_nothing_is_read_before_it_is_written(steps):

@@ -14,7 +14,7 @@ from graphkiln.runtime import system
 from graphkiln.runtime.abi import CACHE_LINE_WORDS, MAX_THREADS, Pool, Seat
 from graphkiln.runtime.image import Image, LoadedImage
 
-_SPIN_SECONDS = 0.0005
+_SPIN_SECONDS = 0.0005  # bridges the gap between a caller's runs, and then frees the core
 _WORDS = Pool.SEATS + MAX_THREADS * Seat.WORDS
 _ALIGNMENT = 2 * 8 * CACHE_LINE_WORDS  # CPUs fetch cache lines in pairs
 _START_THREAD = ctypes.PYFUNCTYPE(ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void_p)(

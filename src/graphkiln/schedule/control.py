@@ -12,7 +12,7 @@ from graphkiln.ops.shape_rules import with_item
 from graphkiln.schedule.expressions import Literal, Load
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
-from graphkiln.schedule.steps import Assign, Branch, Check, Lane, Read, Repeat, Spread, Swap
+from graphkiln.schedule.steps import Assign, Branch, Check, Read, Repeat, Spread, Swap, Tasks
 
 
 def lower_if(s: Scheduler, node: Node) -> list[Formula]:
@@ -150,7 +150,7 @@ def lower_recurrence(s: Scheduler, node: Node, block_rows: int | None) -> list[F
         steps.append(Repeat(step, length, one_step))
         for pair, result in zip(pairs, results, strict=False):
             s.write(pair.item(length % 2), result.narrowed(0, first, rows))
-    s.steps += steps if block_rows is None else [Spread([Lane(block, blocks, steps)], s.origin)]
+    s.steps += steps if block_rows is None else [Spread([Tasks(block, blocks, steps)], s.origin)]
     return results
 
 

@@ -88,7 +88,7 @@ def _join_spreads(block: list[Step]) -> list[Step]:
     steps: list[Step] = []
     for step in block:
         if isinstance(step, Spread) and (earlier := _take_independent_spread(steps, step)):
-            step = Spread(earlier.lanes + step.lanes, tuple(dict.fromkeys(earlier.origin + step.origin)))
+            step = Spread(earlier.groups + step.groups, tuple(dict.fromkeys(earlier.origin + step.origin)))
         steps.append(step)
     return steps
 

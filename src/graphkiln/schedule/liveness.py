@@ -14,7 +14,7 @@ from graphkiln.schedule.storage import MAX_PRIVATE_BYTES, Storage
 from graphkiln.schedule.storage_checker import check_storage
 from graphkiln.schedule.strides import nominal
 
-_MAX_SLOTS_COMPARED = 32
+_MAX_SLOTS_COMPARED = 32  # keeps planning linear in the number of buffers
 
 
 class _Region(NamedTuple):

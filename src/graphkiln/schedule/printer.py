@@ -55,8 +55,8 @@ class _Printer:
                 condition = "" if step.condition == 1 else f" while {step.condition}"
                 yield from (f"for {step.index} < {step.count}{condition}:", *self.block(step.body))
             case Spread():
-                for lane in step.lanes:
-                    yield from (f"in parallel, for {lane.index} < {lane.count}:", *self.block(lane.body))
+                for tasks in step.groups:
+                    yield from (f"in parallel, for {tasks.index} < {tasks.count}:", *self.block(tasks.body))
 
     def _expression(self, root: Expression) -> str:
         """A part that is used twice is named, since spelling it out each time could take exponential room."""

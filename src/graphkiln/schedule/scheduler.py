@@ -24,10 +24,10 @@ from graphkiln.schedule.steps import Kernel, Map, Routine, Step
 Lowering: TypeAlias = Callable[["Scheduler", Node], Formula | Sequence[Formula]]
 Order: TypeAlias = Sequence[int] | None
 
-_MAX_FORMULA_PARTS = 40
+_MAX_FORMULA_PARTS = 40  # a longer formula is stored, so that no kernel's code grows without limit
 _MAX_SCALAR_PARTS = 8  # of a single number that is computed again wherever it is used
-_MAX_TRIVIAL_FUNCTIONS = 4
-_MAX_CONCAT_NESTING = 64
+_MAX_TRIVIAL_FUNCTIONS = 4  # about what a load from memory costs
+_MAX_CONCAT_NESTING = 64  # deeper parts are copied, which keeps scheduling linear
 _INLINED = (View, Elementwise, Cast, Bitcast, Gather, Rescale)
 
 

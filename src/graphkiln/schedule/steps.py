@@ -122,7 +122,9 @@ class Repeat(Step):
 
 
 @dataclass(eq=False)
-class Lane:
+class Tasks:
+    """A task runs `body` for one value of `index`, from 0 up to `count`."""
+
     index: Symbol
     count: Dim
     body: list[Step]
@@ -130,18 +132,18 @@ class Lane:
 
 @dataclass(eq=False)
 class Spread(Step):
-    """Runs each lane's body once for each value of its index, in any order or all at once.
+    """Runs all the tasks of its groups, in any order or all at once.
 
     A buffer of bounded size that is used only inside is private to each of these runs. Of any other,
     each run writes a part of its own.
     """
 
-    lanes: list[Lane]
+    groups: list[Tasks]
     origin: Origin
 
     @property
     def blocks(self) -> Sequence[list[Step]]:
-        return [lane.body for lane in self.lanes]
+        return [tasks.body for tasks in self.groups]
 
 
 @dataclass

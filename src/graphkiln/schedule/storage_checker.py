@@ -13,7 +13,7 @@ from graphkiln.errors import GraphkilnError
 from graphkiln.ir import Origin, TensorType, dims
 from graphkiln.ir.graph import where
 from graphkiln.schedule.expressions import Buffer
-from graphkiln.schedule.steps import Branch, Kernel, Lane, Repeat, Schedule, Spread, Step, Swap, flattened
+from graphkiln.schedule.steps import Branch, Kernel, Repeat, Schedule, Spread, Step, Swap, Tasks, flattened
 from graphkiln.schedule.storage import MAX_PRIVATE_BYTES, Storage
 
 
@@ -127,17 +127,17 @@ class _Rehearsal:
             return
         self._lost.update(rivals)  # the tasks run at once
         self._spread, shared = step, set()
-        for lane in step.lanes:
-            self._require_own_parts(lane)
-            shared |= self._play_aside(lane.body).difference(self._owner)
+        for tasks in step.groups:
+            self._require_own_parts(tasks)
+            shared |= self._play_aside(tasks.body).difference(self._owner)
         self._written.update(dict.fromkeys(shared))
         self._spread = None
 
-    def _require_own_parts(self, lane: Lane) -> None:
-        if dims.known_le(lane.count, 1):
+    def _require_own_parts(self, tasks: Tasks) -> None:
+        if dims.known_le(tasks.count, 1):
             return
-        for result in (x for step in flattened(lane.body) if isinstance(step, Kernel) for x in step.results):
-            is_own = result.buffer in self._owner or lane.index in dims.symbols_of(result.load.offset)
+        for result in (x for step in flattened(tasks.body) if isinstance(step, Kernel) for x in step.results):
+            is_own = result.buffer in self._owner or tasks.index in dims.symbols_of(result.load.offset)
             if not is_own and 0 not in result.shape:
                 self._refuse(result.buffer, "is written at the same place by several threads")
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from graphkiln.ir import Dim, Shape, Symbol, dims
 
-_NOMINAL_SIZE = 200
+_NOMINAL_SIZE = 200  # of an open axis: more than a vector, and like a sentence's length or an image's side
 _LEAST_QUOTIENT = 4  # of an open size: a model that divides its samples by 320 is given more than 200
 
 

@@ -14,7 +14,7 @@ from graphkiln.ir import Dim, Symbol, dims
 from graphkiln.ops.shape_rules import with_item
 from graphkiln.schedule.expressions import Buffer, Load, loads, map_loads
 from graphkiln.schedule.formulas import Formula
-from graphkiln.schedule.steps import Kernel, Lane, Map, Schedule, Spread, Step, flattened
+from graphkiln.schedule.steps import Kernel, Map, Schedule, Spread, Step, Tasks, flattened
 from graphkiln.schedule.strides import dense_strides, nominal
 from graphkiln.targets.cpu.isa.machine import Machine
 from graphkiln.targets.cpu.kernels.convolution.sliding import Sliding
@@ -24,7 +24,7 @@ from graphkiln.targets.cpu.kernels.rows.normalisation import RowNormalize, RowSo
 from graphkiln.targets.cpu.kernels.rows.reduction import Reduction
 from graphkiln.targets.cpu.kernels.writer import THREADS
 
-_MAX_CHAIN = 32
+_MAX_CHAIN = 32  # kernels; each one that joins is checked against all the others
 _BANDS_PER_THREAD = 4  # of a chain with no window, where small bands cost nothing
 
 
@@ -145,7 +145,7 @@ class _Chainer:
         for y in passed:
             view, size = (inputs, room) if y.buffer is x.buffer else (outputs, most)
             homes[y.buffer] = Buffer(y.dtype, (size, y.strides[1])), view(y).load.offset
-        return _spread(Lane(index, batch * bands, [_rehoused(kernel, homes) for kernel in body]))
+        return _spread(Tasks(index, batch * bands, [_rehoused(kernel, homes) for kernel in body]))
 
     def _can_run_by_rows(self, kernels: Sequence[Kernel]) -> bool:
         """Whether each row of each kernel needs only that same row from the others."""
@@ -183,12 +183,12 @@ class _Chainer:
         body: list[Step] = [
             _rehoused(_viewed(kernel, lambda y: y.narrowed(0, top, count)), homes) for kernel in kernels
         ]
-        return _spread(Lane(index, dims.ceil_div(total, rows), body))
+        return _spread(Tasks(index, dims.ceil_div(total, rows), body))
 
 
-def _spread(lane: Lane) -> Spread:
-    origins = (name for step in lane.body if isinstance(step, Kernel) for name in step.origin)
-    return Spread([lane], tuple(dict.fromkeys(origins)))
+def _spread(tasks: Tasks) -> Spread:
+    origins = (name for step in tasks.body if isinstance(step, Kernel) for name in step.origin)
+    return Spread([tasks], tuple(dict.fromkeys(origins)))
 
 
 def _stays_in_row(load: Load, columns: Dim, pitch: Dim) -> bool:

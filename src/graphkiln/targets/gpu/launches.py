@@ -25,7 +25,7 @@ class Launch:
     def __init__(self, step: Kernel | Spread, machine: Machine, private: Sequence[Buffer] = ()) -> None:
         self.step, self._machine = step, machine
         self._written: dict[tuple[Tiling, bool], Written] = {}
-        programs = sum(lane.count for lane in step.lanes) if isinstance(step, Spread) else 0
+        programs = sum(tasks.count for tasks in step.groups) if isinstance(step, Spread) else 0
         # Each has a row for every program.
         self.scratch = {buffer: Buffer(buffer.dtype, (programs, _room(buffer))) for buffer in private}
 
@@ -64,16 +64,16 @@ class Launch:
         return self._written[tiling, wide]
 
     def _write_spread(self, k: Writer, spread: Spread) -> None:
-        with k.programs(sum(lane.count for lane in spread.lanes)) as (program,):
+        with k.programs(sum(tasks.count for tasks in spread.groups)) as (program,):
             for buffer, rows in self.scratch.items():
                 own_row = f"{k.pointer(rows)} + {program} * {k.size(rows.shape[1])}"
                 k.private[buffer] = k.let("private", own_row)
             start: Dim = 0
-            for lane in spread.lanes:
-                index = k.counters[lane.index] = k.let("lane", f"{program} - {k.size(start)}")
-                with k.block(f"if ({index} >= 0) & ({index} < {k.size(lane.count)})"):
-                    self._write_steps(k, lane.body)
-                start = start + lane.count
+            for tasks in spread.groups:
+                index = k.counters[tasks.index] = k.let("task", f"{program} - {k.size(start)}")
+                with k.block(f"if ({index} >= 0) & ({index} < {k.size(tasks.count)})"):
+                    self._write_steps(k, tasks.body)
+                start = start + tasks.count
 
     def _write_steps(self, k: Writer, steps: Sequence[Step]) -> None:
         alone = self._machine._replace(processors=1)

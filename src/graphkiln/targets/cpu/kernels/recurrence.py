@@ -1,4 +1,8 @@
-"""How a recurrence is shared among threads."""
+"""How a recurrence is shared among threads.
+
+for each direction and block of the batch's rows, side by side:
+    for each step:  state = body(state, inputs[step]), which is products and their epilogues
+"""
 
 from __future__ import annotations
 

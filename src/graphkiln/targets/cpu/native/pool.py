@@ -16,7 +16,7 @@ _INSIDE = (1 << 16) - 1
 _OPEN = 1 << 16
 _JOB_SHIFT = 17
 
-_SPINS_BEFORE_YIELDING = 2000
+_SPINS_BEFORE_YIELDING = 2000  # lets a descheduled thread have the core, when threads outnumber cores
 _MXCSR_EVENTS = 0x3F  # these bits record what has happened, and set nothing
 
 

@@ -255,7 +255,7 @@ class _Steps:
                 fail(f, context, Status.INTERRUPTED)
 
     def _spread(self, step: Spread) -> None:
-        """A kernel whose unit is one run of a lane, on a copy of the frame in the thread's scratch."""
+        """A kernel whose unit is one task, on a copy of the frame in the thread's scratch."""
         program = self.program
         self._reserve(list(dict.fromkeys(x for inner in flattened([step]) for x in inner.writes)))
         k = Writer(program.unit, program.number_message)
@@ -274,13 +274,13 @@ class _Steps:
         inner = _Steps(program, k, k.context, frame, in_spread=True)
         start: Dim = 0
         earlier = len(program.kernels)
-        for lane in step.lanes:
-            begin, end = k.size(start), k.size(start + lane.count)
+        for tasks in step.groups:
+            begin, end = k.size(start), k.size(start + tasks.count)
             for unit in k.range(k.first.at_least(begin), k.last.at_most(end)):
-                inner._assign({lane.index: k.number(unit - begin)})
-                inner.write(lane.body)
-            start = start + lane.count
-        first = step.lanes[0]
+                inner._assign({tasks.index: k.number(unit - begin)})
+                inner.write(tasks.body)
+            start = start + tasks.count
+        first = step.groups[0]
         work = Work(start, dims.substitute(self._cycles(first.body), {first.index: 0}))
         written = _Written(program.unit.define(k, "Spread"), k.arguments, work)
         self._launch(written, KernelInfo("Spread", step.origin, len(program.kernels) - earlier), 0)

@@ -14,7 +14,7 @@ from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.storage import Storage
 
 ALIGNMENT = 64
-_SAMPLED_ELEMENTS = 61
+_SAMPLED_ELEMENTS = 61  # that tell most constants apart before all their bytes are compared
 
 # The first words of every frame. Word 0 is always zero.
 ZERO, WEIGHTS, SCRATCH, ARENA = range(4)

@@ -10,7 +10,7 @@ from graphkiln.targets.cpu.kernels.writer import ARGUMENT_WORDS, table_argument
 from graphkiln.targets.cpu.program.frame import SCRATCH
 
 _CYCLES_PER_THREAD = 6000  # less than this does not repay moving data to another core
-_CYCLES_PER_CLAIM = 2000
+_CYCLES_PER_CLAIM = 2000  # a claim is an atomic addition, which must stay a small share of this
 
 
 class Header(IntEnum):

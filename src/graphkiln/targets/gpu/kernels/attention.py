@@ -1,4 +1,11 @@
-"""Attention with an online softmax, so that the scores never reach memory."""
+"""Attention with an online softmax, so that the scores never reach memory.
+
+each program takes one head and a block of queries; for each block of keys:
+    scores = adjust(queries @ keys.T);  raise the peak to their largest
+    weights = exp(scores - peak);  shrink the total and the sums to match the new peak
+    sums += weights @ values;  total += sum(weights)
+result = sums / total
+"""
 
 from __future__ import annotations
 

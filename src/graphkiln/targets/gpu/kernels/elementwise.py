@@ -12,7 +12,7 @@ from graphkiln.targets.gpu.policy import GpuRoutine, Tiling
 from graphkiln.targets.gpu.tile import Side, Tile
 from graphkiln.targets.gpu.writer import Writer
 
-_ELEMENTS = 1024
+_ELEMENTS = 1024  # for each program: 8 for each thread of four warps
 
 
 @contextmanager

@@ -1,4 +1,8 @@
-"""Sorting, and the positions of true elements."""
+"""Sorting, and the positions of true elements.
+
+sort:  for run = 1, 2, 4...:  each element finds its place among two sorted runs, by bisecting the other
+true elements:  a running count gives each one its place in the list
+"""
 
 from __future__ import annotations
 

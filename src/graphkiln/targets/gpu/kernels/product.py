@@ -1,4 +1,9 @@
-"""The tiled product behind both matmul and convolution."""
+"""The tiled product behind both matmul and convolution.
+
+each program takes one tile of the result; for each block of depth:
+    sums += left[rows, block] @ right[block, columns]
+result[rows, columns] = epilogue(sums)
+"""
 
 from __future__ import annotations
 

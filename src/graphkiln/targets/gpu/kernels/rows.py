@@ -20,7 +20,7 @@ from graphkiln.targets.gpu.policy import GpuRoutine, Tiling, lowers, power_of_tw
 from graphkiln.targets.gpu.tile import Side, Tile
 from graphkiln.targets.gpu.writer import Writer
 
-_TILE_ELEMENTS = 1024
+_TILE_ELEMENTS = 1024  # for each program: 8 for each thread of four warps
 _LONGEST_HELD_ROW = 4096  # a row up to this length stays in registers between sweeps
 _SHORT_COLUMN = 32
 

@@ -22,9 +22,9 @@ from graphkiln.targets.cpu.isa.microkernels.saturating_byte_dot import Saturatin
 from graphkiln.targets.cpu.isa.microkernels.scaled_codes import ScaledCodes
 
 _FLOAT, _INT = DType.FLOAT32, DType.INT32
-_DIGITS = 3
+_DIGITS = 3  # bytes that hold as much as a float32's mantissa
 _EXPONENT = 0x7F800000  # the bits of a float32 that hold it
-_MAGNITUDE_BITS = 22
+_MAGNITUDE_BITS = 22  # leaves the top digit room for the sign and a carry
 _SMALLEST = 2.0**-100  # a block's step must stay a normal float
 
 

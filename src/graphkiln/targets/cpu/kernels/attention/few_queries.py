@@ -30,7 +30,7 @@ from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer
 
 FEW_QUERIES = 3  # more than this fill enough of a vector's lanes to go as a panel
 _KEYS_IN_PART = 256  # at least: enough to repay a thread's start and the join
-_MOST_PARTS = 16
+_MOST_PARTS = 16  # with a few heads, enough for 64 cores
 _BLOCK = 32  # keys: so few that a block's values, prefetched with its keys, are still near when needed
 _PEAK, _TOTAL = -2, -1  # where a part keeps them, counting back from the end of its sums
 

@@ -10,7 +10,7 @@ from graphkiln.schedule.scheduler import Scheduler
 
 _HIDING = -1e30  # no real score can make up for this. Exporters write -inf, or the lowest float.
 _LEAST_SCALE = 1e-4  # of a score that is already hidden, which then still is
-_MAX_INLINED_NODES = 12
+_MAX_INLINED_NODES = 12  # a longer formula would cost more for each score than reading it
 _NEVER = Literal(False, DType.BOOL)
 
 

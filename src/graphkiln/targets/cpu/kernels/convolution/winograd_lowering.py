@@ -22,7 +22,7 @@ from graphkiln.targets.cpu.kernels.matmul.floats import float_product
 from graphkiln.targets.cpu.kernels.writer import Target
 
 _TRANSFORM_CYCLES = 7  # for each point of a tile, and each vector of channels in or out
-_MEMORY_BYTES_PER_CYCLE = 5
+_MEMORY_BYTES_PER_CYCLE = 5  # what one core fetches from beyond its caches
 _MAX_WIDENED_WEIGHTS = 1 << 20  # transformed weights are float32, so a large narrow layer goes without
 _LEAST_CONVERTED_SIDE = 128  # below this, converting each point for another microkernel costs what it saves
 _MAX_PIECED_DEPTH = 2048  # more would push a block's points out of the cache

@@ -1,4 +1,11 @@
-"""RoiAlign. The pixels and weights of each bin are listed once per box and axis, for all channels."""
+"""RoiAlign. The pixels and weights of each bin are listed once per box and axis, for all channels.
+
+    for each box, axis and bin:  list the pixels that its samples touch, with their bilinear weights
+    for each box, bin and vector of channels:
+        result = sum over listed rows and columns of row's weight * column's weight * pixel
+
+Mode `max` takes the largest of those terms in place of their sum.
+"""
 
 from __future__ import annotations
 

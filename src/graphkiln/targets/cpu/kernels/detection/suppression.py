@@ -1,4 +1,9 @@
-"""Non-maximum suppression."""
+"""Non-maximum suppression.
+
+for each image and class:
+    put the boxes that score enough in a heap
+    until enough are kept:  take the best, and keep it unless it overlaps a kept one too much
+"""
 
 from __future__ import annotations
 

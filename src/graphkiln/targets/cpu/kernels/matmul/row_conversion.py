@@ -14,7 +14,7 @@ from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.formula_vectors import Line
 from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer
 
-_CYCLES_PER_VECTOR, _CYCLES_PER_STEP = 4, 40
+_CYCLES_PER_VECTOR, _CYCLES_PER_STEP = 4, 40  # two passes; a sum of lanes and a root
 
 
 def converted_rows(s: Scheduler, left: Formula, microkernel: Microkernel, is_needed: Dim = 1) -> Formula:

@@ -1,4 +1,13 @@
-"""Tree ensembles. A group of trees stays in the first cache while a block of rows passes through it."""
+"""Tree ensembles. A group of trees stays in the first cache while a block of rows passes through it.
+
+    for each block of rows:
+        turn the features that the trees read into integers that compare the same way
+        for each group of trees, and each row:
+            for each level: every tree of the group takes one step down, with no branch
+            scores[row] += the leaves' votes
+
+The trees of a group are independent, so their loads overlap.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +27,7 @@ from graphkiln.targets.cpu.kernels.lowerings import lowers
 from graphkiln.targets.cpu.kernels.trees.tables import FIRST_TARGET, GROUP, Field, TreeTables, pack_trees
 from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer
 
-_BLOCK_ROWS = 16
+_BLOCK_ROWS = 16  # enough to repay fetching a group of trees, and few enough to share among threads
 _BLOCK_BYTES = 16 * 1024  # of columns
 _UNCHECKED_STEPS = 16  # deeper trees stop early once a whole group has reached its leaves
 
