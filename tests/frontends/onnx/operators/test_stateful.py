@@ -74,3 +74,35 @@ def test_linear_attention_that_makes_no_sense_is_refused(given, form, cause):
     inputs, heads = linear(**form)
     with pytest.raises(GraphkilnError, match=cause):
         run_node("ref", "LinearAttention", inputs[:given], **MICROSOFT, **heads)
+
+
+def test_the_state_after_each_token(target):
+    inputs, _ = linear(tokens=3, heads=(2, 2, 4))
+    steps = [
+        onnxruntime_outputs(
+            *node_model(
+                "LinearAttention",
+                [x if x.ndim == 4 else x[:, :end] for x in inputs],
+                q_num_heads=2,
+                kv_num_heads=4,
+                **MICROSOFT,
+            )
+        )
+        for end in (1, 2, 3)
+    ]
+    expected = [*steps[-1], np.stack([state for _, state in steps], 1)]
+    heads = {"q_num_heads": 2, "kv_num_heads": 2, "v_num_heads": 4}
+    check_node(target, "LinearAttention", inputs, expected, opset=29, outputs=3, **heads)
+
+
+@pytest.mark.parametrize(
+    ("leading", "decays", "gate", "is_packed"), [((2, 3), (), "softplus", False), ((6,), (8,), "kda", True)]
+)
+def test_gated_delta_net(target, leading, decays, gate, is_packed):
+    q, k, v = random(*leading, 2, 8), random(*leading, 2, 8, seed=1) / 1e5, random(*leading, 4, 6)
+    if is_packed:
+        q, k, v = np.concatenate([x.reshape(*leading, -1) for x in (q, k, v)], -1), None, None
+    gates = random(*leading, 4, *decays), random(*leading, 4, seed=1)
+    inputs = [q, k, v, None, *gates, random(2, 4, 6, 8), const(random(4)), const(random(4, *decays, seed=1))]
+    options = {"qk_l2_norm": 1, "gate_activation": gate, "beta_activation": "sigmoid"}
+    check_node(target, "GatedDeltaNet", inputs, **options, **MICROSOFT)

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.activations import swish
-from graphkiln.frontends.onnx.registry import importer
+from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.ir import Value, dims
 from graphkiln.ops import Builder, Conv, Window
 from graphkiln.ops.linear_attention import LinearAttention
@@ -76,15 +76,17 @@ def linear_attention(
     decay: Value | None = None,
     beta: Value | None = None,
     *,
+    node: NodeInfo,
     q_num_heads: int,
     kv_num_heads: int,
+    v_num_heads: int = 0,
     scale: float = 0.0,
     update_rule: UpdateRule = "gated_delta",
     chunk_size: int = 64,  # a hint, which changes no result
     state_window: Literal[0] = 0,
 ) -> list[Value]:
-    require_positive(q_num_heads=q_num_heads, kv_num_heads=kv_num_heads)
-    (batch, tokens, _), heads = require_rank(query, 3, "the query"), kv_num_heads
+    (batch, tokens, _), heads = require_rank(query, 3, "the query"), v_num_heads or kv_num_heads
+    require_positive(q_num_heads=q_num_heads, kv_num_heads=kv_num_heads, v_num_heads=heads)
     depth, features = (
         g.assume(group_size(g, require_rank(x, 3)[2], count))
         for x, count in ((query, q_num_heads), (value, heads))
@@ -119,6 +121,7 @@ def linear_attention(
         else g.full(shape, 0, q.dtype)
     )
     sequences = q, k, v, g.broadcast(factor, k.shape), g.broadcast(rate, (batch, tokens, heads, 1))
-    y, state = g.emit_all(LinearAttention("delta" in update_rule), state, *sequences)
+    op = LinearAttention(corrects="delta" in update_rule, records=any(node.outputs[2:]))
+    y, *states = g.emit_all(op, state, *sequences)
     y = g.reshape(y * (scale or depth**-0.5), (batch, tokens, heads * readers * features))
-    return [g.cast(y, query.dtype), g.cast(state, (past or query).dtype)]
+    return [g.cast(y, query.dtype), *(g.cast(x, (past or query).dtype) for x in states)]

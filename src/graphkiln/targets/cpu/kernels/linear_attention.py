@@ -30,7 +30,7 @@ class StateStrips(CpuRoutine):
     corrects: bool
 
     def write(self, k: Writer, kernel: Kernel) -> Work:
-        (state, q, *_), (_, last) = kernel.operands, kernel.results
+        (state, q, *_), (_, last, *records) = kernel.operands, kernel.results
         (batch, heads, depth, features), (_, tokens, _, readers, _) = state.shape, q.shape
         lanes = k.machine.lanes(state.dtype)
         vectors = min(_VECTORS_IN_STRIP, -(-nominal(features) // lanes))
@@ -43,10 +43,9 @@ class StateStrips(CpuRoutine):
                 (strip + row * width).store(k.address(state, [sequence, head, row, column]).load(used))
             for token in k.range(k.size(tokens)):
                 self._write_token(k, kernel, strip, [sequence, token, head], column, used)
-            for row in k.range(k.size(depth)):
-                k.address(last, [sequence, head, row, column]).store(
-                    (strip + row * width).load(Lanes(width)), used
-                )
+                for record in records:
+                    _write_back(k, strip, record, [sequence, token, head], column, used)
+            _write_back(k, strip, last, [sequence, head], column, used)
         passes = tokens * (1 + self.corrects + readers)
         return Work(
             batch * heads * strips, (passes + 2) * depth * vectors, 2 * passes * dims.product(state.shape)
@@ -55,7 +54,7 @@ class StateStrips(CpuRoutine):
     def _write_token(
         self, k: Writer, kernel: Kernel, strip: Pointer, position: Sequence[Int], column: Int, used: Lanes
     ) -> None:
-        (state, q, keys, values, decay, rate), (answers, _) = kernel.operands, kernel.results
+        (state, q, keys, values, decay, rate), (answers, *_) = kernel.operands, kernel.results
         depth, whole = k.size(state.shape[2]), Lanes(used.width)
         change = k.address(values, [*position, column]).load(used)
         if self.corrects:
@@ -75,6 +74,15 @@ class StateStrips(CpuRoutine):
                     cell.store(vector := change.fma(k.address(keys, [*position, row])[0], vector))
                 answer.value = vector.fma(k.address(q, [*position, reader, row])[0], answer.value)
             k.address(answers, [*position, reader, column]).store(answer.value, used)
+
+
+def _write_back(
+    k: Writer, strip: Pointer, home: Formula, position: Sequence[Int], column: Int, used: Lanes
+) -> None:
+    for row in k.range(k.size(home.shape[-2])):
+        k.address(home, [*position, row, column]).store(
+            (strip + row * used.width).load(Lanes(used.width)), used
+        )
 
 
 @lowers(LinearAttention)
