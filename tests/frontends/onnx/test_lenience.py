@@ -130,11 +130,11 @@ def test_a_model_may_import_only_the_ml_domain():
     check("ref", proto, {"x": x})
 
 
-@pytest.mark.parametrize(
-    ("operator", "inputs"),
-    [("Gemm", [random(2), const(X), const(X[0])]), ("ReduceSum", [random(), const([-1])])],
-)
-def test_a_rank_that_only_the_run_shows_may_be_one_too_low(target, operator, inputs):
-    proto, feeds = node_model(operator, inputs)
-    proto.graph.input[0].type.tensor_type.ClearField("shape")
+def test_a_scalar_may_be_reduced_along_its_last_axis(target):
+    proto, feeds = node_model("ReduceSum", [random(), const([-1])])
+    proto.graph.input[0].type.tensor_type.ClearField("shape")  # or ONNX Runtime's shape inference objects
     check(target, proto, feeds)
+
+
+def test_gemm_of_a_vector_gives_a_vector(target):
+    check_node(target, "Gemm", [X[0], const(X.T)], X[0] @ X.T)

@@ -37,7 +37,7 @@ def gemm(
     transB: int = 0,
 ) -> Value:
     require_rank(b, 2, "B")
-    a, dtype = a[None] if a.rank == 1 else a, common_dtype(a.tensor, b.tensor)
+    dtype = common_dtype(a.tensor, b.tensor)
     product = g.matmul(transposed(g, a, transA), transposed(g, b, transB), dtype.wide)
     # Scaled integers have fractions, which must be added up before they are dropped.
     widen = g.widen if (alpha, beta) == (1, 1) else partial(as_float, g)
