@@ -1,3 +1,4 @@
+import hashlib
 import unittest
 
 import numpy as np
@@ -6,18 +7,37 @@ import pytest
 
 from graphkiln import GraphkilnError
 from graphkiln.compat import backend
+from graphkiln.targets import cpu
+from scripts.operator_table import REASONS
 from tests.onnx_models import node, parse
 
 
+@pytest.fixture
+def shared_machine_code(monkeypatch):
+    """Many of ONNX's tests lead to the very same LLVM IR, and LLVM takes most of the time."""
+    compile_object, objects = cpu.compile_object, {}
+
+    def compile_once(unit, system):
+        if (key := hashlib.sha256(str(unit).encode()).digest()) not in objects:
+            objects[key] = compile_object(unit, system)
+        return objects[key]
+
+    monkeypatch.setattr(cpu, "compile_object", compile_once)
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_onnxs_own_runner_passes():
+@pytest.mark.usefixtures("shared_machine_code")
+def test_onnxs_own_runner_passes_every_node_test_but_the_known_misses():
+    """As one test, since each process that loads them spends many seconds on their expected values."""
     runner = onnx.backend.test.BackendTest(backend, __name__)
-    runner.include(
-        r"^test_(gru_defaults|eyelike_with_dtype|roialign_aligned_true|concat_2d_axis_1|sequence_insert_at_back)_cpu$"
-    )
-    result = runner.test_suite.run(unittest.TestResult())
-    assert result.failures + result.errors == []
-    assert result.testsRun - len(result.skipped) == 5
+    runner.exclude("bernoulli|^test_(adagrad|adam|gradient|momentum|nesterov)")  # random, or for training
+    tests = unittest.defaultTestLoader.loadTestsFromTestCase(runner.test_cases["OnnxBackendNodeModelTest"])
+    result = tests.run(unittest.TestResult())
+    missed = {
+        test.id().split(".")[-1].removesuffix("_cpu"): why for test, why in result.failures + result.errors
+    }
+    assert not (new := missed.keys() - REASONS.keys()), "\n".join(f"{name}: {missed[name]}" for name in new)
+    assert result.testsRun - len(result.skipped) > 2000
 
 
 def test_inputs_go_by_position_or_by_name():
