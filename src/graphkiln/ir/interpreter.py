@@ -32,7 +32,10 @@ def run_graph(graph: Graph, inputs: Sequence[Any], outer: Bindings | None = None
 def run_node(node: Node, inputs: Sequence[Any], sizes: Bindings) -> list[Any]:
     try:
         with np.errstate(all="ignore"):
-            results = node.op.run(sizes, inputs)
+            results = [
+                np.asarray(result, value.dtype.numpy) if isinstance(value.type, TensorType) else result
+                for value, result in zip(node.outputs, as_tuple(node.op.run(sizes, inputs)), strict=True)
+            ]
     except InputError as error:
         if node.subgraphs or not node.where:
             raise
@@ -43,10 +46,6 @@ def run_node(node: Node, inputs: Sequence[Any], sizes: Bindings) -> list[Any]:
         if not any(_is_too_large(value, sizes) for value in node.outputs):
             raise
         raise InputError(f"{node.where}its result would have more than {MAX_SIZE} elements") from None
-    results = [
-        np.asarray(result, value.dtype.numpy) if isinstance(value.type, TensorType) else result
-        for value, result in zip(node.outputs, as_tuple(results), strict=True)
-    ]
     bind_sizes(node.op.defines, node.outputs, results, sizes)
     return results
 

@@ -48,3 +48,9 @@ def test_clip_takes_either_bound_alone_and_lets_the_upper_one_win(target):
 def test_an_unknown_shift_direction_is_refused():
     with pytest.raises(ModelError, match="direction"):
         run_node("ref", "BitShift", [np.uint8([1]), np.uint8([1])], direction="UP")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_result_that_overflows_a_narrow_type_gives_no_warning(target):
+    x = np.full((1, 2), 6e4, np.float16)
+    check_node(target, "MatMul", [x, np.ones((2, 1), np.float16)], np.full((1, 1), np.inf, np.float16))
