@@ -33,6 +33,7 @@ class GraphBuilder:
         self.examples: dict[Value, Any] | None = None  # the inputs of the run that a variant is built for
         self.kinds_run: set[type[Op]] = set()  # the operators that have been run on them
         self.unrolled: list[int] = []  # the trip being added of each enclosing loop that has no subgraph
+        self.has_guessed_a_rank = False  # if so, a node that makes no sense may only show that guess wrong
         self._room = FOLDING_ROOM_BYTES  # that is left for folded results
 
     def input(self, type: Type, name: str = "", *, binds: Sequence[Symbol] | None = None) -> Value:
@@ -95,6 +96,7 @@ class GraphBuilder:
                 f"the constants that are computed from others are over the limit of {FOLDING_ROOM}"
             )
         results = tuple(self.constant(a, v.dtype) for a, v in zip(arrays, node.outputs, strict=True))
+        self.has_guessed_a_rank = False  # if so, a node that makes no sense may only show that guess wrong
         self._room = room  # so these constants earn none
         return results
 

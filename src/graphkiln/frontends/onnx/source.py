@@ -88,6 +88,10 @@ class OnnxSource:
             g, inputs = self._start(example)
             g.origin = labels_in(self._main)
             results = interpret_whole(g, Frame(g, self._functions).importing(self._main), inputs)
+        except ModelError as error:
+            if example is None and g.has_guessed_a_rank:
+                raise NeedsExample(str(error)) from None
+            raise
         outputs = dict(zip(self._main.outputs, results, strict=True))
         return Module(without_unused_results(g.finish(list(outputs.values()))), tuple(outputs))
 

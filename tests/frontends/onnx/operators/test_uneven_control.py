@@ -206,3 +206,19 @@ def test_each_trip_draws_its_own_numbers(count):
     first, second = (graphkiln.compile(proto, target="ref").run(*trips(3))["y"] for _ in range(2))
     assert len(np.unique(first)) == first.size
     assert_same(first, second)
+
+
+def test_a_node_may_need_an_open_axis_to_have_been_squeezed(target):
+    proto = model("s = Squeeze(x) y = Transpose<perm=[1, 0]>(s)", "float[T, 2, 4] x")
+    program = compare(target, proto, [{"x": X[:1]}])
+    with pytest.raises(GraphkilnError, match="not a permutation of 3 axes"):
+        program.run({"x": X})
+
+
+@pytest.mark.parametrize("reader", ["MatMul(flat, z)", "ConstantOfShape(spare)"], ids=lambda x: x[:6])
+def test_what_one_branch_demands_of_the_sizes_does_not_bind_the_other(target, reader):
+    text = f"""{choice("c", "Identity(x)", "Identity(z)")} flat = Reshape(w, all)
+        size = Shape(flat) least = Shape(z) spare = Sub(size, least) y = {reader}"""
+    proto = model(f"all = Neg(one) {text}", "bool c, float[T, 2] x, float[K] z")
+    runs = [(True, random(2, 2), random(4)), (False, random(1, 2), random(5))]
+    compare(target, proto, [{"c": np.array(c), "x": x, "z": z} for c, x, z in runs])

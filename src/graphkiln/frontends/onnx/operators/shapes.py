@@ -94,6 +94,7 @@ def flatten(g: Builder, x: Value, *, axis: int = 1) -> Value:
 @importer("Squeeze")
 def squeeze_1(g: Builder, x: Value, *, axes: list[int] | None = None) -> Value:
     if not axes:
+        g.has_guessed_a_rank |= not all(isinstance(dims.equal(size, 1), int) for size in x.shape)
         ones = [g.assume(dims.equal(size, 1), int(dims.known_le(size, 1))) for size in x.shape]
         axes = [axis for axis, is_one in enumerate(ones) if is_one]
     return g.squeeze(x, axes)

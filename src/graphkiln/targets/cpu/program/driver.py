@@ -58,6 +58,7 @@ class ProgramWriter:
         self.kernels: list[KernelInfo] = []
         self.tables: list[int] = []
         self.kernel_scratch = self.private_scratch = 0
+        self.has_late_guard = False  # among the steps written so far: one that is tested only as they run
         self.written = {
             step: self._write(step) for step in flattened(schedule.steps) if isinstance(step, Kernel)
         }
@@ -216,11 +217,21 @@ class _Steps:
         self._launch(self.program.written[kernel], info, _traffic(kernel))
 
     def _check(self, step: Check, is_outermost: bool) -> None:
-        condition = step.condition
-        status = self.program.number_message(Message(where(step.origin), condition.message, condition.guard))
-        if is_outermost and not any(symbol.late for symbol in condition.uses):
-            self.program.plan.check(condition, status)
+        """What follows from the inputs' shapes is checked by the plan, before any kernel runs.
+
+        Such a check may hold only if an earlier guard does, which the plan cannot test. An equality then
+        waits for its turn. A bound keeps the plan's sizes from being negative, so it counts as a guard.
+        """
+        condition, program = step.condition, self.program
+        is_early = is_outermost and not any(symbol.late for symbol in condition.uses)
+        is_guard = condition.guard
+        if is_early and not is_guard and program.has_late_guard:
+            is_early = is_guard = condition.relation == "<="
+        status = program.number_message(Message(where(step.origin), condition.message, is_guard))
+        if is_early:
+            program.plan.check(condition, status)
         else:
+            program.has_late_guard |= is_guard
             write_check(self.f, self.context, self._size, condition, status)
 
     def _read(self, step: Read) -> None:
