@@ -158,6 +158,8 @@ def convolve_integers(g, x):
     shape, geometry["group"] = filters(g, x, geometry)
     weights, weights_zero = _codes(g, shape, dtype, reduced=True), _zero(g, (), dtype)
     if g.chance(0.4):
+        # With signed inputs it is the unsigned weights that make ONNX Runtime saturate.
+        weights = weights // 2 if (x.dtype, dtype) == ("int8", "uint8") else weights
         return g.add("ConvInteger", x, weights, _zero(g, (), x.dtype), weights_zero, **geometry)
     left, right = (_scale(g), _zero(g, (), x.dtype)), (_scale(g, g.choice([(), shape[:1]])), weights_zero)
     result = _scale(g, smallest=-4), _zero(g, (), x.dtype)
