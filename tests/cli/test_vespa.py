@@ -74,3 +74,32 @@ def test_numbers_and_strings():
 def test_a_bad_input(given, message):
     with pytest.raises(GraphkilnError, match=message):
         evaluate("a", *given)
+
+
+@pytest.mark.parametrize(("digits", "expected"), [("1020", [16, 32]), ("FF1E", [-1, 30]), ("1E05", [30, 5])])
+def test_hexadecimal_that_looks_like_a_number_or_a_word(digits, expected):
+    printed = evaluate("t", "--input", f"t={digits}", "--type", "t=tensor<int8>(x[2])", "--input", "unused=[")
+    assert printed["value"]["values"] == expected
+
+
+def test_a_mapped_tensor():
+    printed = evaluate("t * 2", "--input", "t=tensor(k{}):{a: 1}")
+    assert printed["value"] == {"type": "tensor(k{})", "cells": [{"address": {"k": "a"}, "value": 2}]}
+
+
+def test_rerank(tmp_path):
+    (tmp_path / "p.profile").write_text("rank-profile p { first-phase { expression: x * query(w) } }")
+    hits = [
+        {"id": id, "relevance": 1 / x, "fields": {"matchfeatures": {"x": x}}}
+        for id, x in (("a", 1), ("b", 2))
+    ]
+    (tmp_path / "hits.json").write_text(json.dumps({"root": {"children": hits}}))
+    arguments = "rerank", tmp_path / "p.profile", tmp_path / "hits.json", "--input", "w=3", "--target", "ref"
+    rows = [line.split() for line in invoke(*arguments).stdout.splitlines()[1:]]
+    assert rows == [["1", "2", "+1", "6", "0.5", "b"], ["2", "1", "-1", "3", "1", "a"]]
+    assert json.loads(invoke(*arguments, "--json").stdout.splitlines()[0])["new_score"] == 6
+
+
+@pytest.mark.parametrize("text", ["[null, 1]", '{"cells": [{"address": {"x": 0}, "value": null}]}'])
+def test_null_is_nan(text):
+    assert evaluate("t[0]", "--input", f"t={text}", "--type", "t=tensor(x[2])") == {"value": "NaN"}

@@ -111,3 +111,44 @@ def evaluate(
     if time:
         runs, seconds = timeit.Timer(lambda: evaluation.program.run(evaluation.inputs)).autorange()
         typer.echo(f"{seconds / runs * 1e6:,.1f} microseconds a run, over {runs} runs", err=True)
+
+
+@app.command()
+def rerank(
+    source: Annotated[Path, typer.Argument(help="A .profile or .sd file.")],
+    result: Annotated[Path, typer.Argument(help="Vespa's result JSON, or JSON Lines of results.")],
+    inputs: Annotated[
+        Several, typer.Option("--input", metavar="FEATURE=VALUE", help="A feature of the query, as for eval.")
+    ] = None,
+    query: Annotated[
+        Path | None, typer.Option(help="A JSON object of the query's features, or one for each result.")
+    ] = None,
+    types: Types = None,
+    profile: Annotated[str | None, typer.Option(help="Which of a schema's rank profiles.")] = None,
+    recompute: Annotated[
+        Several, typer.Option(metavar="FUNCTION", help="Compute it, though the hits have a value for it.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each hit.")] = False,
+    target: Annotated[str, typer.Option(help="cpu, or ref for the NumPy interpreter.")] = "cpu",
+    threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None,
+) -> None:
+    """Rank the hits of logged results again, and show each one's old and new score and place."""
+    from graphkiln import vespa
+    from graphkiln.vespa._evaluate import read_value
+    from graphkiln.vespa.reranking.report import json_lines, table_lines
+    from graphkiln.vespa.reranking.results import read_queries
+
+    typed = {feature: read_value(text) for feature, text in pairs(inputs, "--input").items()}
+    queries = [each | typed for each in (read_queries(query) if query else [{}])]
+    hits = vespa.rerank(
+        source,
+        result,
+        queries[0] if len(queries) == 1 else queries,
+        name=profile,
+        inputs=pairs(types, "--type"),
+        recompute=recompute or (),
+        target=target,
+        threads=threads,
+    )
+    for line in (json_lines if as_json else table_lines)(hits):
+        typer.echo(line)

@@ -2,6 +2,19 @@
 
 from graphkiln.frontends.vespa.language.syntax import string_value
 from graphkiln.vespa._programs import compile, format, load, type_of
+from graphkiln.vespa._tensor import Tensor
 from graphkiln.vespa.exporter.api import Export, export
+from graphkiln.vespa.reranking.phases import Hit, rerank
 
-__all__ = ["Export", "compile", "export", "format", "load", "string_value", "type_of"]
+__all__ = [
+    "Export",
+    "Hit",
+    "Tensor",
+    "compile",
+    "export",
+    "format",
+    "load",
+    "rerank",
+    "string_value",
+    "type_of",
+]

@@ -35,10 +35,11 @@ def compile(
     """Compile one expression. The program takes the features in `inputs`, and has one output, "value".
 
     Arrays have their axes in the sorted order of the dimensions' names. The features in `batch`, and the
-    output, have one more in front, for the documents.
+    output, have one more in front, for the documents. A value with a mapped dimension goes in as a `Tensor`
+    or as Vespa's JSON, and comes out as a `Tensor`; in a batch, as a list of those.
     """
     arguments = {"expression": expression, "inputs": inputs, "batch": listed(batch)}
-    return VespaRecipe(arguments, Options(target, threads)).compile()
+    return _compiled(VespaRecipe(arguments, Options(target, threads)))
 
 
 def load(
@@ -65,4 +66,8 @@ def load(
         "inputs": inputs,
         "batch": listed(batch),
     }
-    return VespaRecipe(arguments, Options(target, threads)).compile()
+    return _compiled(VespaRecipe(arguments, Options(target, threads)))
+
+
+def _compiled(recipe: VespaRecipe) -> Program:
+    return recipe.read().adapted(recipe.compile())

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from graphkiln.compilation.recipe import Fingerprint, Recipe, refusing_without_memory
-from graphkiln.errors import ModelError
+from graphkiln.errors import InputError, ModelError
 from graphkiln.frontends.vespa.outputs import Outputs
 from graphkiln.frontends.vespa.profiles.paths import application_root, path_inside, recording_files
 from graphkiln.ir import Module
 from graphkiln.runtime.options import Options
-from graphkiln.runtime.program import Tensors
+from graphkiln.runtime.program import Program, Tensors
 from graphkiln.runtime.saved import Bundle
+from graphkiln.vespa._adapter import adapted
 from graphkiln.vespa._loading import expression_output, profile_outputs
 
 
@@ -37,10 +38,16 @@ class LoadedProfile:
         if example is None:
             return self._usual.module
         with recording_files() as read_again:
-            module = self._wanted.lower(example).module
+            module = self._wanted.lower([name for name in example if name in self._usual.input_types]).module
         for path in self._fingerprints.keys() & read_again.values():
             self._fingerprints[path].require_unchanged(path)
+        if missing := [name for name in module.inputs if name not in example]:
+            raise InputError(f"missing input {missing[0]!r}")
         return module
+
+    def adapted(self, program: Program) -> Program:
+        """A program that was compiled from it, as its caller sees it."""
+        return adapted(program, self._usual)
 
     def contents(self) -> dict[Path, bytes]:
         """Of the files that it has read, by their places in the application."""

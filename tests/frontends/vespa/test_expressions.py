@@ -126,8 +126,7 @@ def test_type(expression, type):
         ("u[a]", "round brackets"),
         ("a in [a]", "only numbers and strings"),
         ("tensor(x[3]):[1, 2]", "3 cells, but the list has 2"),
-        ("tensor(x{}):{a: 1}", "sparse tensor"),
-        ("tensorFromLabels(attribute(tags), t)", "sparse or mixed"),
+        ("tensorFromLabels(tags, t)", r"expected tensorFromLabels\(attribute"),
         ("tensor(x[9999999],y[9999999])(1)", "past the limit"),
         ("tensor(x[999999999]):{{x:0}:1}", "past the limit"),
     ],
@@ -143,13 +142,6 @@ def test_features_are_found_whatever_their_spacing():
         "closeness( field,emb ) * $k + term(0).significance", types, target="ref"
     )
     assert program.run(dict(zip(types, [2, 3, 4], strict=True)))["value"] == 10
-
-
-def test_a_sparse_feature_is_refused_only_where_it_is_read():
-    types = {"a": "double", "tags": "tensor(t{},x[2])"}
-    assert vespa.type_of("a", types) == "double"
-    with pytest.raises(ModelError, match=r"tags: tensor\(t\{\},x\[2\]\) is a mixed tensor"):
-        vespa.type_of("sum(tags)", types)
 
 
 def test_a_string_input_is_its_hash():

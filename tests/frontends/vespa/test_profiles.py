@@ -121,8 +121,6 @@ def test_a_profile_file_finds_its_schema_and_parents(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"outputs": ["tagged"]}, r"shop.sd, line 36, column \d+: tensor\(tag\{\}\) is a sparse tensor"),
-        ({"outputs": ["sum(attribute(tags))"]}, r"attribute\(tags\): tensor<float>\(tag\{\}\) is a sparse"),
         ({"outputs": ["similar"]}, "no phase or function 'similar'; it has first-phase, dot"),
         ({"profile": "ful"}, "no rank profile 'ful'; choose from default, full, extra"),
         ({"profile": "full"}, "compares documents"),
@@ -272,16 +270,14 @@ def test_each_form_of_a_constant_file(tmp_path, cell, document):
     [
         ('{"values": [[0, 1], [2]]}', "rows differ"),
         ('{"values": [0, 1, 2]}', r"shape \[3\]"),
-        ('{"values": [0, 1, 2, null]}', "null"),
-        ('{"values": "00"}', "2 hexadecimal digits, not 32"),
+        ('{"values": "00"}', "2 hexadecimal digits, not 8 or 16 or 32 or 64"),
         ('{"type": "tensor<float>(x[4])", "values": [0, 1, 2, 3]}', "its type is"),
         ('{"cells": [{"address": {"x": 0, "y": -1}, "value": 1}]}', "a cell at"),
         ('{"cells": [{"address": {"x": 0, "y": 0}}]}', "no 'value'"),
-        ('{"cells": [{"address": {"x": 0, "y": 0}, "value": null}]}', "null at"),
         ('{"values": [0, 1', "as JSON"),
         ("[" * 100_000, "as JSON"),
     ],
-    ids=range(10),
+    ids=range(8),
 )
 def test_a_bad_constant_file_is_named(tmp_path, text, message):
     with pytest.raises(ModelError, match=rf"constant\(c\).*c\.json.*{message}"):

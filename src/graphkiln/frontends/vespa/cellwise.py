@@ -11,6 +11,9 @@ import numpy as np
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.language.types import joined
+from graphkiln.frontends.vespa.mapped.joins import aligned
+from graphkiln.frontends.vespa.mapped.rows import rows_of
+from graphkiln.frontends.vespa.mapped.subsets import either
 from graphkiln.frontends.vespa.named import Named, arranged, common_sizes, stored
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
@@ -121,10 +124,10 @@ _NEED_DOUBLES = {"~=", "ldexp", "log10"}
 _BEAR_ROUNDING = {"+", "-", "*", "/", "max", "min"}  # a float in place of a double moves them by one step
 
 
-def apply(g: Builder, name: str, *operands: Named) -> Named:
+def apply(g: Builder, name: str, *given: Named) -> Named:
     """A map or a join by one of `UNARY` or `BINARY`."""
-    type = joined(*(operand.type for operand in operands))
-    if name == "*" and (kept := [operand for operand in operands if not _is_one(operand)]) != list(operands):
+    type, operands = joined(*(operand.type for operand in given)), aligned(g, given)
+    if name == "*" and (kept := [operand for operand in operands if not _is_one(operand)]) != operands:
         first = (kept or operands)[0]  # multiplying by ones is how Vespa adds a dimension of size 1
         return Named(stored(g, first.value, type.cell), first.axes, type, first.factors)
     axes = tuple(common_sizes(operands))
@@ -147,6 +150,9 @@ def choose(g: Builder, condition: Named, a: Named, b: Named) -> Named:
     """Both branches are computed, as none can fail and documents may differ in which they take."""
     if a.type != b.type:
         raise ModelError(f"the branches have different types: {a.type} and {b.type}")
+    if set(rows_of(a)) != set(rows_of(b)):
+        return either(g, Named(truth(g, condition.value), condition.axes), a, b)
+    a, b, condition = aligned(g, [a, b, condition])
     axes = tuple(common_sizes([a, b, condition]))
     dtype = a.value.dtype if a.value.dtype is b.value.dtype else a.type.dtype
     branches = (g.cast(arranged(g, branch, axes), dtype) for branch in (a, b))

@@ -31,8 +31,8 @@ class _Tokens:
         size = length.value.data
         if size is None or length.axes or not float(size).is_integer():
             raise ModelError("the length of a token sequence must be a fixed whole number")
-        if any(len(x.type.dimensions) != 1 for x in sequences):
-            raise ModelError("a token sequence must have one dimension")
+        if any(len(x.type.dimensions) != 1 or x.type.mapped for x in sequences):
+            raise ModelError("a token sequence must have one dimension, which is indexed")
         self.g, self.type = g, Type.of("float", [("d0", 1), ("d1", int(size))])
         self.axes = hide(self.type)
         self.position = index_along(g, self.axes["d1"], int(size))

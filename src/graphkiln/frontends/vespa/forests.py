@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from graphkiln.frontends.vespa.language.syntax import (
     descendants,
     ungrouped,
 )
-from graphkiln.frontends.vespa.named import Named, common_sizes, spread
+from graphkiln.frontends.vespa.named import Named, common_sizes, scalar, spread
 from graphkiln.ir import DType, dims
 from graphkiln.ops import Builder
 from graphkiln.ops.trees import Forest, TreeEnsemble
@@ -29,9 +29,11 @@ MIN_BRANCHES = 32  # fewer are quicker as selections, which vectorise
 
 _MAX_FEATURE_NODES = 64  # each is printed, so conditions nested in conditions would take quadratic time
 
+Node = TypeVar("Node")
+
 
 @dataclass(frozen=True)
-class _Test:
+class Split:
     """`subject <= threshold` or `subject in members`, as in a `Forest`, or the opposite of that."""
 
     subject: Expression
@@ -41,51 +43,61 @@ class _Test:
     nan_passes: bool = False
 
 
-class _Branch(NamedTuple):
-    node: Expression
-    test: _Test
-    sides: list[Expression]  # for a subject that passes, and for one that fails
-
-
 @dataclass
 class Trees:
     """Nested `if` with numbers for leaves, whose conditions compare a feature with numbers."""
 
     subjects: dict[str, Expression] = field(default_factory=dict)  # by their text
-    tests: list[tuple[str, _Test]] = field(default_factory=list)
+    tests: list[tuple[str, Split]] = field(default_factory=list)
     children: list[list[int]] = field(default_factory=list)
     leaves: list[float] = field(default_factory=list)
     roots: list[int] = field(default_factory=list)
+    _names: dict[Expression, str] = field(default_factory=dict)  # of the subjects, which splits may share
 
-    def add(self, root: Expression, seen: set[Expression]) -> bool:
-        """Take `root` if it is a tree. The branches looked at go in `seen`."""
-        nodes, branches = [ungrouped(root)], []
-        if isinstance(nodes[0], Literal):
-            return False
+    def add(self, root: Node, read: Callable[[Node], float | tuple[Split, list[Node]] | None]) -> bool:
+        """Take a tree, unless `read` gives None for a node of it.
+
+        It gives a leaf's number, or a branch's test and its sides: for passing it, and for failing.
+        """
+        nodes, parts = [root], []
         for node in nodes:
-            if isinstance(node, Literal):
-                continue
+            if (part := read(node)) is None:
+                return False
+            parts.append(part)
+            nodes += part[1] if isinstance(part, tuple) else ()
+        # As in a `Forest`, a link is a branch's number, or the complement of a leaf's.
+        links = []
+        for part in parts:
+            if isinstance(part, tuple):
+                links.append(len(self.tests))
+                self.tests.append((self._name_of(part[0].subject), part[0]))
+            else:
+                links.append(~len(self.leaves))
+                self.leaves.append(part)
+        self.roots.append(links[0])
+        self.children += [links[first : first + 2] for first in range(1, len(links), 2)]  # breadth first
+        return True
+
+    def add_expression(self, root: Expression, seen: set[Expression]) -> bool:
+        """Take `root` if it is a tree. The branches looked at go in `seen`."""
+
+        def read(node: Expression) -> float | tuple[Split, list[Expression]] | None:
             if isinstance(node, Call):
                 seen.add(node)
-            if (branch := _branch(node)) is None:
-                return False
-            branches.append(branch)
-            nodes += branch.sides
-        # As in a `Forest`, a link is a branch's number, or the complement of a leaf's.
-        links = {branch.node: number for number, branch in enumerate(branches, len(self.tests))}
-        for node in nodes:
-            if isinstance(node, Literal):
-                links[node] = ~len(self.leaves)
-                self.leaves.append(node.value)
-        for _, test, sides in branches:
-            self.subjects.setdefault(name := feature_name(test.subject), test.subject)
-            self.tests.append((name, test))
-            self.children.append([links[side] for side in sides])
-        self.roots.append(links[nodes[0]])
-        return True
+            return node.value if isinstance(node, Literal) else _branch(node)
+
+        return not isinstance(ungrouped(root), Literal) and self.add(ungrouped(root), read)
+
+    def _name_of(self, subject: Expression) -> str:
+        if subject not in self._names:
+            self._names[subject] = feature_name(subject)
+            self.subjects.setdefault(self._names[subject], subject)
+        return self._names[subject]
 
     def total(self, g: Builder, subjects: Sequence[Named]) -> Named:
         """Their sum, given the scalar for each of `self.subjects`."""
+        if not self.tests:
+            return scalar(g, sum(self.leaves))
         sizes, columns = common_sizes(subjects), {name: column for column, name in enumerate(self.subjects)}
         tests = [test for _, test in self.tests]
         forest = Forest(
@@ -114,12 +126,12 @@ def summands(node: Expression, seen: set[Expression]) -> list[Expression]:
     return [node, *reversed(found)]
 
 
-def _branch(node: Expression) -> _Branch | None:
+def _branch(node: Expression) -> tuple[Split, list[Expression]] | None:
     match node:
         case Call(name="if", arguments=[condition, a, b, *hint], output="") if _is_hint(hint):
             if test := _test(condition):
                 sides = [ungrouped(a), ungrouped(b)]
-                return _Branch(node, test, sides[::-1] if test.is_negated else sides)
+                return test, sides[::-1] if test.is_negated else sides
     return None
 
 
@@ -132,7 +144,7 @@ def _is_hint(rest: Sequence[Expression]) -> bool:
     return len(rest) < 2 and all(isinstance(hint, Literal) and 0 <= hint.value <= 1 for hint in rest)
 
 
-def _test(condition: Expression) -> _Test | None:
+def _test(condition: Expression) -> Split | None:
     match ungrouped(condition):
         case Operation(operator="!", operands=[inner]) if test := _comparison(inner):
             return replace(test, is_negated=not test.is_negated)
@@ -148,7 +160,7 @@ def _is_nan_check(node: Expression, subject: Expression) -> bool:
     return _is_feature(node) and feature_name(node) == f"isNan({feature_name(subject)})"
 
 
-def _comparison(condition: Expression) -> _Test | None:
+def _comparison(condition: Expression) -> Split | None:
     node = ungrouped(condition)
     if not isinstance(node, Operation) or not _is_feature(subject := node.operands[0]):
         return None
@@ -156,9 +168,9 @@ def _comparison(condition: Expression) -> _Test | None:
     if not numbers or len(numbers) < len(node.operands) - 1:
         return None
     if node.operator in ("in", "==", "!="):
-        return _Test(subject, members=numbers, is_negated=node.operator == "!=")
+        return Split(subject, members=numbers, is_negated=node.operator == "!=")
     if node.operator not in ("<", "<=", ">", ">="):
         return None
     threshold = math.nextafter(numbers[0], -math.inf) if node.operator in ("<", ">=") else numbers[0]
     is_above = node.operator.startswith(">")
-    return _Test(subject, threshold, is_negated=is_above, nan_passes=is_above)
+    return Split(subject, threshold, is_negated=is_above, nan_passes=is_above)

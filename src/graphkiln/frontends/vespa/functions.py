@@ -14,8 +14,12 @@ import numpy as np
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa import cellwise, reductions
 from graphkiln.frontends.vespa.cellwise import apply
-from graphkiln.frontends.vespa.language.types import SCALAR, Type, cell_named, joined
+from graphkiln.frontends.vespa.language.types import MAX_LITERAL_CELLS, SCALAR, Type, cell_named, joined
+from graphkiln.frontends.vespa.mapped import subsets
+from graphkiln.frontends.vespa.mapped.joins import aligned, listed
+from graphkiln.frontends.vespa.mapped.rows import outer_of, renamed
 from graphkiln.frontends.vespa.named import (
+    Axis,
     Named,
     Sizes,
     common_sizes,
@@ -31,9 +35,9 @@ from graphkiln.frontends.vespa.named import (
 )
 from graphkiln.ir import Array, DType, TensorType
 from graphkiln.ops import Builder
+from graphkiln.ops.bits import UnpackBits
 from graphkiln.ops.opaque import Stateful, interpret
-
-MAX_LITERAL_CELLS = 2**24
+from graphkiln.ops.shape_rules import concrete
 
 Names: TypeAlias = Sequence[str]
 Function = TypeVar("Function", bound=Callable[..., Named])
@@ -101,18 +105,22 @@ def rename(g: Builder, x: Named, old: Names, new: Names) -> Named:
         raise ModelError(f"cannot rename {len(old)} dimension(s) to {len(new)}")
     x.type.require(old)
     names = dict(zip(old, new, strict=True))
-    type = Type.of(x.type.cell, ((names.get(name, name), size) for name, size in x.type.dimensions))
-    factors = tuple(factor.relabelled(names, factor.type) for factor in x.factors)
-    return Named(x.value, x.relabelled(names, type).axes, type, factors)
+    type = Type.of(x.type.cell, ((names.get(name, name), size) for name, size in x.type.all_dimensions))
+    axes: dict[Axis, Axis] = dict([*names.items(), *renamed(x, names).items()])
+    factors = tuple(factor.relabelled(axes, factor.type) for factor in x.factors)
+    return Named(x.value, x.relabelled(axes, type).axes, type, factors)
 
 
 @builtin()
 def concat(g: Builder, a: Named, b: Named, dimension: str) -> Named:
+    if dimension in (*a.type.mapped, *b.type.mapped):
+        raise ModelError(f"cannot concat along {dimension!r}, which is a mapped dimension")
     lengths = [x.type.sizes.get(dimension, 1) for x in (a, b)]
     others = joined(*(x.type.without([dimension] if dimension in x.type.names else []) for x in (a, b)))
-    cells = {x.type.cell for x in (a, b) if x.type.dimensions} or {"double"}
+    cells = {x.type.cell for x in (a, b) if x.type != SCALAR} or {"double"}
     cell = cells.pop() if len(cells) == 1 else ("double" if "double" in cells else "float")
-    type = Type.of(cell, [*others.dimensions, (dimension, sum(lengths))])
+    type = Type.of(cell, [*others.all_dimensions, (dimension, sum(lengths))])
+    a, b = aligned(g, [a, b])
     sizes = common_sizes([a, b]) | {dimension: sum(lengths)}
     parts = [
         spread(g, Named(g.cast(stored(g, x.value, cell), type.dtype), x.axes), sizes | {dimension: length})
@@ -127,7 +135,7 @@ def cell_cast(g: Builder, x: Named, cell: str) -> Named:
         raise ModelError(f"a scalar is always a double, and cannot be cast to {cell}")
     if cell == x.type.cell:
         return x
-    return Named(stored(g, x.value, cell), x.axes, Type.of(cell, x.type.dimensions))
+    return Named(stored(g, x.value, cell), x.axes, Type.of(cell, x.type.all_dimensions))
 
 
 @builtin()
@@ -160,16 +168,23 @@ def softmax(g: Builder, x: Named, dimension: str) -> Named:
     return l1_normalize(g, apply(g, "exp", x), dimension)
 
 
+def _require_indexed(dimension: str, *operands: Named) -> None:
+    for x in operands:
+        x.type.require([dimension])
+        if dimension in x.type.mapped:
+            raise ModelError(f"dimension {dimension!r} of {x.type} must be indexed here")
+
+
 @builtin()
 def euclidean_distance(g: Builder, a: Named, b: Named, dimension: str) -> Named:
-    for x in a, b:
-        x.type.require([dimension])
+    _require_indexed(dimension, a, b)
     gap = apply(g, "-", a, b)
     return apply(g, "sqrt", matmul(g, gap, gap, dimension))
 
 
 @builtin()
 def cosine_similarity(g: Builder, a: Named, b: Named, dimension: str) -> Named:
+    _require_indexed(dimension, a, b)
     squares = apply(g, "*", matmul(g, a, a, dimension), matmul(g, b, b, dimension))
     return apply(g, "/", matmul(g, a, b, dimension), apply(g, "sqrt", squares))
 
@@ -180,21 +195,34 @@ def unpack_bits(g: Builder, x: Named, cell: str = "float", order: str = "big") -
         raise ModelError(f"unpack_bits needs int8 cells, not {x.type}")
     if order not in ("big", "little"):
         raise ModelError(f"the order of bits is big or little, not {order!r}")
-    *others, (last, size) = x.type.dimensions
-    outer = hidden_sizes(x)
-    shifts = np.arange(8)[:: -1 if order == "big" else 1]
-    bits = g.apply("shr", g.cast(to_sorted(g, x, outer), DType.UINT8)[..., None], shifts) & 1
-    return from_sorted(g, bits, Type.of(cell_named(cell), [*others, (last, 8 * size)]), outer)
+    if not x.type.dimensions:
+        raise ModelError(f"unpack_bits needs an indexed dimension, and {x.type} has none")
+    (last, size), outer = x.type.dimensions[-1], hidden_sizes(x)
+    type = Type.of(cell_named(cell), (dict(x.type.all_dimensions) | {last: 8 * size}).items())
+    packed = g.cast(to_sorted(g, x, outer), DType.INT8)
+    return from_sorted(g, g.emit(UnpackBits("big" if order == "big" else "little"), packed), type, outer)
 
 
 @builtin()
 def cell_order(g: Builder, x: Named, order: str) -> Named:
     if order not in ("max", "min"):
         raise ModelError(f"cells are ordered by max or min, not {order!r}")
+    if x.type.mapped:
+        return subsets.cell_places(g, *listed(g, x), descending=order == "max")
     type, outer = joined(x.type), hidden_sizes(x)
     cells = g.reshape(g.cast(to_sorted(g, x, outer), type.dtype), [*outer.values(), math.prod(type.shape)])
     places = reductions.ranks(g, -cells if order == "max" else cells)
     return from_sorted(g, stored(g, places, type.cell), type, outer)
+
+
+@builtin()
+def top(g: Builder, count: Named, x: Named) -> Named:
+    if x.type.dimensions or not x.type.mapped:
+        raise ModelError(f"top needs a tensor whose dimensions are all mapped, not {x.type}")
+    x, rows = listed(g, x, outer_of(x, require_scalar(count, "the count of top")))
+    places = subsets.cell_places(g, x, rows, descending=True)
+    best, _ = subsets.filtered(g, x, rows, apply(g, "<", places, count))
+    return Named(best.value, best.axes, places.type)
 
 
 def pattern(g: Builder, name: str, type: Type, documents: Sizes) -> Named:
@@ -218,9 +246,11 @@ def _noise(shape: Array) -> Array:
     return np.random.default_rng().random(tuple(shape))
 
 
-def from_cells(g: Builder, type: Type, numbers: Mapping[int, float], computed: Mapping[int, Named]) -> Named:
-    """A literal tensor, from some of its cells by position. The rest are 0."""
-    if (count := math.prod(type.shape)) > MAX_LITERAL_CELLS:
+def from_cells(
+    g: Builder, type: Type, numbers: Mapping[int, float], computed: Mapping[int, Named], rows: Sizes
+) -> Named:
+    """A literal tensor, from some of its cells by position. The rest are 0. `rows` is a mapped one's axis."""
+    if (count := math.prod((*concrete(list(rows.values())), *type.shape))) > MAX_LITERAL_CELLS:
         raise ModelError(f"{type} is past the limit of {MAX_LITERAL_CELLS} cells for a literal")
     known = np.zeros(count)
     known[list(numbers)] = list(numbers.values())
@@ -233,4 +263,5 @@ def from_cells(g: Builder, type: Type, numbers: Mapping[int, float], computed: M
             cell = require_scalar(computed[position], "a cell")
             parts.append(g.cast(spread(g, cell, outer), DType.FLOAT64)[..., None])
         start = position + 1
-    return from_sorted(g, stored(g, g.concat(parts, -1), type.cell), type, outer)
+    cells = g.concat(parts, -1) if parts else g.constant(known)
+    return from_sorted(g, stored(g, cells, type.cell), type, outer | rows)

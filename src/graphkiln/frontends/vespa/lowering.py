@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa import cellwise, forests, functions
+from graphkiln.frontends.vespa import boosted, cellwise, forests, functions
 from graphkiln.frontends.vespa import extensions as extensions  # it adds to FUNCTIONS
 from graphkiln.frontends.vespa.calls import Expansion, argument_kinds, require_count
 from graphkiln.frontends.vespa.features import Features
 from graphkiln.frontends.vespa.functions import FUNCTIONS, require_scalar
+from graphkiln.frontends.vespa.lambdas import LAMBDA_TAKERS, Applied
 from graphkiln.frontends.vespa.language import syntax
-from graphkiln.frontends.vespa.language.parser import literal_index
+from graphkiln.frontends.vespa.language.parser import literal_index, literal_label
 from graphkiln.frontends.vespa.language.printer import feature_name
 from graphkiln.frontends.vespa.language.steps import Steps, each
 from graphkiln.frontends.vespa.language.syntax import (
@@ -22,23 +23,23 @@ from graphkiln.frontends.vespa.language.syntax import (
     Literal,
     Operation,
     bare_name,
-    ungrouped,
 )
-from graphkiln.frontends.vespa.language.types import CELLS, SCALAR, joined
+from graphkiln.frontends.vespa.language.types import CELLS, SCALAR
+from graphkiln.frontends.vespa.mapped.labels import label_id
+from graphkiln.frontends.vespa.mapped.slices import as_label, sliced
 from graphkiln.frontends.vespa.models import ModelReader, Models
-from graphkiln.frontends.vespa.named import Named, hide, index_along, reveal, scalar
+from graphkiln.frontends.vespa.named import Named, Sizes, hide, index_along, reveal, scalar
 from graphkiln.frontends.vespa.profiles.profile import Function
 from graphkiln.frontends.vespa.scopes import Scope
-from graphkiln.frontends.vespa.slicing import peek
+from graphkiln.ir import DType
 
-_LAMBDA_ARITY = {"map": 1, "map_subspaces": 1, "join": 2, "merge": 2}
 _PHASE_FEATURES = {"firstPhase": "first-phase", "secondPhase": "second-phase"}
 _MODEL_FEATURES = ("onnx", "onnxModel", "onnx_vespa")
 
 RESERVED = frozenset({
-    *FUNCTIONS, *cellwise.UNARY, *cellwise.BINARY, *_LAMBDA_ARITY, *_PHASE_FEATURES, *_MODEL_FEATURES,
-    "attribute", "case", "constant", "default", "diag", "f", "false", "filter_subspaces", "in", "query",
-    "random", "range", "rankingExpression", "tensor", "top", "true", *CELLS,
+    *FUNCTIONS, *cellwise.UNARY, *cellwise.BINARY, *LAMBDA_TAKERS, *_PHASE_FEATURES, *_MODEL_FEATURES,
+    "attribute", "case", "constant", "default", "diag", "f", "false", "in", "query",
+    "random", "range", "rankingExpression", "tensor", "true", *CELLS,
 })  # fmt: skip
 
 
@@ -48,6 +49,7 @@ class Lowering:
         self._expansion = Expansion(self.profile.functions)
         self._tried: set[Expression] = set()  # and found not to be a forest
         self._results: dict[Function, Named | None] = {}  # None while it is being lowered
+        self.tree_models: dict[str, Named | None] = {}  # by feature; None while it is being lowered
         self._models = Models(self.g, self.profile, reader, lambda node: self.lower(node, Scope()))
 
     def phase(self, name: str) -> Steps[Named]:
@@ -95,12 +97,17 @@ class Lowering:
         numbers = {at: cell.value for at, cell in node.cells.items() if isinstance(cell, Literal)}
         others = {at: cell for at, cell in node.cells.items() if at not in numbers}
         computed = yield self._all(list(others.values()), scope)
-        return functions.from_cells(self.g, node.type, numbers, dict(zip(others, computed, strict=True)))
+        rows: Sizes = {}
+        if node.type.mapped:
+            rows = {self.features.fixed_rows(node.addresses, node.type): len(node.addresses)}
+        return functions.from_cells(
+            self.g, node.type, numbers, dict(zip(others, computed, strict=True)), rows
+        )
 
     def _sum(self, node: Expression, scope: Scope) -> Steps[Named]:
         """The decision trees among its terms become one operator, if there are enough of them."""
         trees, tried = forests.Trees(), set[Expression]()
-        others = [term for term in forests.summands(node, tried) if not trees.add(term, tried)]
+        others = [term for term in forests.summands(node, tried) if not trees.add_expression(term, tried)]
         if len(trees.tests) >= forests.MIN_BRANCHES:
             subjects = yield self._all(list(trees.subjects.values()), scope)
             if all(subject.type == SCALAR for subject in subjects):
@@ -118,7 +125,7 @@ class Lowering:
             assert bound.tensor
             return bound.tensor
         if arguments and not node.output:
-            if name in _LAMBDA_ARITY:
+            if name in LAMBDA_TAKERS:
                 return (yield self._with_lambda(node, scope))
             if name in cellwise.UNARY or name in cellwise.BINARY:
                 return (yield self._cellwise(node, scope))
@@ -132,7 +139,7 @@ class Lowering:
         arity = 1 if node.name in cellwise.UNARY else 2
         require_count(node.name, len(node.arguments), arity, arity)
         first = yield self.lower(node.arguments[0], scope)
-        if node.name in ("max", "min") and bare_name(scope.passed(node.arguments[1])) in first.type.names:
+        if node.name in ("max", "min") and bare_name(scope.passed(node.arguments[1])) in first.type.all_names:
             return functions.reduce(self.g, first, node.name, scope.name(node.arguments[1]))
         return cellwise.apply(self.g, node.name, first, *(yield self._all(node.arguments[1:], scope)))
 
@@ -147,50 +154,46 @@ class Lowering:
         return FUNCTIONS[node.name](self.g, *arguments)
 
     def _with_lambda(self, node: Call, scope: Scope) -> Steps[Named]:
-        arity = _LAMBDA_ARITY[node.name]
+        arity = 2 if node.name in ("join", "merge") else 1
         require_count(node.name, len(node.arguments), arity + 1, arity + 1)
         *operands, function = node.arguments
         if not isinstance(function, Lambda) or len(function.parameters) != arity:
             form = "f(x)(..)" if arity == 1 else "f(x,y)(..)"
             raise function.at.error(f"{node.name} needs a lambda of the form {form}")
-        tensors = dict(zip(function.parameters, (yield self._all(operands, scope)), strict=True))
-        types = [tensor.type for tensor in tensors.values()]
-        if node.name == "map_subspaces":
-            return (yield self.lower(function.body, Scope(tensors, is_closed=True)))
-        if node.name == "merge" and types[0].dimensions != types[1].dimensions:
-            raise ModelError(f"merge needs the same dimensions, not {types[0]} and {types[1]}")
-        if plain := _single_operation(function):
-            name, parts = plain
-            return cellwise.apply(self.g, name, *(yield self._all(parts, Scope(tensors, is_closed=True))))
-        type = joined(*types)
-        axes = hide(type)
-        cells = {name: tensor.relabelled(axes, SCALAR) for name, tensor in tensors.items()}
-        result = yield self.lower(function.body, Scope(cells, is_closed=True))
-        return reveal(self.g, require_scalar(result, "a lambda's result"), axes, type)
+        tensors = yield self._all(operands, scope)
+        return (yield LAMBDA_TAKERS[node.name](self.g, Applied(function, self.lower), *tensors))
 
     def _slice(self, node: syntax.Slice, scope: Scope) -> Steps[Named]:
-        x = yield self.lower(node.tensor, scope)
+        g, x = self.g, (yield self.lower(node.tensor, scope))
         names = [name for name, _ in node.address]
         if is_short := names == [""]:
-            names = list(x.type.names)
-            if len(names) != 1:
+            if len(names := x.type.all_names) != 1:
                 raise ModelError(f"an index with no dimension's name needs one dimension, not {x.type}")
+            if x.type.mapped and not node.is_braced:
+                raise ModelError(f"a label of {x.type} goes in braces, not in square brackets")
         x.type.require(names)
-        address = {}
+        labels, indices = dict[str, Named](), dict[str, Named]()
         for name, (_, index) in zip(names, node.address, strict=True):
-            is_label = bare_name(index) or (isinstance(index, Literal) and index.text.isdecimal())
-            if isinstance(index, syntax.Group) or (is_short and not is_label):
-                address[name] = require_scalar((yield self.lower(index, scope)), "an index")
+            is_mapped, label = name in x.type.mapped, literal_label(index)
+            is_written = label is not None and (is_mapped or bare_name(index) or index.at.text.isdecimal())
+            if isinstance(index, syntax.Group) or (is_short and not is_written):
+                number = require_scalar((yield self.lower(index, scope)), "an index")
+                (labels if is_mapped else indices)[name] = as_label(g, number) if is_mapped else number
+            elif not is_mapped:
+                indices[name] = scalar(g, literal_index(index, name, x.type))
+            elif label is None:
+                raise index.at.error(f"dimension {name!r} takes a label, or an expression in round brackets")
             else:
-                address[name] = scalar(self.g, literal_index(index, name, x.type))
-        return peek(self.g, x, address)
+                labels[name] = Named(g.constant(label_id(label), DType.INT64))
+        return sliced(g, x, labels, indices)
 
     def _reference(self, node: Call, scope: Scope) -> Steps[Named]:
         """One of the profile's functions, phases or models, or else a feature."""
         profile, name, arguments = self.profile, node.name, node.arguments
         wrapped = bare_name(arguments[0]) if name == "rankingExpression" and len(arguments) == 1 else None
-        if wrapped in profile.functions:
-            name, arguments = scope.name(arguments[0]), ()
+        if wrapped in profile.functions or wrapped in profile.features:  # a logged function is a feature
+            node = Call(node.at, scope.name(arguments[0]))
+            name, arguments = node.name, ()
         function = None if node.output else profile.functions.get(name)
         if function and (function.parameters or not arguments):  # else a feature such as bm25(title) is meant
             return (yield self._own_function(name, arguments, scope))
@@ -200,9 +203,31 @@ class Lowering:
                 return (yield self.phase(_PHASE_FEATURES[feature]))
             if name in _MODEL_FEATURES and arguments and profile.root:
                 return (yield self._models.output(scope.feature(node)))
+            if name in boosted.READERS and (total := (yield self._boosted(scope.feature(node)))):
+                return total
             if f"constant({feature})" in profile.features:
                 feature = f"constant({feature})"
         return self.features.read(feature)
+
+    def _boosted(self, node: Call) -> Steps[Named | None]:
+        """None, which leaves it an input, if the caller declares it or its JSON file is not there."""
+        profile, feature = self.profile, feature_name(node)
+        if not profile.root or len(node.arguments) != 1 or node.output or feature in profile.features:
+            return None
+        file = feature_name(node.arguments[0]).strip("\"'")
+        if not (file.endswith(".json") and (path := profile.path(f"models/{file}")).exists()):
+            return None
+        if feature not in self.tree_models:
+            self.tree_models[feature] = None
+            trees, link = boosted.read_boosted(node.name, path)
+            subjects = yield self._all(list(trees.subjects.values()), Scope())
+            for name, subject in zip(trees.subjects, subjects, strict=True):
+                require_scalar(subject, f"feature {name} of {file}")
+            total = trees.total(self.g, subjects)
+            self.tree_models[feature] = cellwise.apply(self.g, link, total) if link else total
+        if self.tree_models[feature] is None:
+            raise ModelError(f"{file} reads its own score")
+        return self.tree_models[feature]
 
     def _own_function(self, name: str, arguments: Sequence[Expression], scope: Scope) -> Steps[Named]:
         function = self.profile.functions[name]
@@ -221,14 +246,3 @@ class Lowering:
         if (result := self._results[function]) is None:
             raise ModelError(f"{what} calls itself")
         return result
-
-
-def _single_operation(function: Lambda) -> tuple[str, Sequence[Expression]] | None:
-    """One operation on all the parameters, which Vespa too computes in the cells' own type."""
-    match ungrouped(function.body):
-        case Operation(operator=name, operands=parts) | Call(name=name, arguments=parts, output=""):
-            table = {1: cellwise.UNARY, 2: cellwise.BINARY}.get(len(parts), {})
-            read = {bare_name(part) for part in parts if not isinstance(part, Literal)}
-            if name in table and read == set(function.parameters):
-                return name, parts
-    return None

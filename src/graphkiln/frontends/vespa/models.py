@@ -67,6 +67,8 @@ class Models:
         for name in self._reader.input_names(path):
             text = model.inputs.get(name) or model.inputs.get(_identifier(name))
             inputs[name] = yield self._lower(parse(text) if text else Call(node.at, _identifier(name)))
+            if (type := inputs[name].type).mapped:
+                raise ModelError(f"input {name!r} of {path.name} must be a dense tensor, not {type}")
         outputs = _run_model(self._g, self._reader, path, inputs)
         renamed = {model.outputs.get(name, _identifier(name)): value for name, value in outputs.items()}
         return _Results(renamed, hidden_sizes(*inputs.values()))

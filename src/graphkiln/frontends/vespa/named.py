@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.language.types import MAX_CELLS, SCALAR, Type
@@ -16,7 +16,11 @@ _USUAL_DOCUMENTS = 1000  # stands in for their number where sizes are compared
 
 
 class Hidden:
-    """An axis that the expression cannot see: the documents, or the cells that a lambda is run for."""
+    """An axis with no name: the documents, the cells that a lambda is run for, or a mapped tensor's rows."""
+
+    def follows(self, axis: Hidden) -> bool:
+        """Whether a step along it may be a step along `axis`."""
+        return self is axis
 
 
 DOCUMENTS = Hidden()
@@ -42,9 +46,8 @@ class Named:
     def sizes(self) -> Sizes:
         return dict(zip(self.axes, self.value.shape, strict=True))
 
-    def relabelled(self, axes: Mapping[str, Axis] | Mapping[Hidden, str], type: Type) -> Named:
-        renamed: dict[Axis, Axis] = dict(axes.items())
-        return Named(self.value, tuple(renamed.get(axis, axis) for axis in self.axes), type)
+    def relabelled(self, axes: Mapping[Any, Axis], type: Type) -> Named:
+        return Named(self.value, tuple(axes.get(axis, axis) for axis in self.axes), type)
 
 
 def scalar(g: Builder, number: float) -> Named:

@@ -7,10 +7,13 @@ import math
 from collections.abc import Sequence, Set
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa.language.types import joined
+from graphkiln.frontends.vespa.language.types import Type, joined
+from graphkiln.frontends.vespa.mapped import groups
+from graphkiln.frontends.vespa.mapped.rows import rows_of
 from graphkiln.frontends.vespa.named import (
     DOCUMENTS,
     Axis,
+    Hidden,
     Named,
     Sizes,
     arranged,
@@ -31,12 +34,15 @@ _COMBINERS: dict[str, Combiner] = {"avg": "add", "max": "max", "min": "min", "pr
 def reduce(g: Builder, x: Named, aggregator: str, names: Sequence[str]) -> Named:
     if aggregator not in AGGREGATORS:
         raise ModelError(f"unknown aggregator {aggregator!r}; choose from {', '.join(AGGREGATORS)}")
-    names = names or x.type.names
+    names = names or x.type.all_names
     type = joined(x.type.without(names))
+    if type.mapped != x.type.mapped:
+        return _over_mapped(g, x, aggregator, [name for name in names if name in x.type.names], type)
     count = math.prod(x.type.sizes[name] for name in names)
     axes = {axis for axis in x.axes if axis in names}
     if aggregator == "count":
-        sizes = own_sizes(type)
+        sizes: Sizes = {rows: rows.size for rows in rows_of(x)}
+        sizes |= own_sizes(type)
         return Named(spread(g, Named(g.constant(count, type.dtype)), sizes), tuple(sizes), type)
     if not axes:
         return Named(x.value, x.axes, type, x.factors)
@@ -49,6 +55,17 @@ def reduce(g: Builder, x: Named, aggregator: str, names: Sequence[str]) -> Named
         result = _combined(g, _converted(g, x, dtype), _COMBINERS[aggregator], axes)
     value = g.cast(result.value, type.dtype) / count if aggregator == "avg" else result.value
     return Named(value, result.axes, type)
+
+
+def _over_mapped(g: Builder, x: Named, aggregator: str, indexed: Sequence[str], type: Type) -> Named:
+    """All blocks are of one size, so each can be reduced by itself first."""
+    if aggregator == "median":
+        return groups.median(g, x, type)
+    if indexed:
+        x = reduce(g, x, aggregator, indexed)
+    elif aggregator == "count":
+        x = Named(spread(g, Named(g.constant(1, type.dtype)), x.sizes), x.axes, x.type)
+    return groups.combined(g, x, _COMBINERS.get(aggregator, "add"), type, averages=aggregator == "avg")
 
 
 def ranks(g: Builder, x: Value) -> Value:
@@ -94,10 +111,14 @@ def _sum_of_products(g: Builder, factors: list[Named], summed: Set[Axis]) -> Nam
     return factors[0]
 
 
+def _has_documents(x: Named) -> bool:
+    return any(isinstance(axis, Hidden) and axis.follows(DOCUMENTS) for axis in x.axes)
+
+
 def _contract(g: Builder, a: Named, b: Named, summed: Set[Axis]) -> Named:
     a, b = _combined(g, a, "add", summed - set(b.axes)), _combined(g, b, "add", summed - set(a.axes))
     # Weights belong on the right, where a target packs them, and documents on the left.
-    a, b = sorted((a, b), key=lambda x: (x.value.data is not None, DOCUMENTS not in x.axes))
+    a, b = sorted((a, b), key=lambda x: (x.value.data is not None, not _has_documents(x)))
     inner = {axis: size for axis, size in a.sizes.items() if axis in summed}
     batch = {axis: size for axis, size in a.sizes.items() if axis in b.axes and axis not in summed}
     rows = {axis: size for axis, size in a.sizes.items() if axis not in b.axes}

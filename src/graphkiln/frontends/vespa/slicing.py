@@ -18,23 +18,29 @@ def peek(g: Builder, x: Named, address: Mapping[str, Named]) -> Named:
     gathered: dict[Axis, Named] = {}
     conditions = []
     for name, index in address.items():
-        if not _is_inside(index.value, sizes[name]):
-            position = g.cast(index.value, DType.FLOAT64)
-            inside = (position > -1) & (position < sizes[name])
-            conditions.append(Named(inside, index.axes))
-            index = Named(g.where(inside, position, 0), index.axes)
+        if condition := in_range(g, index, sizes[name]):
+            conditions.append(condition)
+            index = Named(g.where(condition.value, g.cast(index.value, DType.FLOAT64), 0), index.axes)
         if name in x.axes:
             if view := _view(g, x, name, index):
                 x = view
             else:
                 gathered[name] = index
     if gathered:
-        x = _gather(g, x, gathered)
+        x = gather(g, x, gathered)
     if conditions:
         axes = tuple(common_sizes([x, *conditions]))
         inside = reduce(Value.__and__, (arranged(g, condition, axes) for condition in conditions))
         x = Named(g.where(inside, arranged(g, x, axes), 0), axes)
     return Named(x.value, x.axes, type)
+
+
+def in_range(g: Builder, index: Named, size: int) -> Named | None:
+    """Whether the index is, or None if it is known to be."""
+    if _is_inside(index.value, size):
+        return None
+    position = g.cast(index.value, DType.FLOAT64)
+    return Named((position > -1) & (position < size), index.axes)
 
 
 def _is_inside(index: Value, size: int) -> bool:
@@ -63,7 +69,7 @@ def _view(g: Builder, x: Named, name: str, index: Named) -> Named | None:
     return Named(value, x.axes).relabelled({name: index.axes[0]}, x.type)
 
 
-def _gather(g: Builder, x: Named, address: Mapping[Axis, Named]) -> Named:
+def gather(g: Builder, x: Named, address: Mapping[Axis, Named]) -> Named:
     varying = common_sizes(list(address.values()))
     # Along a hidden axis that `x` has too, each position reads its own part of `x`.
     own = {axis: index_along(g, axis, size) for axis, size in varying.items() if axis in x.axes}

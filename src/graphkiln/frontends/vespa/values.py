@@ -5,18 +5,18 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from types import NoneType
 from typing import Any
 
 import lz4.frame
 import numpy as np
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.vespa.functions import MAX_LITERAL_CELLS
 from graphkiln.frontends.vespa.language import syntax
 from graphkiln.frontends.vespa.language.parser import parse_text
-from graphkiln.frontends.vespa.language.types import SCALAR, Type
+from graphkiln.frontends.vespa.language.types import CELLS, MAX_LITERAL_CELLS, SCALAR, Type
 from graphkiln.frontends.vespa.named import stored
 from graphkiln.frontends.vespa.profiles.paths import noted
 from graphkiln.ir import Array, DType
@@ -25,7 +25,6 @@ from graphkiln.support.files import unreadable
 
 MAX_UNPACKED_BYTES = 2**31
 
-_HEX_CELLS = {"double": ">u8", "float": ">u4", "bfloat16": ">u2", "int8": "u1"}
 _CHUNK_BYTES = 2**20
 _BYTES_FOR_A_LABEL = 128  # ample for a cell's value, or for its index along a dimension, however indented
 
@@ -39,24 +38,35 @@ def read_json(path: Path, type: Type | None = None) -> Any:
         raise unreadable(f"{path} as JSON", error) from None
 
 
-def from_json(document: Any, type: Type) -> Array:
-    """Values, nested, flat or in hexadecimal; cells with their addresses; or either inside an object."""
+@contextmanager
+def expecting(type: Type) -> Iterator[None]:
+    """Turns the errors that malformed JSON causes into one that says what was expected."""
     try:
-        if isinstance(document, dict):
-            if "type" in document and Type.parse(document["type"]) != type:
-                raise ValueError(f"its type is {document['type']}")
-            if "values" not in document and "cells" not in document:
-                raise ValueError('it has neither "values" nor "cells"')
-            document = document.get("values", document.get("cells"))
-        if isinstance(document, str) and type != SCALAR:
-            return _from_hex(document, type)
-        if isinstance(document, list) and all(isinstance(cell, dict) for cell in document):
-            return _from_cells(document, type)
-        return _from_values(document, type)
+        yield
     except KeyError as error:
         raise ModelError(f"expected {type}, but a cell has no {error}") from None
     except (ValueError, TypeError, AttributeError, OverflowError) as error:
         raise ModelError(f"expected {type}, but {error}") from None
+
+
+def require_own_type(document: dict[str, Any], type: Type) -> None:
+    if "type" in document and Type.parse(document["type"]) != type:
+        raise ValueError(f"its type is {document['type']}")
+
+
+def from_json(document: Any, type: Type) -> Array:
+    """Values, nested, flat or in hexadecimal; cells with their addresses; or either inside an object."""
+    with expecting(type):
+        if isinstance(document, dict):
+            require_own_type(document, type)
+            if "values" not in document and "cells" not in document:
+                raise ValueError('it has neither "values" nor "cells"')
+            document = document.get("values", document.get("cells"))
+        if isinstance(document, str) and type != SCALAR:
+            return from_hex(document, type)
+        if isinstance(document, list) and all(isinstance(cell, dict) for cell in document):
+            return _from_cells(document, type)
+        return _from_values(document, type)
 
 
 def from_literal(text: str, type: Type) -> Array:
@@ -73,15 +83,24 @@ def from_literal(text: str, type: Type) -> Array:
             return np.array(syntax.string_value(text))
     if re.fullmatch(r"[0-9A-Fa-f]+", text):
         return from_json(text, type)
+    return numbers_in(parsed_literal(text, type), type)
+
+
+def parsed_literal(text: str, type: Type) -> syntax.Cells:
     literal = parse_text(text if is_typed_literal(text) else f"{type}:{text}", "its value")
-    if not isinstance(literal, syntax.Cells) or literal.type.dimensions != type.dimensions:
+    if not isinstance(literal, syntax.Cells) or literal.type.all_dimensions != type.all_dimensions:
         raise ModelError(f"expected a literal {type}")
-    cells = _zeros(type)
+    return literal
+
+
+def numbers_in(literal: syntax.Cells, type: Type) -> Array:
+    """With a leading axis of blocks, if it is mapped."""
+    cells = zeros(type, [len(literal.addresses)] if type.mapped else [])
     for position, cell in literal.cells.items():
         if not isinstance(cell, syntax.Literal):
             raise cell.at.error("expected a number")
         cells.flat[position] = cell.value
-    return _narrowed(cells, type)
+    return narrowed(cells, type)
 
 
 def is_typed_literal(text: str) -> bool:
@@ -89,7 +108,7 @@ def is_typed_literal(text: str) -> bool:
 
 
 def _longest_json(type: Type | None) -> int:
-    if type is None:
+    if type is None or type.mapped:
         return MAX_UNPACKED_BYTES
     cell = (2 + len(type.dimensions)) * _BYTES_FOR_A_LABEL + len(str(type))
     return min(_CHUNK_BYTES + cell * math.prod(type.shape), MAX_UNPACKED_BYTES)
@@ -106,46 +125,53 @@ def _unpacked(path: Path, limit: int) -> bytes:
 
 
 def _from_values(values: Any, type: Type) -> Array:
+    """Vespa writes NaN as null, which NumPy reads so."""
     cells = values if isinstance(values, np.ndarray) else np.array(values, object)
-    if cells.dtype == object:
-        kinds = {cell.__class__ for cell in cells.reshape(-1)}
-        if list in kinds or NoneType in kinds:
-            raise ValueError("its rows differ in length" if list in kinds else "it holds null")
+    if cells.dtype == object and any(isinstance(cell, list) for cell in cells.reshape(-1)):
+        raise ValueError("its rows differ in length")
     if cells.shape not in (type.shape, (math.prod(type.shape),)):
         raise ValueError(f"its values have shape {list(cells.shape)}")
-    return _narrowed(cells.astype(np.float64).reshape(type.shape), type)
+    return narrowed(cells.astype(np.float64).reshape(type.shape), type)
 
 
 def _from_cells(cells: list[dict[str, Any]], type: Type) -> Array:
-    array = _zeros(type)
+    array = zeros(type)
     for cell in cells:
-        address = cell["address"]
-        labels = [float(address[name]) for name in type.names]
-        is_inside = all(x.is_integer() and 0 <= x < size for x, size in zip(labels, type.shape, strict=True))
-        if len(address) != len(labels) or not is_inside:
+        if len(address := cell["address"]) != len(type.names):
             raise ValueError(f"it has a cell at {address}")
-        if cell["value"] is None:
-            raise ValueError(f"it holds null at {address}")
-        array[tuple(map(int, labels))] = float(cell["value"])
-    return _narrowed(array, type)
+        array[indices_at(address, type)] = math.nan if cell["value"] is None else float(cell["value"])
+    return narrowed(array, type)
 
 
-def _from_hex(digits: str, type: Type) -> Array:
-    bits = np.dtype(_HEX_CELLS[type.cell])
-    if len(digits) != (needed := 2 * bits.itemsize * math.prod(type.shape)):
-        raise ValueError(f"it has {len(digits)} hexadecimal digits, not {needed}")
-    cells = np.frombuffer(bytes.fromhex(digits), bits).astype(bits.newbyteorder("="))
-    return cells.view(type.dtype.numpy).reshape(type.shape)
+def indices_at(address: dict[str, Any], type: Type) -> tuple[int, ...]:
+    labels = [float(address[name]) for name in type.names]
+    if not all(x.is_integer() and 0 <= x < size for x, size in zip(labels, type.shape, strict=True)):
+        raise ValueError(f"it has a cell at {address}")
+    return tuple(map(int, labels))
 
 
-def _zeros(type: Type) -> Array:
-    if math.prod(type.shape) > MAX_LITERAL_CELLS:
+def from_hex(digits: str, type: Type, outer: Sequence[int] = ()) -> Array:
+    """The length tells which cell type the digits are in. Any will do, but int8 cells take only their own."""
+    shape, allowed = (*outer, *type.shape), ["int8"] if type.cell == "int8" else reversed(CELLS)
+    cells = {2 * CELLS[cell].itemsize * math.prod(shape): CELLS[cell] for cell in allowed}
+    if len(digits) not in cells:
+        found, *needed = (length // math.prod(outer) for length in (len(digits), *cells))
+        raise ValueError(f"it has {found} hexadecimal digits, not {' or '.join(map(str, needed))}")
+    dtype = cells[len(digits)]
+    bits = np.frombuffer(bytes.fromhex(digits), f">u{dtype.itemsize}").astype(f"u{dtype.itemsize}")
+    return narrowed(bits.view(dtype.numpy).reshape(shape), type)
+
+
+def zeros(type: Type, outer: Sequence[int] = ()) -> Array:
+    if math.prod(shape := (*outer, *type.shape)) > MAX_LITERAL_CELLS:
         raise ModelError(f"{type} is past the limit of {MAX_LITERAL_CELLS} cells for a list of cells")
-    return np.zeros(type.shape)
+    return np.zeros(shape)
 
 
-def _narrowed(numbers: Array, type: Type) -> Array:
-    """Doubles as cells of this type, converted just as a program would convert them."""
+def narrowed(numbers: Array, type: Type) -> Array:
+    """As cells of this type, converted just as a program would convert them."""
+    if numbers.dtype == type.dtype.numpy:
+        return numbers
     g = Builder()
     cells = g.cast(stored(g, g.constant(numbers, DType.FLOAT64), type.cell), type.dtype).data
     assert cells is not None, "a result no larger than its operand is always folded"

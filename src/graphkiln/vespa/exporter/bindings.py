@@ -70,7 +70,11 @@ def _bind(bindings: Bindings, value: Value, binding: Binding, known: Profile) ->
     lowered = Outputs(known, {value.name: f"({text})"}, (), OnnxReader()).lower()
     (type,) = lowered.output_types.values()
     sizes, needed = ([size for size in each if size > 1] for each in (type.shape, shape))
-    if sizes not in (needed, [math.prod(shape)]):
+    if mapped := [
+        name for name, each in lowered.input_types.items() if each.mapped and name in lowered.module.inputs
+    ]:
+        raise ModelError(f"an export reads only dense features, and {mapped[0]} has a mapped dimension")
+    if type.mapped or sizes not in (needed, [math.prod(shape)]):
         raise ModelError(
             f"it has shape {list(shape)}, but {text} is {type}; `inputs` gives features their types"
         )

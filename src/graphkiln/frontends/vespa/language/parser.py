@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
@@ -103,6 +103,15 @@ def literal_index(node: Expression, name: str, type: Type) -> int:
     return int(index)
 
 
+def literal_label(node: Expression) -> str | None:
+    """A mapped dimension's label, if the node is one: a name, an integer or a string."""
+    if not isinstance(node, Literal):
+        return bare_name(node)
+    if node.text[0] in "\"'":
+        return unquoted(node.text)
+    return node.text if re.fullmatch(r"-?\w+", node.text) else None
+
+
 @cache
 def _parser() -> Lark:
     return Lark.open("grammar.lark", __file__, parser="lalr", transformer=_Tree())
@@ -120,6 +129,32 @@ def _written(token: Token, text: str) -> _Written:
         if not dimensions:
             raise ModelError("a tensor needs a dimension; write a scalar as a number")
         return _Written(_at(token), Type.of(cell, dimensions), [name for name, _ in dimensions])
+
+
+def _indexed(written: _Written, form: str) -> _Written:
+    if written.type.mapped:
+        raise written.at.error(f"{written.type} has a mapped dimension, so it cannot be {form}")
+    return written
+
+
+def _block(written: _Written, nested: tuple[Any, ...] | Expression) -> dict[int, Expression]:
+    """By position. The list goes through the indexed dimensions in the order that they were written."""
+    at, type, order = written
+    cells = _flattened((nested,))
+    if len(cells) != math.prod(type.shape) or isinstance(nested, tuple) != bool(type.dimensions):
+        what = f"a block of {type}" if type.mapped else type
+        found = f"the list has {len(cells)}" if isinstance(nested, tuple) else "there is no list"
+        raise at.error(f"{what} has {math.prod(type.shape)} cells, but {found}")
+    axes = [type.names.index(name) for name in order if name in type.names]
+    return dict(
+        zip(np.arange(len(cells)).reshape(type.shape).transpose(axes).ravel().tolist(), cells, strict=True)
+    )
+
+
+def _literal(written: _Written, blocks: Mapping[tuple[str, ...], Mapping[int, Expression]]) -> Expression:
+    type, size = written.type, math.prod(written.type.shape)
+    cells = {row * size + at: cell for row, block in enumerate(blocks.values()) for at, cell in block.items()}
+    return syntax.Cells(written.at, type, cells, tuple(blocks) if type.mapped else ())
 
 
 def _flattened(nested: tuple[Any, ...]) -> list[Expression]:
@@ -182,6 +217,9 @@ class _Tree(Transformer[Token, Any]):
         return Call(_at(keyword), "switch", (subject, *(part for case in cases for part in case), default))
 
     def index(self, tensor: Expression, index: Expression) -> Expression:
+        return syntax.Slice(index.at, tensor, (("", index),), is_braced=False)
+
+    def braced_index(self, tensor: Expression, index: Expression) -> Expression:
         return syntax.Slice(index.at, tensor, (("", index),))
 
     def slice(self, tensor: Expression, address: Address) -> Expression:
@@ -192,28 +230,54 @@ class _Tree(Transformer[Token, Any]):
 
     def pattern(self, token: Token) -> Expression:
         name = re.split(r"\W", token)[0]
-        return syntax.Pattern(_at(token), name, _written(token, "tensor" + token.removeprefix(name)).type)
+        written = _written(token, "tensor" + token.removeprefix(name))
+        return syntax.Pattern(_at(token), name, _indexed(written, "generated").type)
 
     def generate(self, written: _Written, body: Expression) -> Expression:
-        return syntax.Generate(written.at, written.type, body)
+        return syntax.Generate(written.at, _indexed(written, "generated").type, body)
 
     def listed(self, written: _Written, nested: tuple[Any, ...]) -> Expression:
-        at, type, order = written
-        cells = _flattened(nested)
-        if len(cells) != math.prod(type.shape):
-            raise at.error(f"{type} has {math.prod(type.shape)} cells, but the list has {len(cells)}")
-        positions = np.arange(len(cells)).reshape(type.shape).transpose(list(map(type.names.index, order)))
-        return syntax.Cells(at, type, dict(zip(positions.ravel().tolist(), cells, strict=True)))
+        return _literal(written, {(): _block(_indexed(written, "a list"), nested)})
 
     def addressed(self, written: _Written, *entries: tuple[Address, Expression] | None) -> Expression:
-        at, type, _ = written
-        cells = {}
+        type = written.type
+        blocks: dict[tuple[str, ...], dict[int, Expression]] = {}
         for address, value in filter(None, entries):
-            if sorted(name for name, _ in address) != list(type.names):
-                raise address[0][1].at.error(f"a cell's address names each dimension of {type} once")
-            indices = [literal_index(dict(address)[name], name, type) for name in type.names]
-            cells[int(np.ravel_multi_index(indices, type.shape))] = value
-        return syntax.Cells(at, type, cells)
+            at, by_name = address[0][1].at, dict(address)
+            if sorted(name for name, _ in address) != type.all_names:
+                raise at.error(f"a cell's address names each dimension of {type} once")
+            labels = tuple(
+                label for name in type.mapped if (label := literal_label(by_name[name])) is not None
+            )
+            if len(labels) < len(type.mapped):
+                raise at.error("a label is a name, an integer or a string")
+            indices = [literal_index(by_name[name], name, type) for name in type.names]
+            blocks.setdefault(labels, {})[
+                int(np.ravel_multi_index(indices, type.shape)) if indices else 0
+            ] = value
+        return _literal(written, blocks)
+
+    def labelled(self, written: _Written, entries: list[tuple[str, Any]]) -> Expression:
+        """Braces nest once for each mapped dimension, in the order that those were written."""
+        at, type, order = written
+        names, blocks = [name for name in order if name in type.mapped], {}
+        pending: list[tuple[tuple[str, ...], Any]] = [((), entries)]
+        for labels, inner in pending:
+            if isinstance(inner, list) != (len(labels) < len(names)):
+                raise at.error(
+                    f"{type} needs a level of braces for each of its {len(names)} mapped dimension(s)"
+                )
+            if isinstance(inner, list):
+                pending += [((*labels, label), deeper) for label, deeper in inner]
+            else:
+                blocks[tuple(labels[names.index(name)] for name in type.mapped)] = _block(written, inner)
+        return _literal(written, blocks)
+
+    def keyed(self, *entries: tuple[str, Any]) -> list[tuple[str, Any]]:
+        return list(entries)
+
+    def key(self, *tokens: Token) -> str:
+        return unquoted(tokens[0]) if tokens[0].type == "STRING" else "".join(tokens)
 
     def label(self, name: Token, index: Expression) -> tuple[str, Expression]:
         return str(name), index
@@ -221,4 +285,4 @@ class _Tree(Transformer[Token, Any]):
     def items(self, *parts: Any) -> tuple[Any, ...]:
         return parts
 
-    address = case = cell = row = items
+    address = case = cell = entry = row = items

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -63,7 +64,8 @@ class _Printer:
             case syntax.Slice():
                 tensor = [node.tensor] if isinstance(node.tensor, syntax.Call) else ["(", node.tensor, ")"]
                 if not node.address[0][0]:
-                    return [*tensor, "[", *_index(node.address[0][1]), "]"]
+                    opening, closing = ("{", "}") if node.is_braced else ("[", "]")
+                    return [*tensor, opening, *_index(node.address[0][1]), closing]
                 return [*tensor, "{", *self.listed([f"{name}:", *_index(i)] for name, i in node.address), "}"]
             case syntax.Generate():
                 return [f"{node.type}(", node.body, ")"]
@@ -73,13 +75,15 @@ class _Printer:
         return [f"{node.type}:", *self.cells(node)]
 
     def cells(self, node: syntax.Cells) -> list[str | Expression]:
-        cells = sorted(node.cells.items())
-        if len(cells) == math.prod(node.type.shape):
+        cells, type = sorted(node.cells.items()), node.type
+        if len(cells) == math.prod(type.shape) and not type.mapped:
             return ["[", *self.listed([cell] for _, cell in cells), "]"]
 
         def address(position: int) -> str:
-            labels = zip(node.type.names, np.unravel_index(position, node.type.shape), strict=True)
-            return "{" + ",".join(f"{name}:{index}" for name, index in labels) + "}:"
+            row, *indices = np.unravel_index(position, (len(node.addresses) or 1, *type.shape))
+            labels = [*map(_label, node.addresses[row] if type.mapped else ()), *map(str, indices)]
+            pairs = sorted(zip((*type.mapped, *type.names), labels, strict=True))
+            return "{" + ",".join(map(":".join, pairs)) + "}:"
 
         return ["{", *self.listed([address(position), cell] for position, cell in cells), "}"]
 
@@ -88,6 +92,10 @@ class _Printer:
 
     def listed(self, entries: Iterable[Iterable[str | Expression]]) -> list[str | Expression]:
         return [part for entry in entries for part in (f",{self.space}", *entry)][1:]
+
+
+def _label(text: str) -> str:
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", text).replace("\n", "\\n") + '"'
 
 
 def _operand(node: Expression) -> list[str | Expression]:

@@ -59,10 +59,11 @@ class Lambda(Expression):
 
 @dataclass(eq=False, repr=False, slots=True)
 class Slice(Expression):
-    """The short form `t[i]` has "" for the dimension's name."""
+    """The short forms `t[i]` and `t{i}` have "" for the dimension's name."""
 
     tensor: Expression
     address: tuple[tuple[str, Expression], ...]
+    is_braced: bool = True
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -81,10 +82,14 @@ class Pattern(Expression):
 
 @dataclass(eq=False, repr=False, slots=True)
 class Cells(Expression):
-    """A literal tensor, by each cell's row-major position in the sorted dimensions. The others are 0."""
+    """A literal tensor, by each cell's row-major position in the sorted dimensions. The others are 0.
+
+    With mapped dimensions, the positions run through a block for each of `addresses` in turn.
+    """
 
     type: Type
     cells: dict[int, Expression]
+    addresses: tuple[tuple[str, ...], ...] = ()  # labels, in the sorted order of their dimensions
 
 
 def children(node: Expression) -> tuple[Expression, ...]:

@@ -12,7 +12,7 @@ from graphkiln.frontends.vespa.profiles.profile import PHASES, Feature, Function
 
 _HEADER = r"[\w-]++\s*+((?!inherits\s)[\w.-]++|)\s*+(?:inherits\s([\w.,\s-]+))?"
 _FUNCTION = r"\w+\s+(?:inline\s+)?([\w@$]+)\s*(?:\(([\w@$,\s]*)\))?"
-_TYPE = r"tensor[^)]*\)|double|float|long|string"
+_TYPE = r"tensor[^)]*\)|double|float|long|int|string"
 
 
 class Header(NamedTuple):
@@ -42,6 +42,9 @@ def read_member(profile: Profile, member: Statement) -> None:
         case phase if phase in PHASES:
             if any(each.keyword == "expression" for each in member.block()):
                 profile.phases[phase] = Function(_expression(member))
+            for each in member.block():
+                if each.value and each.keyword != "expression":
+                    profile.settings[phase, each.keyword.removeprefix("total-")] = each.value
         case "inputs":
             for each in member.block():
                 _add(profile, _declaration(each, "query"))

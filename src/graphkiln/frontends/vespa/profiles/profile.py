@@ -58,12 +58,14 @@ class Profile:
     functions: dict[str, Function] = field(default_factory=dict)
     phases: dict[str, Function] = field(default_factory=dict)
     models: dict[str, OnnxModel] = field(default_factory=dict)
+    settings: dict[tuple[str, str], Span] = field(default_factory=dict)  # by phase, and name: "rerank-count"
 
     def update(self, other: Profile) -> None:
         self.features |= other.features
         self.functions |= other.functions
         self.phases |= other.phases
         self.models |= other.models
+        self.settings |= other.settings
 
     def declare(self, types: Mapping[str, str]) -> None:
         """Add features by their types. They keep the caller's spelling as the names of inputs."""

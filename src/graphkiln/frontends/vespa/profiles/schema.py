@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from graphkiln.frontends.vespa.profiles.profile import Profile
 MAX_ANCESTORS = 256  # of a profile, each of which is merged with all its own
 
 _BUILT_IN_PROFILES = ("default", "unranked")
+_REFERENCE = re.compile(r"field\s+(\w+)\s+type\s+reference\s*<\s*(\w+)\s*>")
+_IMPORT = re.compile(r"import\s+field\s+(\w+)\.([\w.]+)\s+as\s+(\w+)")
 
 
 def read_profile(path: Path, name: str | None = None) -> Profile:
@@ -54,7 +57,7 @@ class _Schema:
         self.profiles: dict[str, Statement] = {}
         self.profile_files: dict[str, Path] = {}  # that are not yet read, by their stems
 
-    def read(self, path: Path) -> None:
+    def read(self, path: Path, *, with_imports: bool = True) -> None:
         """Read a schema and those that it inherits, so that the nearer definition wins."""
         lineage = [path]
         members: list[list[Statement]] = []
@@ -76,6 +79,18 @@ class _Schema:
                 self.profiles[header(member).name] = member
             else:
                 read_member(self.shared, member)
+        if with_imports:
+            self._import_fields([member for group in members for member in group], path)
+
+    def _import_fields(self, members: list[Statement], path: Path) -> None:
+        """An imported field has the type that it has in the parent document's schema, if that is here."""
+        heads = [member.head.text for member in members]
+        parents = {found[1]: found[2] for found in map(_REFERENCE.fullmatch, heads) if found}
+        for reference, field, name in (found.groups() for found in map(_IMPORT.fullmatch, heads) if found):
+            if reference in parents and os.path.isfile(file := path.with_name(f"{parents[reference]}.sd")):
+                (parent := _Schema(application_root(file))).read(file, with_imports=False)
+                if feature := parent.shared.features.get(f"attribute({field})"):
+                    self.shared.features[f"attribute({name})"] = replace(feature, name=f"attribute({name})")
 
     def add_profile_files(self, paths: list[Path]) -> None:
         for path in filter(os.path.isfile, paths):

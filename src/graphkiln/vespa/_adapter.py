@@ -1,0 +1,167 @@
+"""Stands between a caller's features and the arrays that a compiled profile takes and gives."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphkiln.compilation.variants import build
+from graphkiln.errors import GraphkilnError, InputError, ModelError
+from graphkiln.frontends.vespa.language.syntax import string_value
+from graphkiln.frontends.vespa.language.types import Type
+from graphkiln.frontends.vespa.mapped.ports import COUNTS, LABELS
+from graphkiln.frontends.vespa.mapped.values import Blocks, from_labels, from_weighted_set
+from graphkiln.frontends.vespa.outputs import Interface, Lowered
+from graphkiln.runtime.options import Options
+from graphkiln.runtime.program import Program, Tensors
+from graphkiln.signature import Spec
+from graphkiln.vespa._tensor import Tensor, blocks_of
+
+if TYPE_CHECKING:
+    from graphkiln.runtime.profile import Profile
+
+Reader = Callable[[Any, Type], Blocks]
+
+
+def adapted(program: Program, lowered: Lowered) -> Program:
+    """A program that deals only in dense arrays stays as it is, so that a run is one native call."""
+    types = (*lowered.input_types.values(), *lowered.output_types.values())
+    return (
+        ProfileProgram(program, lowered.interface)
+        if lowered.tree_models or any(x.mapped for x in types)
+        else program
+    )
+
+
+def program_for(lowered: Lowered, options: Options) -> Program:
+    """For just the inputs that it was lowered for, so it has no variant."""
+    code = build(lowered.module, options.checked())
+    return adapted(Program(lowered.specs, code.outputs, code, lambda example: code), lowered)
+
+
+def collection_reader(feature: str) -> Reader:
+    return from_labels if feature.startswith("tensorFromLabels(") else from_weighted_set
+
+
+class ProfileProgram(Program):
+    """Takes and gives mapped tensors, and lets a run give a tree model's score in place of its inputs."""
+
+    def __init__(self, arrays: Program, interface: Interface) -> None:
+        vars(self).update(vars(arrays))  # so it reports its fallbacks as that program does
+        self._arrays, self._interface, self._needed = arrays, interface, interface.needed
+        self._mapped_inputs = {name: type for name, type in interface.input_types.items() if type.mapped}
+        self._mapped_outputs = {name: type for name, type in interface.output_types.items() if type.mapped}
+        # What a run that gives scores needs shows only when its variant is lowered, which checks for it.
+        self._with_scores = Program.__new__(Program)
+        optional = {name: spec._replace(required=False) for name, spec in interface.specs.items()}
+        vars(self._with_scores).update(vars(arrays), _inputs=optional)
+
+    @property
+    def inputs(self) -> dict[str, Spec]:
+        specs = _as_features(self._arrays.inputs, self._mapped_inputs)
+        for feature, source in self._interface.collections.items():
+            del specs[feature]
+            specs[source] = Spec(
+                "object", ("documents",) if feature + COUNTS in self._inputs else (), "collection"
+            )
+        return specs
+
+    @property
+    def outputs(self) -> dict[str, Spec]:
+        return _as_features(self._arrays.outputs, self._mapped_outputs)
+
+    def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> Tensors:
+        if isinstance(out, Mapping) and (mapped := out.keys() & self._mapped_outputs.keys()):
+            raise InputError(f"`out` names {mapped.pop()!r}, which is a mapped tensor and not an array")
+        program, arrays, hashed = self._prepared(inputs)
+        results = program.run(arrays, out)
+        for name, type in self._mapped_outputs.items():
+            ids, cells = results.pop(name + LABELS), results[name]
+            if (counts := results.pop(name + COUNTS, None)) is None:
+                results[name] = Tensor._of(type, Blocks(ids, cells, hashed))
+                continue
+            ends = np.cumsum(counts).tolist()
+            parts = map(slice, [0, *ends], ends)
+            results[name] = [Tensor._of(type, Blocks(ids[:, part], cells[part], hashed)) for part in parts]
+        return results
+
+    def profile(self, inputs: Mapping[str, Any], runs: int = 10) -> Profile:
+        program, arrays, _ = self._prepared(inputs)
+        return program.profile(arrays, runs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        if self._mapped_outputs or self._mapped_inputs.keys() & self._needed.keys():
+            raise GraphkilnError("a program that takes or gives mapped tensors can be pickled, but not saved")
+        self._arrays.save(path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProfileProgram, (self._arrays, self._interface)
+
+    def _prepared(self, inputs: Mapping[str, Any]) -> tuple[Program, Mapping[str, Any], dict[int, str]]:
+        """The program to run, its arrays, and the text of every label that its results can have."""
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"inputs go in a dict, not a {type(inputs).__name__}")
+        arrays, hashed = dict(inputs), dict(self._interface.hashed) if self._mapped_outputs else {}
+        gives_scores = any(name in inputs for name in self._interface.tree_models)
+        for name, mapped in self._mapped_inputs.items():
+            key = name if name in inputs else self._interface.collections.get(name, name)
+            if key in inputs:
+                read = blocks_of if key == name else collection_reader(name)
+                parts = self._read(key, inputs[key], mapped, read, is_batched=name + COUNTS in self._inputs)
+                arrays |= _arrays(name, parts, mapped, is_batched=name + COUNTS in self._inputs)
+                for part in parts if self._mapped_outputs else ():
+                    hashed.update(part.hashed)
+            elif name in self._needed and not gives_scores:
+                raise InputError(f"missing input {key!r}, for {mapped}")
+        for source in inputs.keys() & self._interface.collections.values():
+            if source in self._needed:  # a field of one string can be read as a number too
+                arrays[source] = _as_numbers(inputs[source])
+            else:
+                del arrays[source]
+        return self._with_scores if gives_scores else self._arrays, arrays, hashed
+
+    @staticmethod
+    def _read(name: str, value: Any, type: Type, read: Reader, *, is_batched: bool) -> list[Blocks]:
+        if is_batched and not isinstance(value, list | tuple | np.ndarray):
+            raise InputError(
+                f"input {name!r} is in the batch, so it needs a list with a value for each document"
+            )
+        parts: list[Blocks] = []
+        try:
+            for each in value if is_batched else [value]:
+                parts.append(read(each, type))
+        except ModelError as error:
+            raise InputError(
+                f"input {name!r}{f', document {len(parts)}' if is_batched else ''}: {error}"
+            ) from None
+        return parts
+
+
+def _arrays(name: str, parts: list[Blocks], type: Type, *, is_batched: bool) -> Tensors:
+    if not is_batched:
+        return {name: parts[0].cells, name + LABELS: parts[0].ids}
+    no_cells, no_ids = np.zeros((0, *type.shape), type.dtype.numpy), np.zeros((len(type.mapped), 0), np.int64)
+    return {
+        name: np.concatenate([no_cells, *(part.cells for part in parts)]),
+        name + LABELS: np.concatenate([no_ids, *(part.ids for part in parts)], 1),
+        name + COUNTS: np.array([len(part.cells) for part in parts], np.int64),
+    }
+
+
+def _as_numbers(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [string_value(item) if isinstance(item, str) else item for item in value]
+    return string_value(value) if isinstance(value, str) else value
+
+
+def _as_features(specs: dict[str, Spec], mapped: Mapping[str, Type]) -> dict[str, Spec]:
+    """With one spec for each mapped tensor, whose shape has the name of each mapped dimension."""
+    for name in mapped.keys() & specs.keys():
+        del specs[name + LABELS]
+        documents = ["documents"] if specs.pop(name + COUNTS, None) else []
+        shape = (*documents, *(size or dimension for dimension, size in mapped[name].all_dimensions))
+        specs[name] = specs[name]._replace(shape=shape, kind="mapped tensor")
+    return specs
