@@ -9,6 +9,7 @@ from tests.vespa_models import application
 SCHEMA = """schema doc {
     document doc {
         field kind type string { indexing: attribute | summary }
+        field price type double { indexing: attribute | summary }
         field tags type array<string> { indexing: attribute | summary }
         field terms type tensor<float>(t{}) { indexing: attribute }
         field bits type tensor<int8>(x[2]) { indexing: attribute }
@@ -16,6 +17,7 @@ SCHEMA = """schema doc {
     rank-profile base {
         inputs {
             query(boost) int: 1
+            query(kind) string: "7"
             query(terms) tensor<float>(t{})
         }
         function text() { expression: bm25(title) + bm25(body) }
@@ -98,6 +100,16 @@ def test_tensors_strings_and_fields(tmp_path):
     assert ranking(tmp_path, phases, logged) == [("a", 1149)]
 
 
+def test_the_schema_tells_a_string_from_a_number_in_quotes(tmp_path):
+    logged = result({})
+    logged["root"]["children"][0]["fields"] |= {"kind": "7", "price": "2.5"}
+    phases = "first-phase { expression: attribute(price) + (attribute(kind) == query(kind)) }"
+    scores = [
+        ranking(tmp_path, phases, logged, query)[0][1] for query in ({}, {"kind": "7"}, {"kind": "7.0"})
+    ]
+    assert scores == [3.5, 3.5, 2.5]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_lines_with_a_query_for_each(tmp_path, encoding):
     lines = map(json.dumps, [result({"text": 1}), {"root": {}}, result({"text": 2})])
@@ -115,7 +127,7 @@ def test_json_lines_with_a_query_for_each(tmp_path, encoding):
             [result({"text": 1}), result({"bm25(title)": 1})],
             r"bm25\(body\), which hit 1 \(a\) of result 2",
         ),
-        ("", result({"text": "1,5"}), r"text of hit 1 \(a\).* expected a number"),
+        ("", result({"text": "n/a"}), r"text of hit 1 \(a\).* expected a number"),
         ("first-phase { expression: sum(overlap) }", result({}), r"needs query\(terms\)"),
         ("", {"hits": []}, "not a result from Vespa"),
         ("", {"root": {"errors": [{"summary": "Timed out"}]}}, "Timed out"),

@@ -13,26 +13,25 @@ from graphkiln.errors import GraphkilnError, InputError, ModelError
 from graphkiln.frontends.vespa.language.syntax import string_value
 from graphkiln.frontends.vespa.language.types import Type
 from graphkiln.frontends.vespa.mapped.ports import COUNTS, LABELS
-from graphkiln.frontends.vespa.mapped.values import Blocks, from_labels, from_weighted_set
-from graphkiln.frontends.vespa.outputs import Interface, Lowered
+from graphkiln.frontends.vespa.mapped.values import Blocks
+from graphkiln.frontends.vespa.outputs import Lowered
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Program, Tensors
 from graphkiln.signature import Spec
+from graphkiln.vespa._feature_values import collection_value
 from graphkiln.vespa._tensor import Tensor, blocks_of
 
 if TYPE_CHECKING:
     from graphkiln.runtime.profile import Profile
 
-Reader = Callable[[Any, Type], Blocks]
+Reader = Callable[[Any, Type], Any]
 
 
 def adapted(program: Program, lowered: Lowered) -> Program:
     """A program that deals only in dense arrays stays as it is, so that a run is one native call."""
     types = (*lowered.input_types.values(), *lowered.output_types.values())
     return (
-        ProfileProgram(program, lowered.interface)
-        if lowered.tree_models or any(x.mapped for x in types)
-        else program
+        ProfileProgram(program, lowered) if lowered.tree_models or any(x.mapped for x in types) else program
     )
 
 
@@ -42,27 +41,24 @@ def program_for(lowered: Lowered, options: Options) -> Program:
     return adapted(Program(lowered.specs, code.outputs, code, lambda example: code), lowered)
 
 
-def collection_reader(feature: str) -> Reader:
-    return from_labels if feature.startswith("tensorFromLabels(") else from_weighted_set
-
-
 class ProfileProgram(Program):
     """Takes and gives mapped tensors, and lets a run give a tree model's score in place of its inputs."""
 
-    def __init__(self, arrays: Program, interface: Interface) -> None:
+    def __init__(self, arrays: Program, lowered: Lowered) -> None:
         vars(self).update(vars(arrays))  # so it reports its fallbacks as that program does
-        self._arrays, self._interface, self._needed = arrays, interface, interface.needed
-        self._mapped_inputs = {name: type for name, type in interface.input_types.items() if type.mapped}
-        self._mapped_outputs = {name: type for name, type in interface.output_types.items() if type.mapped}
+        self._arrays, self._lowered, self._needed = arrays, lowered, lowered.needed
+        self._mapped_inputs = {name: type for name, type in lowered.input_types.items() if type.mapped}
+        self._mapped_outputs = {name: type for name, type in lowered.output_types.items() if type.mapped}
+        self._converts = bool(self._mapped_outputs or self._mapped_inputs.keys() & self._needed.keys())
         # What a run that gives scores needs shows only when its variant is lowered, which checks for it.
         self._with_scores = Program.__new__(Program)
-        optional = {name: spec._replace(required=False) for name, spec in interface.specs.items()}
+        optional = {name: spec._replace(required=False) for name, spec in lowered.specs.items()}
         vars(self._with_scores).update(vars(arrays), _inputs=optional)
 
     @property
     def inputs(self) -> dict[str, Spec]:
         specs = _as_features(self._arrays.inputs, self._mapped_inputs)
-        for feature, source in self._interface.collections.items():
+        for feature, source in self._lowered.collections.items():
             del specs[feature]
             specs[source] = Spec(
                 "object", ("documents",) if feature + COUNTS in self._inputs else (), "collection"
@@ -74,6 +70,8 @@ class ProfileProgram(Program):
         return _as_features(self._arrays.outputs, self._mapped_outputs)
 
     def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> Tensors:
+        if out is None and not self._converts and (results := self._attempt(inputs)):
+            return results
         if isinstance(out, Mapping) and (mapped := out.keys() & self._mapped_outputs.keys()):
             raise InputError(f"`out` names {mapped.pop()!r}, which is a mapped tensor and not an array")
         program, arrays, hashed = self._prepared(inputs)
@@ -93,30 +91,30 @@ class ProfileProgram(Program):
         return program.profile(arrays, runs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        if self._mapped_outputs or self._mapped_inputs.keys() & self._needed.keys():
+        if self._converts:
             raise GraphkilnError("a program that takes or gives mapped tensors can be pickled, but not saved")
         self._arrays.save(path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ProfileProgram, (self._arrays, self._interface)
+        return _unpickle, (self._arrays,)
 
     def _prepared(self, inputs: Mapping[str, Any]) -> tuple[Program, Mapping[str, Any], dict[int, str]]:
         """The program to run, its arrays, and the text of every label that its results can have."""
         if not isinstance(inputs, Mapping):
             raise InputError(f"inputs go in a dict, not a {type(inputs).__name__}")
-        arrays, hashed = dict(inputs), dict(self._interface.hashed) if self._mapped_outputs else {}
-        gives_scores = any(name in inputs for name in self._interface.tree_models)
+        arrays, hashed = dict(inputs), dict(self._lowered.hashed) if self._mapped_outputs else {}
+        gives_scores = any(name in inputs for name in self._lowered.tree_models)
         for name, mapped in self._mapped_inputs.items():
-            key = name if name in inputs else self._interface.collections.get(name, name)
+            key = name if name in inputs else self._lowered.collections.get(name, name)
             if key in inputs:
-                read = blocks_of if key == name else collection_reader(name)
+                read = None if key == name else collection_value(name)
                 parts = self._read(key, inputs[key], mapped, read, is_batched=name + COUNTS in self._inputs)
                 arrays |= _arrays(name, parts, mapped, is_batched=name + COUNTS in self._inputs)
                 for part in parts if self._mapped_outputs else ():
                     hashed.update(part.hashed)
             elif name in self._needed and not gives_scores:
                 raise InputError(f"missing input {key!r}, for {mapped}")
-        for source in inputs.keys() & self._interface.collections.values():
+        for source in inputs.keys() & self._lowered.collections.values():
             if source in self._needed:  # a field of one string can be read as a number too
                 arrays[source] = _as_numbers(inputs[source])
             else:
@@ -124,7 +122,7 @@ class ProfileProgram(Program):
         return self._with_scores if gives_scores else self._arrays, arrays, hashed
 
     @staticmethod
-    def _read(name: str, value: Any, type: Type, read: Reader, *, is_batched: bool) -> list[Blocks]:
+    def _read(name: str, value: Any, type: Type, read: Reader | None, *, is_batched: bool) -> list[Blocks]:
         if is_batched and not isinstance(value, list | tuple | np.ndarray):
             raise InputError(
                 f"input {name!r} is in the batch, so it needs a list with a value for each document"
@@ -132,12 +130,17 @@ class ProfileProgram(Program):
         parts: list[Blocks] = []
         try:
             for each in value if is_batched else [value]:
-                parts.append(read(each, type))
+                parts.append(blocks_of(read(each, type) if read else each, type))
         except ModelError as error:
             raise InputError(
                 f"input {name!r}{f', document {len(parts)}' if is_batched else ''}: {error}"
             ) from None
         return parts
+
+
+def _unpickle(arrays: Any) -> Program:
+    """Pickles name this function, so it stays here."""
+    return arrays._keeper.read().adapted(arrays)
 
 
 def _arrays(name: str, parts: list[Blocks], type: Type, *, is_batched: bool) -> Tensors:

@@ -17,7 +17,7 @@ from graphkiln.ir import Array
 from graphkiln.runtime.options import Options
 from graphkiln.support.files import read_arrays
 from graphkiln.vespa._adapter import program_for
-from graphkiln.vespa._feature_values import as_batch, feature_value, stated_type
+from graphkiln.vespa._feature_values import as_batch, stated_type, typed_value
 from graphkiln.vespa._loading import expression_output, profile_outputs
 from graphkiln.vespa._tensor import Tensor
 
@@ -51,12 +51,13 @@ class Evaluation:
         self._lowered, self._is_batched = wanted.lower(given, takes_all=False), bool(batch)
         self.inputs = {name: given[name] for name in self._lowered.collections.values() if name in given}
         needed = self._lowered.needed
-        for name, value in given.items():
-            if name.startswith("constant(") and name not in self._lowered.input_types:
+        constants = wanted.profile.features.keys() - self._lowered.input_types.keys()
+        for name, value in wanted.profile.with_strings_hashed(given).items():
+            if name.startswith("constant(") and name in constants:
                 raise InputError(f"{name} is a constant, not an input")
             if name in needed and name not in self.inputs:
                 try:
-                    self.inputs[name] = (_documents if name in batch else feature_value)(value, needed[name])
+                    self.inputs[name] = (_documents if name in batch else typed_value)(value, needed[name])
                 except ModelError as error:
                     raise InputError(f"{name}: {error}") from None
         self.program = program_for(self._lowered, options)
@@ -99,7 +100,7 @@ def _first(documents: Any) -> Any:
 def _documents(value: Any, type: Type) -> Any:
     if not isinstance(value, list) and not getattr(value, "ndim", 0):
         raise ModelError("it is in the batch, so it needs a list with a value for each document")
-    return as_batch([feature_value(each, type) for each in value], type)
+    return as_batch([typed_value(each, type) for each in value], type)
 
 
 def _to_json(result: Array | Tensor, type: Type) -> Any:

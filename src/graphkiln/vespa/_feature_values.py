@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphkiln.frontends.vespa import values
 from graphkiln.frontends.vespa.language.types import SCALAR, Type
+from graphkiln.frontends.vespa.mapped.values import from_labels, from_weighted_set
 from graphkiln.ir import Array
 from graphkiln.vespa._tensor import Tensor, blocks_of
-
-_SPECIAL_NUMBER = re.compile(r"NaN|[+-]?Infinity")
 
 
 def stated_type(value: Any) -> str | None:
@@ -25,14 +23,23 @@ def stated_type(value: Any) -> str | None:
     return value.partition(":")[0] if isinstance(value, str) and values.is_typed_literal(value) else None
 
 
+def typed_value(value: Any, type: Type) -> Array | Tensor:
+    """As a person gives it: a word where a scalar is wanted is a string, though it has no quotes."""
+    is_word = type == SCALAR and isinstance(value, str) and value[:1].isalpha()
+    return feature_value(f'"{value}"' if is_word else value, type)
+
+
 def feature_value(value: Any, type: Type) -> Array | Tensor:
-    """`value` is Vespa's JSON or a literal. A word where a scalar is wanted is a string."""
+    """`value` is Vespa's JSON or a literal."""
     if type.mapped:
         return Tensor._of(type, blocks_of(value, type))
-    if not isinstance(value, str):
-        return values.from_json(value, type)
-    is_word = value[:1].isalpha() and not (values.is_typed_literal(value) or _SPECIAL_NUMBER.fullmatch(value))
-    return values.from_literal(f'"{value}"' if is_word and type == SCALAR else value, type)
+    return (values.from_literal if isinstance(value, str) else values.from_json)(value, type)
+
+
+def collection_value(feature: str) -> Callable[[Any, Type], Tensor]:
+    """Reads the field or the query's value that a feature such as `tensorFromLabels(..)` is made from."""
+    read = from_labels if feature.startswith("tensorFromLabels(") else from_weighted_set
+    return lambda collection, type: Tensor._of(type, read(collection, type))
 
 
 def as_batch(documents: Sequence[Array | Tensor], type: Type) -> Any:

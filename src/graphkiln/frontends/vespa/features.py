@@ -11,11 +11,12 @@ import numpy as np
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa import values
 from graphkiln.frontends.vespa.language.spans import Span
+from graphkiln.frontends.vespa.language.syntax import string_value
 from graphkiln.frontends.vespa.language.types import Type
 from graphkiln.frontends.vespa.mapped import values as mapped_values
 from graphkiln.frontends.vespa.mapped.ports import array_types, mapped_input
 from graphkiln.frontends.vespa.mapped.rows import Rows
-from graphkiln.frontends.vespa.named import DOCUMENTS, Named, Sizes, from_sorted
+from graphkiln.frontends.vespa.named import DOCUMENTS, Named, Sizes, from_sorted, scalar
 from graphkiln.frontends.vespa.profiles.profile import Feature, Profile, file_named
 from graphkiln.frontends.vespa.profiles.rank_features import collection_behind, tensor_feature_type
 from graphkiln.ir import Symbol, TensorType
@@ -84,6 +85,8 @@ class Features:
         try:
             type = _type_of(feature)
             if feature.value and (name not in self.given or _is_constant(name, feature)):
+                if feature.is_string:
+                    return scalar(g, string_value(feature.value.text.strip("\"'")))
                 return self._constant(feature.value, type)
         except ModelError as error:
             raise ModelError(f"{name}: {error}") from None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.features import Features, optional_specs
@@ -23,9 +23,10 @@ from graphkiln.signature import Spec
 
 
 @dataclass(frozen=True)
-class Interface:
-    """What goes into a module and comes out of it, in Vespa's terms."""
+class Lowered:
+    """A module, with what goes into it and comes out in Vespa's terms."""
 
+    module: Module
     specs: dict[str, Spec]  # of the module's inputs, and of those that a variant would take
     input_types: dict[str, Type]
     output_types: dict[str, Type]
@@ -37,15 +38,6 @@ class Interface:
     def needed(self) -> dict[str, Type]:
         """The features that the module reads."""
         return {name: type for name, type in self.input_types.items() if self.specs[name].required}
-
-
-@dataclass(frozen=True)
-class Lowered(Interface):
-    module: Module
-
-    @property
-    def interface(self) -> Interface:
-        return Interface(*(getattr(self, field.name) for field in fields(Interface)))
 
 
 @dataclass(frozen=True)
@@ -83,9 +75,7 @@ class Outputs:
         for name, type in optional.items():
             specs |= optional_specs(name, type)
         types = features.inputs | optional, {name: x.type for name, x in tensors.items()}
-        return Lowered(
-            specs, *types, features.collections, features.hashed, list(lowering.tree_models), module
-        )
+        return Lowered(module, specs, *types, features.collections, features.hashed, [*lowering.tree_models])
 
     def _is_fixed(self, name: str) -> bool:
         return name in self.profile.features and self.profile.features[name].value is not None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,8 +15,14 @@ from graphkiln.frontends.vespa.profiles.profile import Profile
 from graphkiln.ir import Array
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Program
-from graphkiln.vespa._adapter import collection_reader, program_for
-from graphkiln.vespa._feature_values import as_batch, feature_value, stated_type
+from graphkiln.vespa._adapter import program_for
+from graphkiln.vespa._feature_values import (
+    as_batch,
+    collection_value,
+    feature_value,
+    stated_type,
+    typed_value,
+)
 from graphkiln.vespa._loading import OnnxReader
 from graphkiln.vespa._tensor import Tensor
 from graphkiln.vespa.reranking.results import LoggedHit
@@ -46,7 +52,9 @@ class Scorer:
         """`known` has `SCORE_SO_FAR`, and the scores of any earlier phases that all these hits have had."""
         logged = {name: value for hit in reversed(hits) for name, value in hit.features.items()}
         logged = {name: value for name, value in logged.items() if name not in self._recompute}
-        query = {name: value for name, value in logged.items() if name.startswith("query(")} | dict(query)
+        query = {
+            name: value for name, value in logged.items() if name.startswith("query(")
+        } | self._profile.with_strings_hashed(query)
         # The phases are what the caller is trying out, so their logged scores are a last resort. So is
         # computing a function that some hits have a value for, and others lack.
         preferred = {name for name in logged if _PHASE_FEATURES.get(name) not in self._profile.phases}
@@ -58,7 +66,7 @@ class Scorer:
             if key not in self._lowered:
                 self._lowered[key] = self._lower(phase, values)
             try:
-                inputs = _inputs(self._lowered[key], phase, hits, query, known)
+                inputs = self._inputs(self._lowered[key], phase, hits, query, known)
             except MissingFeature as error:
                 failure = failure or error
                 continue
@@ -89,50 +97,57 @@ class Scorer:
                 return str(wanted.lower([SCORE_SO_FAR]).output_types[name])
         return "double"
 
+    def _inputs(
+        self,
+        lowered: Lowered,
+        phase: str,
+        hits: Sequence[LoggedHit],
+        query: Mapping[str, Any],
+        known: Mapping[str, Array],
+    ) -> dict[str, Any]:
+        inputs: dict[str, Any] = {}
+        for name, type in lowered.needed.items():
+            source = lowered.collections.get(name, name)  # what the feature is made from, or else itself
+            read = collection_value(name) if source != name else typed_value
+            if name in known:
+                inputs[name] = known[name]
+            elif not source.startswith("query("):
+                inputs[name] = as_batch([self._of_hit(hit, name, source, type, phase) for hit in hits], type)
+            elif source in query:
+                inputs[name] = _converted(read, query[source], type, f"{source} of the query")
+            elif name in hits[0].features:
+                inputs[name] = _logged(hits[0], name, type)
+            else:
+                raise MissingFeature(
+                    f"{phase} needs {source}, which neither the query nor {hits[0].where} has"
+                )
+        return inputs
+
+    def _of_hit(self, hit: LoggedHit, name: str, source: str, type: Type, phase: str) -> Array | Tensor:
+        if name in hit.features:
+            return _logged(hit, name, type)
+        field = source.removeprefix("attribute(").removesuffix(")")
+        if not (source.startswith("attribute(") and field in hit.fields):
+            raise MissingFeature(f"{phase} needs {name}, which {hit.where} lacks; add it to match-features")
+        value, declared = hit.fields[field], self._profile.features.get(name)
+        if type == SCALAR and isinstance(value, str) and (declared is None or declared.is_string):
+            value = string_value(value)
+        read = collection_value(name) if source != name else feature_value
+        return _converted(read, value, type, f"field {field} of {hit.where}")
+
 
 def logged_scores(hits: Sequence[LoggedHit], name: str) -> Array:
-    return as_batch([_converted(hit.features[name], name, name, SCALAR, hit.where) for hit in hits], SCALAR)
+    return as_batch([_logged(hit, name, SCALAR) for hit in hits], SCALAR)
 
 
-def _inputs(
-    lowered: Lowered,
-    phase: str,
-    hits: Sequence[LoggedHit],
-    query: Mapping[str, Any],
-    known: Mapping[str, Array],
-) -> dict[str, Any]:
-    inputs: dict[str, Any] = {}
-    for name, type in lowered.needed.items():
-        source = lowered.collections.get(name, name)
-        if name in known:
-            inputs[name] = known[name]
-        elif not source.startswith("query("):
-            inputs[name] = as_batch([_of_hit(hit, name, source, type, phase) for hit in hits], type)
-        elif source in query:
-            inputs[name] = _converted(query[source], name, source, type, "the query")
-        elif name != source and name in hits[0].features:
-            inputs[name] = _converted(hits[0].features[name], name, name, type, hits[0].where)
-        else:
-            raise MissingFeature(f"{phase} needs {source}, which neither the query nor {hits[0].where} has")
-    return inputs
+def _logged(hit: LoggedHit, name: str, type: Type) -> Array | Tensor:
+    return _converted(feature_value, hit.features[name], type, f"{name} of {hit.where}")
 
 
-def _of_hit(hit: LoggedHit, name: str, source: str, type: Type, phase: str) -> Array | Tensor:
-    if name in hit.features:
-        return _converted(hit.features[name], name, name, type, hit.where)
-    field = source.removeprefix("attribute(").removesuffix(")")
-    if not (source.startswith("attribute(") and field in hit.fields):
-        raise MissingFeature(f"{phase} needs {name}, which {hit.where} lacks; add it to match-features")
-    value = hit.fields[field]
-    is_string = isinstance(value, str) and type == SCALAR
-    return _converted(string_value(value) if is_string else value, name, source, type, hit.where)
-
-
-def _converted(value: Any, name: str, source: str, type: Type, where: str) -> Array | Tensor:
-    """`source` is the collection that the feature is made from, or else its own name."""
+def _converted(
+    read: Callable[[Any, Type], Array | Tensor], value: Any, type: Type, what: str
+) -> Array | Tensor:
     try:
-        if name == source:
-            return feature_value(value, type)
-        return Tensor._of(type, collection_reader(name)(value, type))
+        return read(value, type)
     except ModelError as error:
-        raise InputError(f"{source} of {where}: {error}") from None
+        raise InputError(f"{what}: {error}") from None

@@ -35,7 +35,8 @@ def read_member(profile: Profile, member: Statement) -> None:
     match member.keyword:
         case "field":
             name, type = member.match(r"field\s+([\w.]+)\s+type\s+(.+)", "'field NAME type TYPE'").groups()
-            _add(profile, Feature(f"attribute({name})", type if type.startswith("tensor") else "double"))
+            scalar = Feature(f"attribute({name})", is_string=type == "string")
+            _add(profile, replace(scalar, type=type) if type.startswith("tensor") else scalar)
         case "function" | "macro":
             name, parameters = member.match(_FUNCTION, "'function NAME(PARAMETERS)'").groups()
             profile.functions[name] = Function(_expression(member), tuple(_names(parameters)))
@@ -92,7 +93,9 @@ def _declaration(statement: Statement, kind: str) -> Feature:
             value = part.head.part(part.head.start, part.value.end)
     if kind == "constant" and value is None:
         raise statement.head.error("a constant needs a value, or a file")
-    return Feature(f"{kind}({wrapped or bare})", type if "tensor" in (type or "") else "double", value)
+    return Feature(
+        f"{kind}({wrapped or bare})", type if "tensor" in (type or "") else "double", value, type == "string"
+    )
 
 
 def _onnx_model(statement: Statement) -> OnnxModel:
