@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,15 +24,12 @@ from graphkiln.vespa._tensor import Tensor, blocks_of
 if TYPE_CHECKING:
     from graphkiln.runtime.profile import Profile
 
-Reader = Callable[[Any, Type], Any]
-
 
 def adapted(program: Program, lowered: Lowered) -> Program:
     """A program that deals only in dense arrays stays as it is, so that a run is one native call."""
     types = (*lowered.input_types.values(), *lowered.output_types.values())
-    return (
-        ProfileProgram(program, lowered) if lowered.tree_models or any(x.mapped for x in types) else program
-    )
+    is_plain = not lowered.tree_models and not any(type.mapped for type in types)
+    return program if is_plain else ProfileProgram(program, lowered)
 
 
 def program_for(lowered: Lowered, options: Options) -> Program:
@@ -50,6 +47,7 @@ class ProfileProgram(Program):
         self._mapped_inputs = {name: type for name, type in lowered.input_types.items() if type.mapped}
         self._mapped_outputs = {name: type for name, type in lowered.output_types.items() if type.mapped}
         self._converts = bool(self._mapped_outputs or self._mapped_inputs.keys() & self._needed.keys())
+        self._unusual = {*self._mapped_inputs, *lowered.tree_models}
         # What a run that gives scores needs shows only when its variant is lowered, which checks for it.
         self._with_scores = Program.__new__(Program)
         optional = {name: spec._replace(required=False) for name, spec in lowered.specs.items()}
@@ -60,9 +58,8 @@ class ProfileProgram(Program):
         specs = _as_features(self._arrays.inputs, self._mapped_inputs)
         for feature, source in self._lowered.collections.items():
             del specs[feature]
-            specs[source] = Spec(
-                "object", ("documents",) if feature + COUNTS in self._inputs else (), "collection"
-            )
+            shape = ("documents",) if feature + COUNTS in self._inputs else ()
+            specs[source] = Spec("object", shape, "collection")
         return specs
 
     @property
@@ -70,8 +67,8 @@ class ProfileProgram(Program):
         return _as_features(self._arrays.outputs, self._mapped_outputs)
 
     def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> Tensors:
-        if out is None and not self._converts and (results := self._attempt(inputs)):
-            return results
+        if not self._converts and isinstance(inputs, dict) and self._unusual.isdisjoint(inputs):
+            return self._arrays.run(inputs, out)
         if isinstance(out, Mapping) and (mapped := out.keys() & self._mapped_outputs.keys()):
             raise InputError(f"`out` names {mapped.pop()!r}, which is a mapped tensor and not an array")
         program, arrays, hashed = self._prepared(inputs)
@@ -107,8 +104,7 @@ class ProfileProgram(Program):
         for name, mapped in self._mapped_inputs.items():
             key = name if name in inputs else self._lowered.collections.get(name, name)
             if key in inputs:
-                read = None if key == name else collection_value(name)
-                parts = self._read(key, inputs[key], mapped, read, is_batched=name + COUNTS in self._inputs)
+                parts = self._read(name, key, inputs[key])
                 arrays |= _arrays(name, parts, mapped, is_batched=name + COUNTS in self._inputs)
                 for part in parts if self._mapped_outputs else ():
                     hashed.update(part.hashed)
@@ -121,20 +117,20 @@ class ProfileProgram(Program):
                 del arrays[source]
         return self._with_scores if gives_scores else self._arrays, arrays, hashed
 
-    @staticmethod
-    def _read(name: str, value: Any, type: Type, read: Reader | None, *, is_batched: bool) -> list[Blocks]:
+    def _read(self, name: str, key: str, value: Any) -> list[Blocks]:
+        """A part for each document. `key` is the feature's own name, or that of the collection behind it."""
+        type, is_batched = self._mapped_inputs[name], name + COUNTS in self._inputs
         if is_batched and not isinstance(value, list | tuple | np.ndarray):
             raise InputError(
-                f"input {name!r} is in the batch, so it needs a list with a value for each document"
+                f"input {key!r} is in the batch, so it needs a list with a value for each document"
             )
         parts: list[Blocks] = []
         try:
             for each in value if is_batched else [value]:
-                parts.append(blocks_of(read(each, type) if read else each, type))
+                parts.append(blocks_of(each if key == name else collection_value(name)(each, type), type))
         except ModelError as error:
-            raise InputError(
-                f"input {name!r}{f', document {len(parts)}' if is_batched else ''}: {error}"
-            ) from None
+            document = f", document {len(parts)}" if is_batched else ""
+            raise InputError(f"input {key!r}{document}: {error}") from None
         return parts
 
 
