@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphkiln.errors import ModelError
@@ -27,6 +28,26 @@ class Softmax(Composite):
         wide = g.widen(x)
         powers = g.apply("exp", wide - g.reduce("max", wide, [self.axis]))
         return g.cast(powers / g.reduce("add", powers, [self.axis]), x.dtype)
+
+
+def log_of_total(g: Builder, shifted: Value, axes: Sequence[int]) -> Value:
+    """`log(sum(exp(shifted)))`, where the peak is 0. Its term of 1 is kept from swamping the rest."""
+    is_peak = g.apply("eq", shifted, 0)
+    ties = g.reduce("add", g.cast(is_peak, shifted.dtype), axes) - 1
+    return g.apply("log1p", g.reduce("add", g.where(is_peak, 0, g.apply("exp", shifted)), axes) + ties)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Composite):
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        return _same_floats(x)
+
+    def decompose(self, g: Builder, x: Value) -> Value:
+        wide = g.widen(x)
+        shifted = wide - g.reduce("max", wide, [self.axis])
+        return g.cast(shifted - log_of_total(g, shifted, [self.axis]), x.dtype)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from graphkiln.ops.control import UNEVEN_STACK
 from graphkiln.ops.shape_rules import with_item
 from graphkiln.schedule.expressions import Literal, Load
 from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.in_place import fresh_copy, permit_overwriting
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Assign, Branch, Check, Read, Repeat, Spread, Swap, Tasks
 
@@ -80,16 +81,17 @@ def lower_loop(s: Scheduler, node: Node) -> list[Formula]:
         s.write(_retyped(value, home.shape), home)
 
     stacks = [s.allocate(value.dtype, (trip + 1, *value.shape[1:])) for value in node.outputs[count:]]
+    permit_overwriting(s, body, [x for x, grows in zip(carried, appendings, strict=True) if not grows])
     with s.block() as steps:
         outputs = s.add_graph(body, [Formula((), Load(None, trip, ())), *carried, *captures])
         following = [
-            appending.append(s, old, output) if appending else _fresh_copy(s, output)
+            appending.append(s, old, output) if appending else old if output == old else fresh_copy(s, output)
             for appending, old, output in zip(appendings, carried, outputs[1:], strict=False)
         ]
         for stack, part in zip(stacks, outputs[1 + count :], strict=True):
             _push(s, stack, part, trip, fresh)
         steps.append(Assign({going: _as_dim(s, outputs[0])} | _matched(body.binds, carried, following)))
-        # A buffer that grows in place is swapped with itself, which keeps its memory between trips.
+        # A buffer that stays in place is swapped with itself, which keeps its memory between trips.
         steps += [Swap(old.buffer, new.buffer) for old, new in zip(carried, following, strict=True)]
     s.steps.append(Repeat(trip, trips, steps, going))
 
@@ -152,13 +154,6 @@ def lower_recurrence(s: Scheduler, node: Node, block_rows: int | None) -> list[F
             s.write(pair.item(length % 2), result.narrowed(0, first, rows))
     s.steps += steps if block_rows is None else [Spread([Tasks(block, blocks, steps)], s.origin)]
     return results
-
-
-def _fresh_copy(s: Scheduler, formula: Formula) -> Formula:
-    """Unlike `Scheduler.copy`, never a constant."""
-    home = s.allocate(formula.dtype, formula.shape)
-    s.write(formula, home)
-    return home
 
 
 def _as_dim(s: Scheduler, scalar: Formula) -> Dim:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Set
 
 from graphkiln.ir import dims
@@ -37,25 +37,38 @@ def _is_map(step: Step) -> bool:
 
 
 def _attach_epilogues(block: list[Step], passing: Set[Buffer]) -> list[Step]:
-    """Where a map is the only reader of a kernel's result, that kernel takes over its place and work."""
+    """Where a map is the only reader of a kernel's result, that kernel takes over its place and work.
+
+    Another map does so only for a plain copy, by writing to the copy's destination.
+    """
     steps: list[Step | None] = list(block)
     producers: dict[Buffer, tuple[int, Kernel]] = {}
+    dependants: defaultdict[Buffer, list[Buffer]] = defaultdict(list)  # the producers that read each buffer
     for position, step in enumerate(block):
         if not isinstance(step, Kernel):
             continue
+        for buffer in step.writes:  # a kernel cannot move past a change to what it reads
+            for dependant in dependants.pop(buffer, ()):
+                producers.pop(dependant, None)
+        fused = None
         if _is_map(step):
             candidates = {producers[buffer] for buffer in step.reads if buffer in producers}
             for earlier, producer in sorted(candidates, reverse=True):
                 if fused := _with_epilogue(producer, step):
                     steps[earlier], steps[position] = None, fused
                     break
-        elif step.routine.fuses_along is not None and step.writes[0] in passing:
+        can_absorb = _is_map(step) or step.routine.fuses_along is not None
+        if can_absorb and not fused and step.writes[0] in passing:
             producers[step.writes[0]] = position, step
+            for buffer in step.reads:
+                dependants[buffer].append(step.writes[0])
     return [step for step in steps if step]
 
 
 def _with_epilogue(producer: Kernel, consumer: Kernel) -> Kernel | None:
     made, (formula,), (destination,) = producer.results[0], consumer.operands, consumer.results
+    if _is_map(producer) and not formula.is_stored:
+        return None
     reads = [load for load in loads(formula.expression) if load.buffer is made.buffer]
     if len(reads) > 1 or reads[0].lookups or reads[0].offset != 0:
         return None
@@ -73,14 +86,21 @@ def _with_epilogue(producer: Kernel, consumer: Kernel) -> Kernel | None:
 
     expression = map_loads(formula.expression, lambda x: Result(x.dtype) if x.buffer is made.buffer else x)
     epilogue, result = in_producer_axes(Formula(formula.shape, expression)), in_producer_axes(destination)
-    axis = producer.routine.fuses_along
+    moving = [axis for axis in made_order if made.shape[axis] != 1]
+    axis = moving[-1] if _is_map(producer) and moving else producer.routine.fuses_along
     if epilogue is None or result is None or axis is None or not result.is_contiguous_along(axis):
         return None
     if any(load.buffer and load.strides[axis] not in (0, 1) for load in loads(epilogue.expression)):
         return None
     origin = tuple(dict.fromkeys(producer.origin + consumer.origin))
     results = result, *producer.results[1:]
-    return Kernel(producer.routine, producer.operands, results, origin, epilogue.expression)
+    return Kernel(
+        producer.routine,
+        producer.operands,
+        results,
+        origin,
+        None if _is_map(producer) else epilogue.expression,
+    )
 
 
 def _join_spreads(block: list[Step]) -> list[Step]:
@@ -94,12 +114,20 @@ def _join_spreads(block: list[Step]) -> list[Step]:
 
 
 def _take_independent_spread(steps: list[Step], spread: Spread) -> Spread | None:
-    """Remove the last spread from `steps`, if nothing from there up to `spread` needs its results."""
-    needed = _reads(spread)
+    """Remove the last spread from `steps`, if nothing from there up to `spread` needs its results.
+
+    Nor may anything on the way change what it reads.
+    """
+    needed, changed = _reads(spread), set()
     for back, earlier in enumerate(reversed(steps[-_MAX_SINKING:]), 1):
         if isinstance(earlier, Kernel):
             needed.update(earlier.reads)
-        elif isinstance(earlier, Spread) and needed.isdisjoint(_writes(earlier)):
+            changed.update(earlier.writes)
+        elif (
+            isinstance(earlier, Spread)
+            and needed.isdisjoint(_writes(earlier))
+            and changed.isdisjoint(_reads(earlier))
+        ):
             del steps[-back]
             return earlier
         else:

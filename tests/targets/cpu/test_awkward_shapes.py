@@ -16,7 +16,7 @@ def sizes(names, *shapes):
 
 def test_open_rows_that_turn_out_short(cpu):
     def build(g, x, column):
-        return [x + column, g.reduce("add", x, [1]), g.reduce("max", x, [0])]
+        return [x + column, g.transpose(x, (1, 0)), g.reduce("add", x, [1]), g.reduce("max", x, [0])]
 
     shapes = sizes("nm", (1100, 1), (1100, 2), (37, 6), (37, 7), (0, 1), (5, 0), (1, 1))
     agrees(build, ("n", "m"), ("n", 1), sizes=shapes, cpu=cpu)
@@ -28,6 +28,14 @@ def test_small_and_backward_strides_end_at_the_last_element(cpu, dtype):
         return [x[step - 1 :: step] for step in (2, 3, 4, 5)] + [x[::-1]]
 
     agrees(build, np.arange(192).astype(dtype), cpu=cpu)
+
+
+def test_a_reshape_that_must_copy_writes_straight_to_the_output():
+    def build(g, x):
+        rows, columns = x.shape
+        return g.reshape(g.broadcast(x[None, :, None], (2, rows, 3, columns)), (2 * rows, 3 * columns))
+
+    assert kinds(agrees(build, ("n", "m"), sizes=sizes("nm", (5, 30), (40, 1)))) == ["Map"]
 
 
 def test_thin_products_choose_by_their_real_sizes(cpu):

@@ -3,6 +3,7 @@ import pytest
 
 from graphkiln.ir import DType
 from graphkiln.ops import Cumulative, Normalize, Softmax, Sort
+from graphkiln.ops.normalisation import LogSoftmax
 from tests.graphs import agrees, compiled, kinds, module_of, normal, run
 
 SIZES = [dict(zip("abc", shape, strict=True)) for shape in [(2, 3, 5), (1, 300, 17), (2, 1, 9000), (3, 0, 4)]]
@@ -29,10 +30,17 @@ def test_nan_wins_a_maximum_wherever_it_is():
 
 def test_softmax_and_normalisation_along_any_axis(cpu):
     def build(g, x):
-        softmaxes = [g.emit(Softmax(axis), x * 5) for axis in (1, 2)]
+        softmaxes = [g.emit(op(axis), x * 5) for axis in (1, 2) for op in (Softmax, LogSoftmax)]
         return [*softmaxes, *(g.emit(Normalize(axes, 1e-5), x) for axes in [(2,), (1,), (1, 2)])]
 
     agrees(build, ("a", "b", "c"), sizes=SIZES, cpu=cpu)
+
+
+@pytest.mark.parametrize("length", [2, 11, 16, 70])
+def test_softmax_of_rows_with_ties_and_wild_values(length):
+    x = normal(5, length)
+    x[0, :2], x[1, 0], x[2, -1], x[3, 1] = 9, -np.inf, np.nan, np.inf
+    agrees(lambda g, x: [g.emit(Softmax(1), x), g.emit(LogSoftmax(1), x)], x)
 
 
 def test_layer_normalisation_is_one_kernel_and_survives_a_large_mean():

@@ -6,8 +6,36 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphkiln.ir import Value
-from graphkiln.ops import Builder
+import numpy as np
+
+from graphkiln.ir import DType, Value
+from graphkiln.ops import Builder, View
+from graphkiln.ops.quantisation import Dequantize
+
+
+def kept_narrow(g: Builder, matrix: Value) -> Value:
+    """A view of quantised weights is dequantised anew, here, so that its product can read the integers."""
+    views, whole = [], matrix
+    while isinstance(whole.producer.op, View):
+        views.append(whole.producer.op)
+        whole = whole.producer.inputs[0]
+    op, parts = whole.producer.op, whole.producer.inputs
+    if not (isinstance(op, Dequantize) and op.dtype is DType.FLOAT32) or any(view.uses for view in views):
+        return matrix
+    arrays = [
+        x.data
+        for x in parts
+        if x.data is not None and (op.block == 1 or x is parts[0] or x.shape[op.axis] == 1)
+    ]
+    if len(arrays) < len(parts):
+        return matrix
+    arrays = list(np.broadcast_arrays(*arrays))
+    for view in reversed(views):
+        arrays = [view.evaluate(x) for x in arrays]
+    codes, *parameters = arrays
+    if not all((x == x[:1]).all() for x in parameters):  # only a whole column can be scaled after its sum
+        return matrix
+    return g.emit(Dequantize(op.dtype), g.constant(codes), *(g.constant(x[:1].copy()) for x in parameters))
 
 
 @dataclass
@@ -33,7 +61,7 @@ class Cell:
         return self.g.narrow(x, -1, gate * hidden, count * hidden)
 
     def times(self, state: Value, weights: Value) -> Value:
-        return self.g.matmul(state, weights, state.dtype)
+        return self.g.matmul(state, kept_narrow(self.g, weights), state.dtype)
 
     def activate(self, which: int, x: Value) -> Value:
         return self.activations[which](self.g.clip(x, -self.clip, self.clip) if self.clip else x)

@@ -11,7 +11,14 @@ from typing import Any, Literal
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators import activations
 from graphkiln.frontends.onnx.operators.attribute_groups import grouping
-from graphkiln.frontends.onnx.operators.cells import Cell, GruCell, LinearBeforeResetCell, LstmCell, PlainCell
+from graphkiln.frontends.onnx.operators.cells import (
+    Cell,
+    GruCell,
+    LinearBeforeResetCell,
+    LstmCell,
+    PlainCell,
+    kept_narrow,
+)
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder, recur
@@ -122,7 +129,7 @@ def _layer(
     for d in range(directions):
         biases = None if b is None else (g.narrow(b[d], 0, 0, width), g.narrow(b[d], 0, width, width))
         cells.append(kind(g, d, transposed(g, r[d]), biases, functions[d], layer.clip, *extras))
-        product = g.matmul(x, transposed(g, w[d]), dtype.wide)
+        product = g.matmul(x, kept_narrow(g, transposed(g, w[d])), dtype.wide)
         projected.append(product + cells[d].hoisted_bias(*biases) if biases else product)
     stack = node.outputs[0]
     results = [

@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from graphkiln.frontends.onnx.operators.ordering import position_of
 from graphkiln.frontends.onnx.registry import NodeInfo, importer
 from graphkiln.ir import Node, Value, dims
 from graphkiln.ops import Builder, Elementwise, Reduce, Softmax
+from graphkiln.ops.normalisation import LogSoftmax, log_of_total
 from graphkiln.ops.shape_rules import normal_axis
 
 
-def _log_of_total(g: Builder, shifted: Value, axes: Sequence[int]) -> Value:
-    """`log(sum(exp(shifted)))`, where the peak is 0. Its term of 1 is kept from swamping the rest."""
-    is_peak = g.apply("eq", shifted, 0)
-    ties = g.reduce("add", g.cast(is_peak, shifted.dtype), axes) - 1
-    return g.apply("log1p", g.reduce("add", g.where(is_peak, 0, g.apply("exp", shifted)), axes) + ties)
-
-
 def log_softmax(g: Builder, x: Value, axis: int) -> Value:
-    wide = g.widen(x)
-    shifted = wide - g.reduce("max", wide, [axis])
-    return g.cast(shifted - _log_of_total(g, shifted, [axis]), x.dtype)
+    return g.emit(LogSoftmax(axis), x)
 
 
 @importer("Log")
@@ -31,7 +23,7 @@ def logarithm(g: Builder, x: Value) -> Value:
         case Node(Reduce("add", axes), (powers,)) if powers.producer.op == Elementwise("exp"):
             (shifted,) = powers.producer.inputs
             if _is_less_its_peak(shifted, axes):
-                return g.cast(_log_of_total(g, g.widen(shifted), axes), x.dtype)
+                return g.cast(log_of_total(g, g.widen(shifted), axes), x.dtype)
     return g.apply("log", x)
 
 

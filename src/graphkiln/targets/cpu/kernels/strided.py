@@ -17,23 +17,24 @@ def load_strided(start: Pointer, stride: Int, lanes: Lanes) -> Val:
             return (start + (1 - width)).load(lanes).shuffle(reversed(range(width)))
         if 1 < stride <= min(MAX_SHUFFLED_STRIDE, width):
             return _every_nth(start, stride, width)
+    if isinstance(stride, int):
+        return start.gather(f.lane_numbers(width) * stride, lanes)
     value = f.variable(0, start.dtype, width)
-    for is_dense in f.either(_is_one(stride)):
-        value.value = start.load(lanes) if is_dense else start.gather(f.lane_numbers(width) * stride, lanes)
+    for case in f.switch(stride, (1, 0, 2)):  # an open stride may turn out dense, or to be a broadcast
+        if case == 2:
+            value.value = start.gather(f.lane_numbers(width) * stride, lanes)
+        else:
+            value.value = start.load(lanes) if case else start.load()
     return value.value
 
 
 def store_strided(start: Pointer, stride: Int, value: Val, lanes: Lanes) -> None:
-    for is_dense in start.f.either(lanes.width == 1 or _is_one(stride)):
+    is_one = stride == 1 if isinstance(stride, int) else stride.eq(1)
+    for is_dense in start.f.either(lanes.width == 1 or is_one):
         if is_dense:
             start.store(value, lanes)
         else:
             start.scatter(start.f.lane_numbers(lanes.width) * stride, value, lanes)
-
-
-def _is_one(stride: Int) -> Val | bool:
-    """An open stride is 1 whenever the axes inside it turn out to have size 1."""
-    return stride == 1 if isinstance(stride, int) else stride.eq(1)
 
 
 def _every_nth(start: Pointer, stride: int, width: int) -> Val:

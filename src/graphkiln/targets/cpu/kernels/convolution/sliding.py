@@ -12,7 +12,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -23,7 +23,7 @@ from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.schedule.strides import nominal
-from graphkiln.targets.cpu.emit import Int, Lanes, Pointer, Val
+from graphkiln.targets.cpu.emit import Int, Lanes, Pointer, Val, Variable
 from graphkiln.targets.cpu.emit.conversions import decode, register_type
 from graphkiln.targets.cpu.emit.elementwise import ELEMENTWISE
 from graphkiln.targets.cpu.isa.machine import CACHE_LINE
@@ -180,28 +180,17 @@ class _SlidingWriter:
         for outer in k.positions(window.kernel[:-1]):
             row, step = self._input_row(position, outer, channel)
             for first_tap in k.range(0, window.kernel[-1], unrolled):
-                corner, size = (
-                    coordinate(k, self.window, window.rank - 1, first, first_tap),
-                    k.size(self.x.shape[-2]),
-                )
-                inputs = {
-                    distance: self._or_padding(
-                        (corner + distance).is_index_below(size), row + (corner + distance) * step
-                    )
-                    for distance in sorted(readers)
-                }
-                for member in range(self.group):
-                    weights = [
-                        self._weight([*outer, first_tap + n, member], channel, lanes) for n in range(unrolled)
-                    ]
-                    for distance, pointer in inputs.items():
-                        value = decode(pointer.load(lanes), dtype)
-                        if self.group > 1:
-                            value = value.shuffle(
-                                lane - lane % self.group + member for lane in range(lanes.width)
-                            )
-                        for total, tap in readers[distance]:
-                            total.value = self._include(total.value, value, weights[tap])
+                corner = coordinate(k, window, -1, first, first_tap)
+                size = k.size(self.x.shape[-2])
+                for is_inside in k.either((corner >= 0) & (corner + max(readers) < size)):
+                    inputs = {}
+                    for distance in sorted(readers):
+                        pointer = row + corner * step + distance * step
+                        if not is_inside:
+                            pointer = self._or_padding((corner + distance).is_index_below(size), pointer)
+                        inputs[pointer] = readers[distance]
+                    taps = [[*outer, first_tap + n] for n in range(unrolled)]
+                    self._include_row(inputs, taps, channel, lanes)
         block = k.stack(_COLUMNS_IN_BLOCK * lanes.width, start.dtype)
         for offset, total in enumerate(totals):
             (block + offset * lanes.width).store(total.value)
@@ -209,6 +198,23 @@ class _SlidingWriter:
             self._put(
                 position, first + done, channel, lanes, (block + done * lanes.width).load(Lanes(lanes.width))
             )
+
+    def _include_row(
+        self,
+        inputs: Mapping[Pointer, list[tuple[Variable, int]]],
+        taps: list[list[Int]],
+        channel: Int,
+        lanes: Lanes,
+    ) -> None:
+        """`inputs` lists, for each pixel, the totals that it goes into and the tap that it is for each."""
+        for member in range(self.group):
+            weights = [self._weight([*tap, member], channel, lanes) for tap in taps]
+            for pointer, readers in inputs.items():
+                value = decode(pointer.load(lanes), self.x.dtype)
+                if self.group > 1:
+                    value = value.shuffle(lane - lane % self.group + member for lane in range(lanes.width))
+                for total, tap in readers:
+                    total.value = self._include(total.value, value, weights[tap])
 
     def _or_padding(self, inside: Val, pointer: Pointer) -> Pointer:
         return self.k.pointer(

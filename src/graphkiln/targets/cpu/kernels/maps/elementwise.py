@@ -19,6 +19,7 @@ from graphkiln.targets.cpu.emit import Lanes, Val
 from graphkiln.targets.cpu.emit.conversions import decode, memory_type
 from graphkiln.targets.cpu.emit.values import interleaved, transposed
 from graphkiln.targets.cpu.kernels.formula_vectors import Output
+from graphkiln.targets.cpu.kernels.strided import MAX_SHUFFLED_STRIDE
 from graphkiln.targets.cpu.kernels.writer import Work, Writer, is_multiple
 
 _CHUNK = 1024  # elements of a long row that make one unit: whole cache lines, and worth a thread's claim
@@ -49,18 +50,28 @@ def write_map(k: Writer, kernel: Kernel) -> Work:
     length = result.shape[-1]
     if result.rank > 1 and isinstance(length, int) and length <= _MAX_INTERLEAVED < nominal(result.shape[-2]):
         return _short_rows(k, result, formula)
-    if (across := _transposed_axis(formula)) is not None:
-        order = [*(axis for axis in range(result.rank - 1) if axis != across), across, result.rank - 1]
-        return _transposing(k, result.transposed(order), formula.transposed(order))
     # Rows of an open length may turn out to be one column, which is then taken as a row.
     is_column = dims.equal(length, 1) if result.rank > 1 else 0
     works = {}
     for column in k.either(k.holds(is_column)):
-        views = (
-            x.narrowed(x.rank - 1, 0, 1).viewed(x.shape[:-1]) if column else x for x in (result, formula)
-        )
-        works[column] = _rows(k, *views)
+        if column:
+            works[column] = _rows(
+                k, *(x.narrowed(x.rank - 1, 0, 1).viewed(x.shape[:-1]) for x in (result, formula))
+            )
+        else:
+            works[column] = _long_rows(k, result, formula)
     return either_work(is_column, works)
+
+
+def _long_rows(k: Writer, result: Formula, formula: Formula) -> Work:
+    """A few crosswise rows would fill little of a square block, so they are read in strides."""
+    if (across := _transposed_axis(formula)) is None:
+        return _rows(k, result, formula)
+    order = [*(axis for axis in range(result.rank - 1) if axis != across), across, result.rank - 1]
+    result, formula = result.transposed(order), formula.transposed(order)
+    are_few = dims.less(result.shape[-2], MAX_SHUFFLED_STRIDE + 1)
+    works = {few: (_rows if few else _transposing)(k, result, formula) for few in k.either(k.holds(are_few))}
+    return either_work(are_few, works)
 
 
 def either_work(condition: Dim, works: Mapping[bool, Work]) -> Work:

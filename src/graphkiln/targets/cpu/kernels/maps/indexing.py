@@ -1,4 +1,8 @@
-"""Scatter, and the positions of true elements."""
+"""Scatter, and the positions of true elements.
+
+scatter:     for each update, in order:  result[its indices] = combine(result[its indices], update)
+compaction:  for each flag:  positions[found] = its position;  found += flag
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ from graphkiln.ir import DType, Node, Symbol, dims
 from graphkiln.ops import NonZero, Scatter
 from graphkiln.ops.shape_rules import common_shape
 from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.in_place import scatter_destination
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel, Read
 from graphkiln.targets.cpu.emit import SCALAR
@@ -51,13 +56,12 @@ class ScatterInPlace(CpuRoutine):
 @lowers(Scatter)
 def _lower_scatter(s: Scheduler, node: Node) -> Formula:
     x, updates, *indices = node.inputs
+    result = scatter_destination(s, node)
     start, end = node.op.axis, node.op.axis + len(indices)
     outer, inner = dims.product(x.shape[:start]), dims.product(x.shape[end:])
     shape = (outer, *common_shape(*(index.shape for index in indices)), inner)
     positions = [s[index].viewed((1, *index.shape, 1)).broadcast(shape) for index in indices]
     operands = [s.reshape(s[updates], shape), *positions]
-    result = s.allocate(x.dtype, x.shape)
-    s.write(s[x], result)
     s.launch(ScatterInPlace(node.op.combine), operands, result.viewed((outer, *x.shape[start:end], inner)))
     return result
 

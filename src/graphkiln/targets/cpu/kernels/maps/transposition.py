@@ -1,4 +1,7 @@
-"""Transposes a small matrix, for a kernel that wants its lanes along the other axis."""
+"""Transposes a small matrix, for a kernel that wants its lanes along the other axis.
+
+for each square block:  load its rows, turn them in registers, and store them as columns
+"""
 
 from __future__ import annotations
 

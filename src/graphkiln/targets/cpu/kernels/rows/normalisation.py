@@ -1,23 +1,32 @@
-"""Softmax and normalisation: where rows are contiguous, one kernel that stays on a row in cache."""
+"""Softmax and normalisation: where rows are contiguous, one kernel that stays on a row in cache.
+
+softmax:        for each row:  peak = max(x);  y = exp(x - peak);  y /= sum(y)
+its logarithm:  for each row:  peak = max(x);  y = x - peak - log(sum(exp(x - peak)))
+normalisation:  for each row:  mean = sum(x) / n;  y = (x - mean) / sqrt(sum((x - mean) ** 2) / n + epsilon)
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from graphkiln.ir import Node, dims
+from graphkiln.ir import Dim, Node, dims
 from graphkiln.ops import Normalize, Softmax
+from graphkiln.ops.normalisation import LogSoftmax
+from graphkiln.ops.reductions import Combiner, identity_of
 from graphkiln.schedule.expressions import Load
 from graphkiln.schedule.formulas import Formula, apply, coalesced
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.schedule.strides import inverse
-from graphkiln.targets.cpu.emit import Int, Lanes, Val
-from graphkiln.targets.cpu.emit.transcendental import exp_of_negative
+from graphkiln.targets.cpu.emit import Int, Lanes, Pointer, Val
+from graphkiln.targets.cpu.emit.elementwise import ELEMENTWISE
+from graphkiln.targets.cpu.emit.transcendental import exp_of_negative, log1p
 from graphkiln.targets.cpu.kernels.formula_vectors import Line, Output
 from graphkiln.targets.cpu.kernels.lowerings import lowers
 from graphkiln.targets.cpu.kernels.maps.elementwise import cycles_per_vector
 from graphkiln.targets.cpu.kernels.rows.reduction import reduce_line, reduced
+from graphkiln.targets.cpu.kernels.strided import MAX_SHUFFLED_STRIDE
 from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer, is_multiple
 
 
@@ -26,46 +35,85 @@ def _as_rows(formulas: Sequence[Formula]) -> list[Formula]:
     return coalesced(formulas, [range(last), [last]])[0]
 
 
+@dataclass
 class RowSoftmax(CpuRoutine):
-    """Works in place in its result."""
+    """Works in place in its result, or in registers if a row is one vector."""
+
+    is_logarithm: bool = False
 
     def write(self, k: Writer, kernel: Kernel) -> Work:
         result, x = _as_rows([*kernel.results, *kernel.operands])
         *outer, length = x.shape
+        width = k.machine.lanes(result.dtype)
         for position in k.units(outer):
-            self._write_row(k, x, result, position)
-        cycles = dims.ceil_div(length, k.machine.lanes()) * (cycles_per_vector(x) + 20)
+            read = Line(k, [*position, 0], len(outer), x.expression).reader(x.expression)
+            row = k.address(result, position)
+            for is_short in k.either(k.holds(dims.less(length, width + 1))):
+                if is_short:
+                    self._write_vector(read, row, k.first_lanes(k.size(length), width))
+                else:
+                    self._write_row(k, read, row, length, keeps_scores=not x.is_contiguous_along(-1))
+        cycles = dims.ceil_div(length, width) * (cycles_per_vector(x) + 20)
         return Work(dims.product(outer), 50 + cycles).unless_empty(length)
 
-    def _write_row(self, k: Writer, x: Formula, result: Formula, position: list[Int]) -> None:
-        length, width = x.shape[-1], k.machine.lanes(result.dtype)
-        line, row = Line(k, [*position, 0], len(position), x.expression), k.address(result, position)
+    def _write_vector(self, read: Callable[[Int, Lanes], Val], row: Pointer, lanes: Lanes) -> None:
+        def folded(combine: Combiner, x: Val) -> Val:
+            x = x if lanes.mask is None else lanes.mask.select(x, identity_of(combine, x.dtype))
+            return x.fold(ELEMENTWISE[combine])
+
+        shifted = (scores := read(0, lanes)) - folded("max", scores)
+        if self.is_logarithm:
+            row.store(shifted - _log_of_total(lambda term: folded("add", term(shifted))), lanes)
+        else:
+            row.store((powers := exp_of_negative(shifted)) * (1 / folded("add", powers)), lanes)
+
+    def _write_row(
+        self, k: Writer, read: Callable[[Int, Lanes], Val], row: Pointer, length: Dim, *, keeps_scores: bool
+    ) -> None:
+        """Scores that are not simply in memory are kept, so as not to compute them twice."""
 
         def keep(index: Int, lanes: Lanes, value: Val) -> Val:
             (row + index).store(value, lanes)
             return value
 
-        def score(index: Int, lanes: Lanes) -> Val:
-            return keep(index, lanes, line.value(x.expression, index, lanes))
+        def total(combine: Combiner, term: Callable[[Int, Lanes], Val]) -> Val:
+            return reduce_line(k, combine, row.dtype, 0, k.size(length), length, term)
 
-        def power(index: Int, lanes: Lanes) -> Val:
-            return keep(index, lanes, exp_of_negative((row + index).load(lanes) - largest))
+        def shifted(index: Int, lanes: Lanes) -> Val:
+            return ((row + index).load(lanes) if keeps_scores else read(index, lanes)) - peak
 
-        largest = reduce_line(k, "max", result.dtype, 0, k.size(length), length, score)
-        scale = 1 / reduce_line(k, "add", result.dtype, 0, k.size(length), length, power)
-        for index, lanes in k.sweep(0, k.size(length), width, whole=is_multiple(length, width)):
+        peak = total("max", lambda *at: keep(*at, read(*at)) if keeps_scores else read(*at))
+        width = k.machine.lanes(row.dtype)
+        vectors = k.sweep(0, k.size(length), width, whole=is_multiple(length, width))
+        if self.is_logarithm:
+            logarithm = _log_of_total(lambda term: total("add", lambda *at: term(shifted(*at))))
+            for index, lanes in vectors:
+                keep(index, lanes, shifted(index, lanes) - logarithm)
+            return
+        scale = 1 / total("add", lambda *at: keep(*at, exp_of_negative(shifted(*at))))
+        for index, lanes in vectors:
             keep(index, lanes, (row + index).load(lanes) * scale)
 
 
+def _log_of_total(sum_of: Callable[[Callable[[Val], Val]], Val]) -> Val:
+    """`sum_of` adds up a function of the shifted scores. The peak's 1 is kept from swamping the rest."""
+    ties = sum_of(lambda x: x.eq(0).to(x.dtype)) - 1
+    return log1p(sum_of(lambda x: x.eq(0).select(0, exp_of_negative(x))) + ties)
+
+
+@lowers(LogSoftmax)
 @lowers(Softmax)
 def _lower_softmax(s: Scheduler, node: Node) -> Formula | list[Formula]:
     x, axis = s[node.inputs[0]], node.op.axis
     order = x.order()
-    if any(x.shape[inner] != 1 for inner in order[order.index(axis) + 1 :]):
+    is_innermost = all(x.shape[inner] == 1 for inner in order[order.index(axis) + 1 :])
+    if not is_innermost or dims.known_le(
+        x.shape[axis], MAX_SHUFFLED_STRIDE
+    ):  # vectors then run across the rows
         return s.expand(node)
     order = (*(other for other in order if other != axis), axis)
     result = s.result_for(node.output, order)
-    s.launch(RowSoftmax(), [x.transposed(order)], result.transposed(order))
+    s.launch(RowSoftmax(isinstance(node.op, LogSoftmax)), [x.transposed(order)], result.transposed(order))
     return result.cast(x.dtype)
 
 
