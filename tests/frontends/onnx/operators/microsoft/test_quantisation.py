@@ -6,6 +6,9 @@ import pytest
 from onnx import helper
 
 from graphkiln import ModelError
+from graphkiln.frontends.onnx import read_model
+from graphkiln.ops.quantisation import DequantizingMatMul
+from graphkiln.targets import cpu
 from tests.onnx_models import (
     assert_same,
     check,
@@ -153,6 +156,9 @@ def test_lstm_with_byte_weights(target, shape):
     program = check(target, proto, feeds, onnxruntime_outputs(*node_model("LSTM", [x, *floats], **options)))
     assert_same(list(program.run(feeds).values()), onnxruntime_outputs(proto, feeds), atol=0.02)
     assert target == "ref" or not program.fallbacks
+    if target == "cpu":  # no kernel widens the weights
+        nodes = cpu.prepare(read_model(proto).lower().graph).walk()
+        assert sum(isinstance(step.op, DequantizingMatMul) for step in nodes) == 4
 
 
 @pytest.mark.parametrize("has_segments", [False, True])

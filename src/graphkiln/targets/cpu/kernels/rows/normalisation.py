@@ -82,7 +82,7 @@ class RowSoftmax(CpuRoutine):
         def shifted(index: Int, lanes: Lanes) -> Val:
             return ((row + index).load(lanes) if keeps_scores else read(index, lanes)) - peak
 
-        peak = total("max", lambda *at: keep(*at, read(*at)) if keeps_scores else read(*at))
+        peak = total("max", (lambda at, lanes: keep(at, lanes, read(at, lanes))) if keeps_scores else read)
         width = k.machine.lanes(row.dtype)
         vectors = k.sweep(0, k.size(length), width, whole=is_multiple(length, width))
         if self.is_logarithm:
@@ -90,7 +90,7 @@ class RowSoftmax(CpuRoutine):
             for index, lanes in vectors:
                 keep(index, lanes, shifted(index, lanes) - logarithm)
             return
-        scale = 1 / total("add", lambda *at: keep(*at, exp_of_negative(shifted(*at))))
+        scale = 1 / total("add", lambda at, lanes: keep(at, lanes, exp_of_negative(shifted(at, lanes))))
         for index, lanes in vectors:
             keep(index, lanes, (row + index).load(lanes) * scale)
 
