@@ -72,7 +72,10 @@ def test_a_sequence_longer_than_its_cache_stops_the_run(target):
 def test_scores_as_an_output(target, stage):
     options = GROUPED | {"outputs": 4, "qk_output": stage, "softcap": 2.0, "local_window_size": 3}
     check_node(
-        target, "GroupQueryAttention", grouped(2, 6, [5], None, None, None, random(1, 4, 2, 5)), **options
+        target,
+        "GroupQueryAttention",
+        grouped(2, 6, [5], None, None, None, random(1, 4, 2, 5), random(4)),
+        **options,
     )
 
 

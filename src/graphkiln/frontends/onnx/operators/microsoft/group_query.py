@@ -18,11 +18,11 @@ from graphkiln.ops import Builder
 from graphkiln.ops.lowerings.attention import Scoring, join_heads, per_batch, split_heads
 from graphkiln.ops.lowerings.operands import (
     broadcast_into,
-    pad_axis,
     require_positive,
     require_rank,
     require_within,
 )
+from graphkiln.ops.shape_rules import with_item
 
 
 @microsoft("GroupQueryAttention")
@@ -129,23 +129,29 @@ def group_query_attention(
 
     last_seen = _positions(g, start, queries, lengths) if causal else lengths[:, None] - 1
     has_sink = head_sink is not None or smooth_softmax == 1
-    row = g.iota(keys + has_sink)
+    row = g.iota(keys + has_sink) - int(has_sink)
     allowed = row <= last_seen[:, None, :, None]
     if local_window_size > 0:
         allowed &= _positions(g, start, queries)[:, None, :, None] - local_window_size < row
     biases = [_bias_by_row(g, attention_bias, step, keys)] if attention_bias else []
-    if has_sink:  # it takes a share of the softmax and gives nothing: one more key and value, of zeros
-        k, v = (pad_axis(g, x, 2, 0, 1) for x in (k, v))
-        allowed |= row >= keys
-        biases = [pad_axis(g, bias, 3, 0, 1) for bias in biases]
+    if has_sink:
+        # A sink takes a share of the softmax and gives nothing: it is one more key and value, of zeros.
+        # It comes first, so that attention can still stop at each query's own position.
+        k, v = (_after_zeros(g, x, 2) for x in (k, v))
+        allowed |= row < 0
+        biases = [_after_zeros(g, bias, 3) for bias in biases]
         if head_sink:
-            biases.append(g.where(row < keys, 0, broadcast_into(g, head_sink, (num_heads,))[:, None, None]))
+            biases.append(g.where(row >= 0, 0, broadcast_into(g, head_sink, (num_heads,))[:, None, None]))
     scoring = Scoring(scale or None, softcap, biases, [allowed], may_mask_all=local_window_size > 0)
     scores = None
     if qk_output:
-        scores = g.narrow(g.where(allowed, scoring.scores(g, q, k, qk_output + 1), 0), 3, 0, keys)
+        scores = g.narrow(g.where(allowed, scoring.scores(g, q, k, qk_output + 1), 0), 3, int(has_sink), keys)
         scores = fit_to_keys(g, scores, g.as_size(total), 0)
     return [join_heads(g, scoring.attend(g, q, k, v)), present_key, present_value, scores]
+
+
+def _after_zeros(g: Builder, x: Value, axis: int) -> Value:
+    return g.concat([g.full(with_item(x.shape, axis, 1), 0, x.dtype), x], axis)
 
 
 def _positions(g: Builder, start: Value, queries: Dim, lengths: Value | None = None) -> Value:
