@@ -53,7 +53,6 @@ def test_only_new_contents_or_options_compile_again(folder, builds, tmp_path):
     assert len(builds) == 3
 
 
-@pytest.mark.xfail(sys.platform == "win32", reason="external data stays mapped", raises=PermissionError)
 def test_external_data_is_part_of_the_key(folder, builds, tmp_path):
     for seed in (0, 1, 0):
         (tmp_path / "weights").unlink(missing_ok=True)

@@ -26,11 +26,6 @@ def conformed(value, dtype):
         (np.array([16, 17], np.int8), ml_dtypes.float8_e4m3fn, 17),
         (np.array([255], np.uint8), ml_dtypes.float8_e5m2, 255),
         (LONG, np.float64, LONG),
-        ([[0.5, LONG]], np.float64, LONG),
-        ([1j, LONG], np.complex128, LONG),
-        ([2**24 + 1], np.float32, 2**24 + 1),
-        ([0.1, np.int32(2**24 + 1)], np.float32, 2**24 + 1),
-        ([257], ml_dtypes.bfloat16, 257),
         ([70000], np.float16, 70000),
         ([1e39], np.float32, r"1e\+39"),
         ([2**63], np.int64, 2**63),
@@ -52,6 +47,8 @@ def test_a_value_that_would_change_is_refused(value, dtype, culprit):
         (np.zeros((0, 2), np.int64), np.float64),
         ([0.1, 2.0**24 + 1, 2**30, 1e30, np.inf], np.float32),
         ([0.1, 2**60], np.float64),
+        ([[0.5, 1_700_000_001]], np.float32),  # a row of features, with a time in it
+        ([2**24 + 1], np.float32),
         ([1.0, LONG], np.int64),
         ([2**64 - 1, 1], np.uint64),
         ([LONG], np.uint64),
@@ -61,7 +58,7 @@ def test_a_value_that_would_change_is_refused(value, dtype, culprit):
         ([], np.int32),
     ],
 )
-def test_integers_that_fit_are_kept_and_floats_are_rounded(value, dtype):
+def test_integers_that_fit_are_kept_and_plain_numbers_are_rounded_to_floats(value, dtype):
     actual = conformed(value, dtype)
     assert (actual.dtype, actual.tolist()) == (dtype, np.array(value, dtype).tolist())
 

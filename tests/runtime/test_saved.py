@@ -82,7 +82,6 @@ def test_recompiling_never_looks_at_the_code(path):
     check_layer(graphkiln.load(path, recompile=True))
 
 
-@pytest.mark.xfail(sys.platform == "win32", reason="external data stays mapped", raises=PermissionError)
 def test_external_data_travels_in_the_file(tmp_path, target):
     onnx.save(layer(), tmp_path / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
     graphkiln.compile(tmp_path / "m.onnx", target).save(tmp_path / "m.kiln")

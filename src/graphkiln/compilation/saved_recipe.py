@@ -9,7 +9,7 @@ from graphkiln.compilation.caching import cache_slot, compile_cached
 from graphkiln.compilation.recipe import BUNDLE_READERS, Recipe
 from graphkiln.errors import GraphkilnError, ModelError
 from graphkiln.runtime.options import Options
-from graphkiln.runtime.processor import runnable_cpus
+from graphkiln.runtime.processor import can_run
 from graphkiln.runtime.program import Executable, Program, Tensors
 from graphkiln.runtime.saved import Bundle, Saved
 
@@ -24,7 +24,7 @@ class SavedRecipe(Recipe):
         self._saved, self._recompile = saved, recompile
         # Another release may have saved other options, and another machine another CPU.
         known = {name: value for name, value in saved.options.items() if name in Options._fields}
-        if known.get("cpu") not in runnable_cpus():
+        if not can_run(known.get("cpu")):
             known["cpu"] = None
         self.options = Options(**known)._replace(threads=threads).checked()
         self._has_usable_code = not recompile and saved.obstacle is None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,7 +20,8 @@ def as_array(value: Any) -> Array:
 def convert(value: Any, array: Array, dtype: np.dtype[Any]) -> Array:
     """`array` is `as_array(value)`, and its type must convert safely.
 
-    Python's numbers have no width: a float is rounded to the type, and need only fit. No integer is rounded.
+    Python's numbers have no width: they are rounded to a float type, and need only fit. But integers that
+    NumPy calls safe to convert, as it does int64 to float64, must really stay exact.
     """
     if dtype.kind == "O":
         items = [item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()]
@@ -29,7 +29,7 @@ def convert(value: Any, array: Array, dtype: np.dtype[Any]) -> Array:
             raise TypeError("holds something other than strings")
         return np.array(items, object).reshape(array.shape)
     has_width = hasattr(value, "dtype") or hasattr(value, "__dlpack__")
-    if array.dtype == dtype and (has_width or dtype.kind not in "fc"):
+    if array.dtype == dtype:
         return array
     is_safe = np.can_cast(array.dtype, dtype, "safe")
     if not is_safe and (has_width or array.dtype.kind not in "biuf"):
@@ -37,9 +37,10 @@ def convert(value: Any, array: Array, dtype: np.dtype[Any]) -> Array:
             f"is {array.dtype}, which does not convert safely; use .astype({dtype.name!r}) if it may"
         )
     with np.errstate(all="ignore"):
-        if array.dtype.kind in "fc" and not has_width:
-            is_float = dtype.kind in "fc" or "float" in dtype.name
-            return (_rounded if is_float else _whole)(value, array, dtype)
+        if not is_safe and (dtype.kind in "fc" or "float" in dtype.name):
+            return _rounded(array, dtype)
+        if not is_safe and array.dtype.kind == "f":
+            return _whole(value, array, dtype)
         converted = array.astype(dtype)
         if array.dtype.kind in "biu" and not (is_safe and _is_surely_exact(array.dtype, dtype)):
             _check_integers(array, converted)
@@ -60,22 +61,14 @@ def _check_integers(given: Array, converted: Array) -> None:
     _require(same, given, converted.dtype)
 
 
-def _rounded(value: Any, floats: Array, dtype: np.dtype[Any]) -> Array:
-    """NumPy has made `floats` of all of `value`, so only `value` shows which were integers."""
-    converted = floats.astype(dtype, copy=False)
-    _require(np.array(np.isfinite(converted) == np.isfinite(floats)), floats, dtype)
-    has_changed = (converted != floats) | (np.abs(floats) >= _EXACT_INTEGERS)
-    if (suspects := has_changed & (floats == np.rint(floats))).any():
-        for item, result in zip(
-            np.asarray(value, object)[suspects], converted[suspects].tolist(), strict=True
-        ):
-            if isinstance(item, Integral) and int(item) != result:
-                raise ValueError(f"holds {item}, which {dtype} cannot")
+def _rounded(numbers: Array, dtype: np.dtype[Any]) -> Array:
+    converted = numbers.astype(dtype)
+    _require(np.array(np.isfinite(converted) == np.isfinite(numbers)), numbers, dtype)
     return converted
 
 
 def _whole(value: Any, floats: Array, dtype: np.dtype[Any]) -> Array:
-    """As `_rounded`, for a type that holds only whole numbers."""
+    """NumPy has made `floats` of all of `value`, so only `value` still has the digits of long integers."""
     if dtype.kind in "iu" and (np.abs(floats) >= _EXACT_INTEGERS).any():
         items, limits = np.asarray(value, object), np.iinfo(dtype)
         fits = (floats == np.rint(floats)) & (items >= limits.min) & (items <= limits.max)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
@@ -98,7 +99,8 @@ class TensorReader:
         contents = map_file(path)
         if is_lfs_pointer(contents):
             raise ValueError(f"its data file {path!r} is a Git LFS pointer; fetch it with `git lfs pull`")
-        return contents
+        # Windows lets nobody delete or rewrite a mapped file, and a graph lingers until it is collected.
+        return memoryview(bytes(contents)) if sys.platform == "win32" else contents
 
 
 def is_lfs_pointer(contents: memoryview) -> bool:
