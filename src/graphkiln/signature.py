@@ -14,7 +14,7 @@ class Spec(namedtuple("Spec", "type_name shape kind required", defaults=("tensor
 
     `shape` gives a dynamic axis by name, and is None where even the rank may vary. `kind` is "tensor" (an
     array), "sequence" (a list) or "map" (a dict), or one of these after "optional " (it may be None).
-    An input that is not `required` may be left out.
+    An input that is not `required` may be left out. Such an output may be an empty placeholder.
     """
 
     __slots__ = ()

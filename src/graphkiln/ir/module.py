@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphkiln.ir.graph import Graph
+from graphkiln.ir.graph import Graph, Value
 from graphkiln.ir.types import MapType, OptionalType, TensorType, Type, UnrankedType
 from graphkiln.signature import Spec
 
@@ -25,7 +25,18 @@ class Module:
 
     @property
     def outputs(self) -> dict[str, Spec]:
-        return {name: spec_of(v.type) for name, v in zip(self.output_names, self.graph.outputs, strict=True)}
+        named = zip(self.output_names, self.graph.outputs, strict=True)
+        return {name: _output_spec(value) for name, value in named}
+
+
+def _output_spec(value: Value) -> Spec:
+    """An output is not `required` if a branch gives an empty constant in its place."""
+    node, spec = value.producer, spec_of(value.type)
+    if len(branches := node.subgraphs.values()) > 1:
+        constants = (branch.outputs[node.outputs.index(value)].data for branch in branches)
+        if any(array is not None and array.size == 0 for array in constants):
+            return spec._replace(required=False)
+    return spec
 
 
 def spec_of(type: Type) -> Spec:

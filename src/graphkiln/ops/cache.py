@@ -22,6 +22,8 @@ class AppendRows(Composite):
 
     capacity: Dim
 
+    axis = 2  # of the rows
+
     def infer(self, past: TensorType, new: TensorType, held: TensorType, added: TensorType) -> TensorType:
         shape = with_item(past.shape, 2, self.capacity)
         if with_item(new.shape, 2, self.capacity) != shape or not held.shape == added.shape == shape[:1]:

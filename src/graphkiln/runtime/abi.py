@@ -10,12 +10,16 @@ Besides `multiply_at_peak`, for profiles, a program exports three functions that
 output is "late" if its shape depends on data: `run` then fills in its shape, and an address inside the
 context's memory. A context starts as zeros, apart from its fields up to `PROFILE`. It serves one caller
 at a time.
+
+An output "grows" if it is an input with rows added. When `Context.IN_PLACE` is set, each such output is in
+its input's memory, and `run` only adds the rows. `schedule/growth.py` has the layout.
 """
 
 from enum import IntEnum, auto
 
 CACHE_LINE_WORDS = 8
 MAX_THREADS = 256
+NEEDS_ROOM = "the state needs room for {} rows"  # the message of a run in place that is short of it
 
 
 class Status(IntEnum):
@@ -43,6 +47,8 @@ class Context(IntEnum):
     SCRATCH_BYTES = auto()  # for each thread
     LAST_POLL = auto()
     NEXT_IDLE = auto()
+    IN_PLACE = auto()
+    ROOM = auto()  # the rows that each growing input has room for; 0 if they are dense
     FRAME = 3 * CACHE_LINE_WORDS  # the program's own words: sizes, addresses and blocks
 
 
@@ -124,6 +130,9 @@ class Port(IntEnum):
     RANK = auto()
     FIRST_SIZE = auto()
     IS_LATE = auto()
+    AXIS = auto()  # that it grows along, or -1
+    SOURCE = auto()  # of an output that grows: the number of its input's port
+    LENDER = auto()  # of the same: a Python function from a number of bytes to an array of them, or None
     WORDS = auto()
 
 
@@ -134,9 +143,12 @@ class Array(IntEnum):
     DATA = 0
     RANK = 1  # a C int
     SHAPE = 2
+    STRIDES = 3
+    BASE = 4  # the object that keeps its data alive
     DTYPE = 5
     FLAGS = 6  # a C int
 
 
 CONTIGUOUS_AND_ALIGNED = 0x101  # of `Array.FLAGS`
+WRITEABLE = 0x400
 DTYPE_BYTE_ORDER = 10  # a byte of the dtype object: after its head come its scalar type, kind and code

@@ -24,6 +24,14 @@ class KernelInfo(NamedTuple):
     parts: int = 0  # how many of the kernels just before it run inside it
 
 
+class Growing(NamedTuple):
+    """An output that is an input with rows added along an axis."""
+
+    input: str
+    output: str
+    axis: int
+
+
 class Artifact(NamedTuple):
     program: Image
     support: Image  # the thread pool and the bridge from Python, of which a process loads one copy
@@ -34,3 +42,4 @@ class Artifact(NamedTuple):
     context_words: int
     messages: list[Message]
     kernels: list[KernelInfo]
+    growths: list[Growing]

@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from graphkiln.runtime import system
-from graphkiln.runtime.artifact import Artifact, KernelInfo, Message
+from graphkiln.runtime.artifact import Artifact, Growing, KernelInfo, Message
 from graphkiln.runtime.image import Image
 from graphkiln.signature import Spec
 
@@ -80,6 +80,7 @@ def parse_entry(memory: memoryview, *, check_weights: bool) -> Entry:
         context_words=fields["context_words"],
         messages=[Message(*message) for message in fields["messages"]],
         kernels=[KernelInfo(kind, tuple(nodes), *rest) for kind, nodes, *rest in fields["kernels"]],
+        growths=[Growing(*growth) for growth in fields["growths"]],
     )
     return Entry(artifact, _specs(fields["declared"]))
 

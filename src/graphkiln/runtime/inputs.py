@@ -81,19 +81,35 @@ def describe(specs: Mapping[str, Spec], inputs: Mapping[str, Any]) -> str:
     return "; ".join(parts)
 
 
-def check_destinations(specs: Mapping[str, Spec], out: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
-    """Refuses arrays that compiled code could not safely write its results to."""
+def check_destinations(
+    specs: Mapping[str, Spec], out: Mapping[str, Any], inputs: Mapping[str, Any], sources: Mapping[str, str]
+) -> dict[str, Any]:
+    """Refuses arrays that compiled code could not safely write its results to.
+
+    An output may go to the very input that `sources` gives for it. Returns those that do.
+    """
     if not isinstance(out, Mapping):
         raise InputError(f"`out` is a dict of arrays by output name, not a {type(out).__name__}")
-    in_use = [(f"input {name!r}", x) for name, x in inputs.items() if isinstance(x, np.ndarray)]
+    shared = {name: x for name, x in out.items() if name in sources and _is_same(x, inputs[sources[name]])}
+    taken = {sources[name] for name in shared}
+    in_use = [
+        (f"input {name!r}", x)
+        for name, x in inputs.items()
+        if isinstance(x, np.ndarray) and name not in taken
+    ]
     for name, array in out.items():
         if name not in specs or specs[name].kind != "tensor":
             raise InputError(f"`out` names {name!r}, which is not a tensor among the outputs {list(specs)}")
         if not (isinstance(array, np.ndarray) and array.dtype == specs[name].dtype and array.flags.carray):
             raise InputError(f"`out` must give a writable, contiguous array of {specs[name]} for {name!r}")
-        if shared := next((user for user, other in in_use if np.may_share_memory(array, other)), None):
-            raise InputError(f"the array that `out` gives for {name!r} overlaps {shared}")
+        if rival := next((user for user, other in in_use if np.may_share_memory(array, other)), None):
+            raise InputError(f"the array that `out` gives for {name!r} overlaps {rival}")
         in_use.append((f"output {name!r}", array))
+    return shared
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (isinstance(a, np.ndarray) and (a.shape, a.ctypes.data) == (b.shape, b.ctypes.data))
 
 
 def _expected(specs: Mapping[str, Spec]) -> str:

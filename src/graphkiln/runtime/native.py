@@ -14,9 +14,10 @@ import numpy as np
 
 from graphkiln.errors import GuardFailed, InputError
 from graphkiln.runtime import system, topology
-from graphkiln.runtime.abi import MAX_DETAILS, MAX_THREADS, Binding, Context, Port, Status
+from graphkiln.runtime.abi import MAX_DETAILS, MAX_THREADS, NEEDS_ROOM, Binding, Context, Port, Status
 from graphkiln.runtime.artifact import Artifact
 from graphkiln.runtime.image import LoadedImage
+from graphkiln.runtime.memory import Lender
 from graphkiln.runtime.numpy_layout import array_constructor
 from graphkiln.runtime.pool import process_pool
 from graphkiln.runtime.program import Executable, Tensors
@@ -32,7 +33,7 @@ class NativeExecutable(Executable):
     def __init__(self, artifact: Artifact, threads: int | None) -> None:
         self.artifact, self.inputs, self.outputs = artifact, artifact.inputs, artifact.outputs
         self.threads = min(int(threads or topology.usable_cores()), MAX_THREADS)
-        self._bound = _Bound(artifact, self.threads)
+        self.growths, self._bound = artifact.growths, _Bound(artifact, self.threads)
         self.attempt = self._bound.attempt  # type: ignore[assignment,method-assign]
 
     def run(self, inputs: Tensors) -> Tensors:
@@ -40,6 +41,14 @@ class NativeExecutable(Executable):
 
     def run_into(self, inputs: Tensors, out: Tensors) -> Tensors:
         return self._bound.run(inputs, out)
+
+    def run_in_place(self, inputs: Tensors, room: int, out: Tensors | None = None) -> Tensors | int | None:
+        result = self._bound.call(inputs, out, room)
+        if not isinstance(result, bytes):
+            return result
+        status, rows = struct.unpack_from("2q", result)
+        number = status - Status.FIRST_MESSAGE
+        return rows if number >= 0 and self.artifact.messages[number].template == NEEDS_ROOM else None
 
     def error_from(self, record: bytes) -> InputError:
         return _error_from(self.artifact, record)
@@ -74,6 +83,13 @@ class _Bound:
         ranks = [len(spec.shape or ()) for _, spec in specs]
         first_sizes = list(accumulate(ranks, initial=0))
         lateness = [False] * len(artifact.inputs) + artifact.late_outputs
+        sources = {name: index for index, name in enumerate(artifact.inputs)}
+        results = {name: index for index, name in enumerate(artifact.outputs, len(sources))}
+        self._lenders = [Lender() for _ in artifact.growths]
+        growing: dict[int, dict[Port, int]] = {}
+        for (input, output, axis), lender in zip(artifact.growths, self._lenders, strict=True):
+            growing[sources[input]] = {Port.AXIS: axis}
+            growing[results[output]] = {Port.AXIS: axis, Port.SOURCE: sources[input], Port.LENDER: id(lender)}
         for index, (name, dtype) in enumerate(self._ports):
             port = {
                 Port.NAME: id(name),
@@ -83,7 +99,8 @@ class _Bound:
                 Port.RANK: ranks[index],
                 Port.FIRST_SIZE: first_sizes[index],
                 Port.IS_LATE: lateness[index],
-            }
+                Port.AXIS: -1,
+            } | growing.get(index, {})
             for offset, value in port.items():
                 words[Binding.PORTS + index * Port.WORDS + offset] = value
         fields: dict[int, int] = {
@@ -115,12 +132,15 @@ class _Bound:
         self._discard = _TAKES_TWO_POINTERS(support["discard"])
 
     def run(self, inputs: Tensors, out: Tensors | None = None) -> Tensors:
-        self._pool.provide(self._threads)
         arrays = {name: inputs[name].view(dtype) for name, dtype in self._ports[: len(inputs)]}
-        result = self._call((arrays, out or {}))
+        result = self.call(arrays, out, -1)
         if isinstance(result, dict):
             return result
         raise _error_from(self._artifact, result)
+
+    def call(self, inputs: Tensors, out: Tensors | None, room: int) -> Tensors | bytes | None:
+        self._pool.provide(self._threads)
+        return self._call((inputs, out or {}, room))
 
     def peak_gflops(self, trips: int = 200_000) -> float:
         multiply = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._code.exports["multiply_at_peak"])

@@ -32,7 +32,7 @@ def array_constructor() -> int:
 
 
 def _checks(array: np.ndarray[Any, Any]) -> Iterator[bool]:
-    """Stop at the first that fails: the last one follows a pointer, which the others vouch for."""
+    """Stop at the first that fails: the last ones follow pointers, which the others vouch for."""
 
     def read(owner: object, offset: int, kind: Any = ctypes.c_int64) -> Any:
         return kind.from_address(id(owner) + object.__basicsize__ + offset).value
@@ -40,10 +40,12 @@ def _checks(array: np.ndarray[Any, Any]) -> Iterator[bool]:
     yield read(array, 8 * Array.TYPE) == id(np.ndarray)
     yield read(array, 8 * Array.DATA) == array.ctypes.data
     yield read(array, 8 * Array.RANK, ctypes.c_int) == array.ndim
+    yield read(array, 8 * Array.BASE) == (0 if array.base is None else id(array.base))
     yield read(array, 8 * Array.DTYPE) == id(array.dtype)
     is_plain = read(array, 8 * Array.FLAGS, ctypes.c_int) & CONTIGUOUS_AND_ALIGNED == CONTIGUOUS_AND_ALIGNED
     yield is_plain == (array.flags.c_contiguous and array.flags.aligned)
     yield read(array.dtype, 0) == id(array.dtype.type)
     yield read(array.dtype, DTYPE_BYTE_ORDER, ctypes.c_char) == array.dtype.byteorder.encode()
-    yield (shape := read(array, 8 * Array.SHAPE)) != 0
-    yield tuple((ctypes.c_int64 * array.ndim).from_address(shape)) == array.shape
+    for field, expected in (Array.SHAPE, array.shape), (Array.STRIDES, array.strides):
+        yield (address := read(array, 8 * field)) != 0
+        yield tuple((ctypes.c_int64 * array.ndim).from_address(address)) == expected

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import _thread
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from graphkiln.errors import GraphkilnError, GuardFailed, InputError
+from graphkiln.runtime.artifact import Growing
 from graphkiln.runtime.device_tensors import to_numpy
 from graphkiln.runtime.inputs import check_destinations, conflict, conform, describe
+from graphkiln.runtime.stream import Stream
 from graphkiln.signature import Spec
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Executable:
     inputs: dict[str, Spec]
     outputs: dict[str, Spec]
     fallbacks: tuple[str, ...] = ()
+    growths: Sequence[Growing] = ()
 
     def run(self, inputs: Tensors) -> Tensors:
         """Takes conformed inputs that match `self.inputs`. Raises `GuardFailed` if a variant is needed."""
@@ -42,6 +45,14 @@ class Executable:
     def run_into(self, inputs: Tensors, out: Tensors) -> Tensors:
         """As `run`, but a result may be computed straight into the array of that name in `out`."""
         return self.run(inputs)
+
+    def run_in_place(self, inputs: Tensors, room: int, out: Tensors | None = None) -> Tensors | int | None:
+        """Each of `growths` is written to its input, which is the first rows of an array with `room` of them.
+
+        With a room of 0 the inputs are dense. Gives the rows that are needed if they are too few, and None
+        for any other failure.
+        """
+        return None
 
     def profile(self, inputs: Tensors, runs: int) -> Profile:
         raise GraphkilnError(
@@ -113,22 +124,10 @@ class Program:
         """A function like `run` that carries state, uncopied, from each call to the next.
 
         `feedback` maps an input to the output that gives its next value. The first call must give these
-        inputs; a later one may, to reset them.
+        inputs; a later one may, to reset them. State that only grows, such as a decoder's cache, is
+        appended to in place.
         """
-        feedback = dict(feedback)
-        state: Tensors = {}
-        for names, known in ((feedback.keys(), self._inputs), (feedback.values(), self._outputs)):
-            if unknown := [name for name in names if name not in known]:
-                raise InputError(
-                    f"feedback maps inputs to outputs, and {unknown[0]!r} is not in {list(known)}"
-                )
-
-        def step(inputs: Mapping[str, Any]) -> Tensors:
-            results = self.run({**state, **inputs})
-            state.update({name: results[source] for name, source in feedback.items()})
-            return results
-
-        return step
+        return Stream(self, feedback)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the code, the weights and the source as one `.kiln` file, for `graphkiln.load`."""
@@ -197,11 +196,17 @@ class Program:
 
 
 def _run_into(out: Mapping[str, Any], code: Executable, inputs: Tensors) -> Tensors:
-    check_destinations(code.outputs, out, inputs)
-    results = code.run_into(inputs, dict(out))
+    shared = check_destinations(code.outputs, out, inputs, {x.output: x.input for x in code.growths})
+    apart = {name: array for name, array in out.items() if name not in shared}
+    results = code.run_in_place(inputs, 0, apart) if shared and len(shared) == len(code.growths) else None
+    if isinstance(results, dict):
+        results |= shared
+    else:
+        results = code.run_into(inputs, apart)
     for name, array in out.items():
         if (shape := results[name].shape) != array.shape:
             raise InputError(f"`out` gives shape {list(array.shape)} for {name!r}, which is {list(shape)}")
+    for name, array in out.items():
         if results[name] is not array:
             array[...] = to_numpy(results[name])
     return results | dict(out)

@@ -9,6 +9,7 @@ from graphkiln.ir import Dim, Graph, Node, Require, Shape, Symbol, Value, dims
 from graphkiln.ops import Concat
 from graphkiln.ops.control import UNEVEN_STACK
 from graphkiln.ops.shape_rules import with_item
+from graphkiln.schedule.appending import claim
 from graphkiln.schedule.expressions import Literal, Load
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.in_place import fresh_copy, permit_overwriting
@@ -19,13 +20,19 @@ from graphkiln.schedule.steps import Assign, Branch, Check, Read, Repeat, Spread
 def lower_if(s: Scheduler, node: Node) -> list[Formula]:
     condition = _as_dim(s, s[node.inputs[0]])
     captures = [s.store(value) for value in node.inputs[1:]]
-    results = [s.allocate(value.dtype, value.shape) for value in node.outputs]
+    results = [s.homes[x] if x in s.growths else s.allocate(x.dtype, x.shape) for x in node.outputs]
     blocks = []
     for graph in (node.op.then, node.op.otherwise):
         with s.block() as steps:
             outputs = s.add_graph(graph, captures)
             steps.append(Assign(_matched(node.op.fresh, results, outputs)))
-            for output, result in zip(outputs, results, strict=True):
+            for outer, inner, output, result in zip(
+                node.outputs, graph.outputs, outputs, results, strict=True
+            ):
+                if growth := s.growths.get(outer):
+                    if s.growths.get(inner) is growth:
+                        continue  # it is there already
+                    claim(s, growth, result.shape, with_item(result.shape, growth.axis, 0))
                 s.write(_retyped(output, result.shape), result)
         blocks.append(steps)
     s.steps.append(Branch(condition, *blocks))

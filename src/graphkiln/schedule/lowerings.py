@@ -19,6 +19,7 @@ from graphkiln.ops import (
     Transpose,
 )
 from graphkiln.ops.shape_rules import common_shape
+from graphkiln.schedule.appending import lower_growing_concat
 from graphkiln.schedule.control import lower_if, lower_loop
 from graphkiln.schedule.expressions import Apply, Literal, Load, loads
 from graphkiln.schedule.formulas import Formula, apply
@@ -85,6 +86,8 @@ def _gather(s: Scheduler, node: Node) -> Formula:
 
 
 def _concat(s: Scheduler, node: Node) -> Formula:
+    if node.output in s.growths:
+        return lower_growing_concat(s, node)
     axis = node.op.axis
     varying = [part for part in node.inputs if not isinstance(s[part].expression, Literal)] or node.inputs
     result = s.home(node.output, s[max(varying, key=lambda part: nominal(part.shape[axis]))].order())

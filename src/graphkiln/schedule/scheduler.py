@@ -19,6 +19,7 @@ from graphkiln.ops import Bitcast, Builder, Cast, Concat, Elementwise, Gather, V
 from graphkiln.ops.quantisation import Rescale
 from graphkiln.schedule.expressions import CHEAP_FUNCTIONS, Apply, Buffer, Load
 from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.growth import Growth
 from graphkiln.schedule.steps import Kernel, Map, Routine, Step
 
 Lowering: TypeAlias = Callable[["Scheduler", Node], Formula | Sequence[Formula]]
@@ -40,6 +41,7 @@ class Scheduler:
         self.origin: Origin = ()
         self.formulas: dict[Value, Formula] = {}
         self.homes: dict[Value, Formula] = {}  # where a value belongs, if it is stored
+        self.growths: dict[Value, Growth] = {}  # the values that extend an input of the whole graph
         self.memo: dict[Hashable, Any] = {}  # for lowerings to share packed weights
         self._parts: dict[Value, tuple[Node, Dim]] = {}  # the Concat that a value goes into, and where
 
@@ -176,7 +178,9 @@ class Scheduler:
 
     def _find_parts(self, graph: Graph) -> None:
         for node in graph.nodes:
-            if isinstance(node.op, Concat) and not any(map(dims.is_late, node.output.shape)):
+            if not isinstance(node.op, Concat) or node.output in self.growths:
+                continue
+            if not any(map(dims.is_late, node.output.shape)):
                 start: Dim = 0
                 for part in node.inputs:
                     self._parts.setdefault(part, (node, start))

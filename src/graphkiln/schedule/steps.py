@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from graphkiln.ir import Dim, Origin, Require, Symbol
 from graphkiln.schedule.expressions import Buffer, Expression, Result, loads
 from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.growth import Growth
 
 
 class Routine:
@@ -151,6 +152,7 @@ class Schedule:
     inputs: list[Buffer]
     outputs: list[Buffer]
     steps: list[Step]
+    growths: Sequence[Growth] = ()
 
     def blocks(self) -> list[list[Step]]:
         """Its own list of steps, and every list that is nested in it."""

@@ -7,14 +7,16 @@ from dataclasses import replace
 
 from graphkiln.errors import GraphkilnError, ModelError
 from graphkiln.ir import Graph, Module
+from graphkiln.ops.cache import AppendRows
 from graphkiln.passes import quantisation, requantisation
 from graphkiln.passes.pipeline import PORTABLE, Stage, expansion
 from graphkiln.runtime.abi import Context
-from graphkiln.runtime.artifact import Artifact
+from graphkiln.runtime.artifact import Artifact, Growing
 from graphkiln.runtime.native import NativeExecutable
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Executable
 from graphkiln.schedule import build_schedule
+from graphkiln.schedule.appending import lower_append_rows
 from graphkiln.schedule.pipeline import Pipeline
 from graphkiln.schedule.segments import Splitter
 from graphkiln.targets.cpu import kernels
@@ -32,6 +34,7 @@ from graphkiln.targets.cpu.toolchain.llvm import compile_object
 __all__ = ["PIPELINE", "build", "build_artifact", "prepare", "prepare_native", "write_program"]
 
 kernels.register_all()
+LOWERINGS[AppendRows] = lower_append_rows
 PIPELINE = Pipeline(
     {
         **PORTABLE,
@@ -66,7 +69,7 @@ def write_program(graph: Graph, options: Options) -> ProgramWriter:
         raise GraphkilnError(f"unknown CPU {options.cpu!r}; choose from {', '.join(MACHINES)}")
     machine = machine_for(options)
     schedule = build_schedule(
-        graph, LOWERINGS, Target(machine, options.winograd, options.precision == "fast")
+        graph, LOWERINGS, Target(machine, options.winograd, options.precision == "fast"), grows=True
     )
     chain(schedule, machine)
     return ProgramWriter(schedule, graph.binds, machine)
@@ -74,15 +77,17 @@ def write_program(graph: Graph, options: Options) -> ProgramWriter:
 
 def build_artifact(module: Module, options: Options) -> Artifact:
     program = write_program(module.graph, options)
-    layout = program.layout
+    layout, schedule = program.layout, program.schedule
+    names = dict(zip(schedule.inputs + schedule.outputs, [*module.inputs, *module.outputs], strict=True))
     return Artifact(
         program=link(compile_object(program.unit, sys.platform)),
         support=support_image(program.unit.machine.architecture, sys.platform),
         weights=gather_weights(layout.weight_offsets.items(), layout.weight_bytes),
         inputs=module.inputs,
         outputs=module.outputs,
-        late_outputs=[buffer in layout.growing for buffer in program.schedule.outputs],
+        late_outputs=[buffer in layout.growing for buffer in schedule.outputs],
         context_words=Context.FRAME + layout.length,
         messages=list(program.messages),
         kernels=program.kernels,
+        growths=[Growing(names[x.source], names[x.result], x.axis) for x in schedule.growths],
     )

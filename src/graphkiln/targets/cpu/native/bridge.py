@@ -10,6 +10,7 @@ from graphkiln.runtime.abi import (
     CONTIGUOUS_AND_ALIGNED,
     DTYPE_BYTE_ORDER,
     MAX_DETAILS,
+    WRITEABLE,
     Array,
     Binding,
     Context,
@@ -21,6 +22,7 @@ from graphkiln.targets.cpu.emit import Function, Int, Pointer, Val
 from graphkiln.targets.cpu.native.pool import pause
 
 _RAISED = -1  # in place of a status: a Python exception is set
+_LEAST_LENT_BYTES = 1 << 16  # `malloc` itself reuses smaller blocks
 
 
 class _Call:
@@ -58,12 +60,28 @@ class _Call:
             differs = dtype[0].ne(port[Port.SCALAR_TYPE])
             differs |= dtype.of(DType.UINT8)[DTYPE_BYTE_ORDER].eq(ord(">"))
             differs |= _c_int(array + Array.RANK).ne(rank)
-            differs |= (_c_int(array + Array.FLAGS) & CONTIGUOUS_AND_ALIGNED).ne(CONTIGUOUS_AND_ALIGNED)
             self.return_if(differs, Status.MISMATCH)
+            for is_roomy in f.either(self.context[Context.ROOM].ne(0) & (port[Port.AXIS] >= 0)):
+                if is_roomy:
+                    self._require_room(array, port)
+                else:
+                    flags = _c_int(array + Array.FLAGS) & CONTIGUOUS_AND_ALIGNED
+                    self.return_if(flags.ne(CONTIGUOUS_AND_ALIGNED), Status.MISMATCH)
             for axis in f.range(rank):
                 self.sizes[port[Port.FIRST_SIZE] + axis] = array.pointer(Array.SHAPE)[axis]
             f.run("Py_IncRef", item)
             self.arrays[index], self.buffers[index] = item, array[Array.DATA]
+
+    def _require_room(self, array: Pointer, port: Pointer) -> None:
+        """It must be the first rows of an array that has the room. Its caller may have reshaped it."""
+        self.return_if(array[Array.BASE].eq(0), Status.MISMATCH)
+        whole, room = self.fields(array[Array.BASE]), self.context[Context.ROOM]
+        self.return_if(whole[Array.TYPE].ne(self.binding[Binding.ARRAY_TYPE]), Status.MISMATCH)
+        differs = whole[Array.DATA].ne(array[Array.DATA]) | _c_int(whole + Array.RANK).ne(port[Port.RANK])
+        self.return_if(differs, Status.MISMATCH)
+        for axis in self.f.range(port[Port.RANK]):
+            wanted = port[Port.AXIS].eq(axis).select(room, array.pointer(Array.SHAPE)[axis])
+            self.return_if(whole.pointer(Array.SHAPE)[axis].ne(wanted), Status.MISMATCH)
 
     def take_outputs(self, offered: Val) -> None:
         """Use the arrays in a dict that have the right shapes. Python has checked all else about them."""
@@ -81,26 +99,58 @@ class _Call:
                     self.arrays[index], self.buffers[index] = item, array[Array.DATA]
 
     def make_outputs(self, *, late: bool) -> None:
-        f, binding = self.f, self.binding
+        f = self.f
         for index, port in self.ports(self.inputs, self.count):
             with f.if_(port[Port.IS_LATE].eq(late) & self.arrays[index].eq(0)):
-                shape, rank = self.sizes + port[Port.FIRST_SIZE], port[Port.RANK]
-                f.run("Py_IncRef", port[Port.DTYPE])
-                layout = rank.to(DType.INT32), shape, 0, 0, "i32 0", 0  # no strides, data, flags or base
-                array = f.call(
-                    binding.pointer(Binding.NEW_ARRAY), binding[Binding.ARRAY_TYPE], port[Port.DTYPE], *layout
-                )
-                with f.if_(array.eq(0), rare=True):
-                    f.run("PyErr_Clear")
-                    self.context[Context.DETAILS] = -1
-                    f.return_(Status.OUT_OF_MEMORY)
-                self.arrays[index], data = array, self.fields(array)[Array.DATA]
-                if late:
-                    size = f.variable(port[Port.ITEM_BYTES])
-                    for axis in f.range(rank):
-                        size.value *= shape[axis]
-                    f.call("memcpy", data, self.buffers[index], size.value)
-                self.buffers[index] = data
+                for in_place in f.either(self.context[Context.IN_PLACE].ne(0) & (port[Port.AXIS] >= 0)):
+                    if in_place:
+                        self._make_view(index, port)
+                    else:
+                        self._make_output(index, port, late)
+                self.buffers[index] = self.fields(self.arrays[index])[Array.DATA]
+
+    def _make_view(self, index: Int, port: Pointer) -> None:
+        """Of its input's memory. Its base is not the input, or a stream would keep a chain of them all."""
+        source = self.arrays[port[Port.SOURCE]]
+        owner = self.context[Context.ROOM].ne(0).select(self.fields(source)[Array.BASE], source)
+        self.f.run("Py_IncRef", owner)
+        self._make_array(index, port, owner, self.fields(owner)[Array.STRIDES])
+
+    def _make_output(self, index: Int, port: Pointer, late: bool) -> None:
+        f = self.f
+        size, owner = f.variable(port[Port.ITEM_BYTES]), f.variable(0)
+        for axis in f.range(port[Port.RANK]):
+            size.value *= self.sizes[port[Port.FIRST_SIZE] + axis]
+        with f.if_((port[Port.AXIS] >= 0) & (size.value >= _LEAST_LENT_BYTES)):
+            number = f.call("PyLong_FromLongLong", size.value)
+            self.return_if(number.eq(0), _RAISED)
+            owner.value = f.call("PyObject_CallOneArg", port[Port.LENDER], number)
+            f.run("Py_DecRef", number)
+            self.return_if(owner.value.eq(0), _RAISED)
+            with f.if_(owner.value.eq(self.binding[Binding.NONE]), rare=True):
+                f.run("Py_DecRef", owner.value)
+                owner.value = f.number(0)
+        self._make_array(index, port, owner.value, 0)
+        if late:
+            f.call("memcpy", self.fields(self.arrays[index])[Array.DATA], self.buffers[index], size.value)
+
+    def _make_array(self, index: Int, port: Pointer, owner: Val, strides: Int) -> None:
+        """In the memory of `owner`, whose reference it takes over, or else in memory of its own."""
+        f, binding, data = self.f, self.binding, self.f.variable(0)
+        with f.if_(owner.ne(0)):
+            data.value = self.fields(owner)[Array.DATA]
+        f.run("Py_IncRef", port[Port.DTYPE])
+        rank, shape = port[Port.RANK].to(DType.INT32), self.sizes + port[Port.FIRST_SIZE]
+        layout = rank, shape, strides, data.value, owner.ne(0).select(WRITEABLE, 0).to(DType.INT32), 0
+        array = f.call(
+            binding.pointer(Binding.NEW_ARRAY), binding[Binding.ARRAY_TYPE], port[Port.DTYPE], *layout
+        )
+        with f.if_(array.eq(0), rare=True):
+            f.run("PyErr_Clear")
+            f.run("Py_DecRef", owner)
+            self.context[Context.DETAILS] = -1
+            f.return_(Status.OUT_OF_MEMORY)
+        self.arrays[index], self.fields(array)[Array.BASE] = array, owner
 
 
 def _c_int(field: Pointer) -> Val:
@@ -151,12 +201,13 @@ def _idle_context(f: Function, binding: Pointer) -> Pointer:
 def _invoke(f: Function) -> None:
     """Gives the outputs. If the inputs are not exactly right it gives None, or else the error record."""
     binding = f.pointer(f.call("PyLong_AsVoidPtr", f.integer_parameter()))
-    given, offered = f.integer_parameter(), f.integer_parameter()
+    given, offered, room = (f.integer_parameter() for _ in range(3))
     none = binding[Binding.NONE]
     with f.if_(binding.pointer(Context.POOL)[Pool.WORKERS] + 1 < binding[Context.THREADS], rare=True):
         f.run("Py_IncRef", none)
         f.return_(none)  # so that Python starts the workers
     context = _idle_context(f, binding)
+    context[Context.IN_PLACE], context[Context.ROOM] = (room >= 0).to(DType.INT64), room.at_least(0)
     status = f.call(f.unit.shared(_compute), binding, context, given, offered)
 
     call, result = _Call(f, binding, context), f.variable(0)
@@ -183,14 +234,14 @@ def _invoke(f: Function) -> None:
 
 def attempt(f: Function) -> None:
     """Takes the inputs alone."""
-    f.return_(f.call(f.unit.shared(_invoke), f.integer_parameter(), f.integer_parameter(), 0))
+    f.return_(f.call(f.unit.shared(_invoke), f.integer_parameter(), f.integer_parameter(), 0, -1))
 
 
 def call(f: Function) -> None:
-    """Takes a pair: the inputs, and arrays to use as outputs."""
-    binding, pair = f.integer_parameter(), f.integer_parameter()
-    given, offered = (f.call("PyTuple_GetItem", pair, index) for index in range(2))
-    f.return_(f.call(f.unit.shared(_invoke), binding, given, offered))
+    """Takes the inputs, arrays to use as outputs, and `Context.ROOM` for a run in place or else -1."""
+    binding, arguments = f.integer_parameter(), f.integer_parameter()
+    given, offered, room = (f.call("PyTuple_GetItem", arguments, index) for index in range(3))
+    f.return_(f.call(f.unit.shared(_invoke), binding, given, offered, f.call("PyLong_AsLongLong", room)))
 
 
 def discard(f: Function) -> None:

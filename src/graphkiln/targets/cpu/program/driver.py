@@ -12,6 +12,7 @@ from graphkiln.runtime.abi import Block, Context, Status
 from graphkiln.runtime.artifact import KernelInfo, Message
 from graphkiln.schedule.expressions import Buffer, loads
 from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.growth import IN_PLACE
 from graphkiln.schedule.liveness import plan_storage
 from graphkiln.schedule.steps import (
     Assign,
@@ -52,7 +53,8 @@ class ProgramWriter:
     def __init__(self, schedule: Schedule, symbols: Sequence[Symbol], machine: Machine) -> None:
         self.schedule, self.unit = schedule, Unit(machine)
         self.storage = plan_storage(schedule)
-        self.layout = Frame(self.storage)
+        self.sources = {growth.result: growth.source for growth in schedule.growths}
+        self.layout = Frame(self.storage, self.sources)
         self.plan = Plan(self.unit, schedule, self.layout, symbols)
         self.messages: dict[Message, int] = {}
         self.kernels: list[KernelInfo] = []
@@ -89,6 +91,9 @@ class ProgramWriter:
         for index, buffer in ports:
             if buffer not in self.layout.growing:
                 body.frame[self.layout.word(buffer)] = buffers[index]
+        for result, source in self.sources.items():
+            own, shared = (self.layout.word(x) for x in (result, source))
+            body.frame[own] = context[Context.IN_PLACE].ne(0).select(body.frame[shared], body.frame[own])
         if any(isinstance(step, Repeat) for step in flattened(schedule.steps)):
             context[Context.LAST_POLL] = f.call(
                 "llvm.readcyclecounter"
@@ -205,11 +210,15 @@ class _Steps:
     def _reserve(self, buffers: Sequence[Buffer]) -> None:
         for buffer in buffers:
             if buffer in self.layout.growing and not self.in_spread:
-                block = self.frame + self.layout.word(buffer)
-                needed = self._size.byte_count(buffer.shape, buffer.dtype.itemsize)
+                block, is_movable = self.frame + self.layout.growing[buffer], buffer in self.program.sources
+                shape = (1 - IN_PLACE, *buffer.shape) if is_movable else buffer.shape
+                needed = self._size.byte_count(shape, buffer.dtype.itemsize)
                 self._size.stop_if_invalid()
                 with self.f.if_(needed > block[Block.CAPACITY], rare=True):
                     self.f.call(self.context.pointer(Context.RESERVE), self.context, block, needed, 1)
+                if is_movable:
+                    with self.f.if_(self.context[Context.IN_PLACE].eq(0)):
+                        self.frame[self.layout.word(buffer)] = block[Block.ADDRESS]
 
     def _kernel(self, kernel: Kernel) -> None:
         self._reserve(kernel.writes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from contextlib import suppress
 
 import numpy as np
@@ -28,7 +28,8 @@ def aligned(size: int) -> int:
 class Frame:
     """Numbers the words that hold sizes and addresses."""
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, movable: Container[Buffer] = ()) -> None:
+        """A `movable` buffer is not always in its block, so its address has a word of its own."""
         self.length = FIRST_SLOT
         self.planned = [(self._take(1), slot) for slot in storage.planned]
         self.blocks = [ARENA, *(self._take(Block.WORDS) for _ in storage.growing)]
@@ -36,7 +37,7 @@ class Frame:
             x: word for word, slot in zip(self.blocks[1:], storage.growing, strict=True) for x in slot
         }
         self._words: dict[Hashable, int] = {x: word for word, slot in self.planned for x in slot}
-        self._words.update(self.growing.items())
+        self._words.update((x, word) for x, word in self.growing.items() if x not in movable)
         self.weight_offsets: dict[Buffer, int] = {}
         self.weight_bytes = 0
         self._originals: dict[Buffer, Buffer] = {}

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from graphkiln.ir import Dim, Require, Symbol, dims
 from graphkiln.runtime.abi import MAX_DETAILS, Block, Context, Status
 from graphkiln.schedule.expressions import Buffer
+from graphkiln.schedule.growth import IN_PLACE, ROOM
 from graphkiln.schedule.steps import Schedule
 from graphkiln.targets.cpu.emit import Function, Pointer, Unit
 from graphkiln.targets.cpu.kernels.writer import THREADS
@@ -46,10 +47,13 @@ class Plan:
     def __init__(self, unit: Unit, schedule: Schedule, layout: Frame, symbols: Sequence[Symbol]) -> None:
         self._unit, self._schedule, self._layout = unit, schedule, layout
         self._main = self._current = main = _Part(unit, layout)
-        self._provided: set[Dim] = {THREADS}
+        self._provided: set[Dim] = {THREADS, IN_PLACE, ROOM}
         main.context[Context.STATUS] = 0
         main.frame[WEIGHTS] = main.context[Context.WEIGHTS]
         main.frame[layout.word(THREADS)] = main.context[Context.THREADS]
+        if schedule.growths:
+            main.frame[layout.word(IN_PLACE)] = main.context[Context.IN_PLACE]
+            main.frame[layout.word(ROOM)] = main.context[Context.ROOM]
         for index, dim in size_slots(schedule, schedule.inputs):
             part = self._part()
             given = part.sizes[index]

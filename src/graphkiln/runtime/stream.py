@@ -1,0 +1,132 @@
+"""Carries state from one run of a program to the next. State that only grows is appended to in place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.runtime.inputs import conflict, conform
+from graphkiln.runtime.memory import Array, reserved
+
+if TYPE_CHECKING:
+    from graphkiln.runtime.program import Executable, Program, Tensors
+
+# Rows that are never written cost only addresses, so a stream takes enough not to move for a long while.
+# The number is not a power of two, which would put the same row of every head in one set of the cache.
+_AMPLE_ROWS = 8200
+_AMPLE_BYTES = 64 << 20  # of one array
+_LEAST_AMPLE_ROW_BYTES = 64  # with shorter rows, the partly filled pages would be much of the memory
+_MAX_REFUSALS = 2  # a first step may need a copy; a model that needs one again will at every step
+
+
+class Stream:
+    """`state` has an array for each input in `feedback`. A step that fails leaves it as it was."""
+
+    def __init__(self, program: Program, feedback: Mapping[str, str]) -> None:
+        self._program, self._feedback = program, dict(feedback)
+        self._specs, self._outputs = program._inputs, program.outputs
+        for names, known in ((feedback.keys(), self._specs), (feedback.values(), self._outputs)):
+            if unknown := [name for name in names if name not in known]:
+                raise InputError(
+                    f"feedback maps inputs to outputs, and {unknown[0]!r} is not in {list(known)}"
+                )
+        self.state: Tensors = {}
+        self._code: Executable | None = None
+        self._axes: dict[str, int] = {}  # of the inputs that the code extends
+        self._latest: dict[str, Array] = {}  # for some of those, the view that ends where appending may start
+        self._room = self._refusals = 0
+        self._choose_code()
+
+    def __call__(self, inputs: Mapping[str, Any]) -> Tensors:
+        given = {**self.state, **inputs}
+        if self._axes and not self._axes.keys().isdisjoint(inputs):
+            self._refusals = 0
+        may_append = self._code is not None and self._refusals < _MAX_REFUSALS
+        results = self._appending(given) if may_append else None
+        if results is None:
+            results = self._program.run(given)
+            self._refusals, self._latest = self._refusals + 1, {}
+            self._choose_code()
+        for name, source in self._feedback.items():
+            is_left_out = name not in self._latest and self._is_placeholder(name, results[source], given)
+            self.state[name] = given[name] if is_left_out else results[source]
+        return results
+
+    def rewind(self, rows: int) -> bool:
+        """Forgets all but the first rows, if all the state grows. Later steps overwrite earlier results."""
+        if not self.state or self._feedback.keys() != self._latest.keys():
+            return False
+        for name, view in self._latest.items():
+            self.state[name] = self._latest[name] = _first_rows(view, self._axes[name], rows)
+        return True
+
+    def _choose_code(self) -> None:
+        """The newest variant is the one that has just been needed."""
+        code = next(iter(self._program._variants), self._program._usual)
+        if code and code is not self._code and any(self._is_fed_back(*x[:2]) for x in code.growths):
+            self._code, self._axes = code, {x.input: x.axis for x in code.growths}
+            self._refusals = 0
+
+    def _is_fed_back(self, input: str, output: str) -> bool:
+        return self._feedback.get(input) == output
+
+    def _appending(self, given: Tensors) -> Tensors | None:
+        """None if the step needs a plain run, which also explains any error."""
+        assert self._code
+        results: Tensors | int | None = None
+        own = {name: view for name, view in self._latest.items() if given[name] is view}
+        if len(own) == len(self._axes):
+            results = self._code.run_in_place(given, self._room)
+        room = self._room
+        try:
+            if results is None:
+                others = {name: x for name, x in given.items() if name not in own}
+                given = conform({name: x for name, x in self._specs.items() if name not in own}, others) | own
+                results = max(given[name].shape[axis] for name, axis in self._axes.items())
+            while isinstance(results, int):
+                if results > room or not own:
+                    room, own = min(_room_for(given[x], axis, results) for x, axis in self._axes.items()), {}
+                for name in self._axes.keys() - own.keys():
+                    given[name] = own[name] = _with_room(given[name], self._axes[name], room)
+                results = self._code.run_in_place(given, room)
+        except (InputError, KeyError, OSError, OverflowError):  # wrong inputs, or no memory
+            return None
+        if results is not None:
+            for view in own.values():
+                view.setflags(write=False)  # a change to an earlier result would now change the state
+            self._room = room
+            self._latest = {x: results[y] for x, y, _ in self._code.growths if self._is_fed_back(x, y)}
+        return results
+
+    def _is_placeholder(self, name: str, result: Any, given: Tensors) -> bool:
+        """Merged encoder-decoders give an empty tensor for state that has not changed."""
+        if getattr(result, "size", None) != 0 or name not in given:
+            return False
+        if not self._outputs[self._feedback[name]].required and name not in self._axes:
+            return True
+        arrays = {x: value for x, value in given.items() if isinstance(value, np.ndarray)} | {name: result}
+        return result.shape[0] == 0 and conflict({x: self._specs[x] for x in arrays}, arrays) is not None
+
+
+def _room_for(array: Array, axis: int, rows: int) -> int:
+    row_bytes = math.prod(array.shape[axis + 1 :]) * array.itemsize
+    if row_bytes < _LEAST_AMPLE_ROW_BYTES:
+        return rows + rows // 4 + 1
+    affordable = _AMPLE_BYTES // (row_bytes * max(math.prod(array.shape[:axis]), 1))
+    return max(2 * rows + 1, min(_AMPLE_ROWS, affordable))
+
+
+def _with_room(array: Array, axis: int, room: int) -> Array:
+    """A copy, as the first rows of a new array."""
+    whole = reserved((*array.shape[:axis], room, *array.shape[axis + 1 :]), array.dtype)
+    view = _first_rows(whole, axis, array.shape[axis])
+    view[...] = array
+    return view
+
+
+def _first_rows(array: Array, axis: int, rows: int) -> Array:
+    return array[(*[slice(None)] * axis, slice(rows))]
