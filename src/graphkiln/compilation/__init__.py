@@ -1,5 +1,6 @@
 """From a source to a `Program`: `graphkiln.compile` and `load`.
 
+    sources.py        turns a hub address or an open file into a path or bytes
     recipe.py         what a program was made from, which it keeps in order to be saved or compiled again
     onnx_recipe.py    the recipe for an ONNX model
     saved_recipe.py   the recipe for a `.kiln` file
@@ -14,10 +15,11 @@ Starting from compiled code imports neither `onnx` nor the compiler.
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from graphkiln.compilation.caching import cache_slot, compile_cached
 from graphkiln.compilation.onnx_recipe import OnnxRecipe, Shapes
+from graphkiln.compilation.sources import resolved
 from graphkiln.errors import ModelError
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Program
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def compile(
-    model: str | os.PathLike[str] | bytes | ModelProto,
+    model: str | os.PathLike[str] | bytes | IO[bytes] | ModelProto,
     target: str = "cpu",
     threads: int | None = None,
     shapes: Shapes | None = None,
@@ -40,7 +42,8 @@ def compile(
     """Compile an ONNX model, or load what an earlier call compiled from the cache.
 
     Args:
-        model: A file's path, its bytes, or a `ModelProto`, which is not cached.
+        model: A file's path, an `hf://owner/repo/file.onnx` address, an open binary file, or its bytes.
+            Or a `ModelProto`, which is not cached.
         target: "cpu" for native code, "gpu" for Triton kernels, or "ref" for the NumPy reference.
         threads: How many threads a run may use. By default, one for each core that the process may use.
         shapes: Pins dynamic axes, as in `{"input_ids": (1, 128)}`. The axes that are left work at any size.
@@ -50,6 +53,7 @@ def compile(
         precision: "fast" lets products round their operands to 16 bits, where that is quicker.
     """
     options = Options(target, threads, cpu, winograd, bool(tf32), precision).checked()
+    model = resolved(model)
     slot = cache_slot(model, shapes, options)  # first, so that it notices any later change to the file
     program = compile_cached(recipe := OnnxRecipe(model, shapes, options), slot)
     recipe.detach(slot.data_files if slot else {})

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.errors import InputError, ModelError
+from graphkiln.support.foreign_formats import foreign_folder
 
 
 def unreadable(path: object, error: Exception) -> ModelError:
@@ -25,6 +26,8 @@ def map_file(path: str | os.PathLike[str]) -> memoryview:
                 return memoryview(file.read())
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b"")
     except (OSError, ValueError) as error:
+        if refusal := foreign_folder(path):
+            raise ModelError(refusal) from None
         raise unreadable(path, error) from None
 
 

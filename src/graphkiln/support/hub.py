@@ -1,5 +1,6 @@
 """Fetches a model from the Hugging Face hub."""
 
+import os
 import re
 
 from graphkiln.errors import ModelError
@@ -14,6 +15,9 @@ def download(address: str) -> str:
     repository, revision, file = parts.groups()
     try:
         patterns = [file, f"{file}[._]data*"]
-        return f"{hub.snapshot_download(repository, revision=revision, allow_patterns=patterns)}/{file}"
+        path = f"{hub.snapshot_download(repository, revision=revision, allow_patterns=patterns)}/{file}"
     except Exception as error:  # the client raises its HTTP library's errors too
         raise ModelError(f"cannot download {address}: {error}") from None
+    if not os.path.isfile(path):
+        raise ModelError(f"cannot download {address}: {repository} has no file {file}")
+    return path

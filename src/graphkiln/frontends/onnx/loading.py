@@ -11,6 +11,7 @@ from google.protobuf import json_format, message, text_format
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.tensors import TensorReader, is_lfs_pointer
 from graphkiln.support.files import map_file
+from graphkiln.support.foreign_formats import foreign_file
 
 BINARY = "protobuf"
 
@@ -30,7 +31,10 @@ def load_file(path: str | os.PathLike[str]) -> onnx.ModelProto:
 
 def load_with_data(path: str | os.PathLike[str]) -> onnx.ModelProto:
     """With its external data inside it. The `onnx` package would not follow the links of a cache."""
-    model, reader = load_file(path), TensorReader(path)
+    return embed_data(load_file(path), TensorReader(path))
+
+
+def embed_data(model: onnx.ModelProto, reader: TensorReader) -> onnx.ModelProto:
     for tensor in _tensors_in(model):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(onnx.numpy_helper.from_array(reader.dense(tensor), tensor.name))
@@ -65,7 +69,9 @@ def load_bytes(contents: memoryview, name: str, form: str = BINARY) -> onnx.Mode
         else:
             model = onnx.load_model_from_string(str(contents, "utf-8-sig"), form)
     except _DAMAGE as error:
-        raise ModelError(f"{name} is not an ONNX model, or is cut short or damaged: {error}") from None
+        damaged = f"{name} is not an ONNX model, or is cut short or damaged: {error}"
+        raise ModelError(foreign_file(name, contents) or damaged) from None
     if not model.HasField("graph"):
-        raise ModelError(f"{name} is not an ONNX model, or is cut short: it has no graph")
+        damaged = f"{name} is not an ONNX model, or is cut short: it has no graph"
+        raise ModelError(foreign_file(name, contents) or damaged)
     return model

@@ -33,7 +33,7 @@ def read_model(
         return OnnxSource(load_bytes(memoryview(model), "the model"), None, shapes)
     if isinstance(model, onnx.ModelProto):
         return OnnxSource(model, None, shapes)
-    raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(model).__name__}")
+    raise ModelError(f"a model is a path, a file, bytes or an onnx.ModelProto, not a {type(model).__name__}")
 
 
 class OnnxSource:

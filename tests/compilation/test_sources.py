@@ -1,0 +1,115 @@
+"""The ways to give `compile` a model other than by its path, and what it says of other frameworks' files."""
+
+import gzip
+import io
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+
+import graphkiln
+from graphkiln import ModelError
+from tests.onnx_models import model, node, random
+
+X, W = random(300), random(300, seed=1)
+
+
+def scaling():
+    return model([node("Mul", "x w", "y")], {"x": X}, ["y"], {"w": W})
+
+
+def assert_scales(source):
+    np.testing.assert_array_equal(graphkiln.compile(source, "ref").run({"x": X})["y"], X * W)
+
+
+@pytest.fixture
+def split_model(tmp_path):
+    onnx.save(scaling(), path := tmp_path / "m.onnx", save_as_external_data=True, location="m.onnx_data")
+    assert (tmp_path / "m.onnx_data").stat().st_size == W.nbytes
+    return path
+
+
+@pytest.fixture
+def hub(split_model, monkeypatch):
+    client = SimpleNamespace(snapshot_download=lambda repository, **_: str(split_model.parent))
+    monkeypatch.setitem(sys.modules, "huggingface_hub", client)
+
+
+def test_a_hub_address(hub):
+    assert_scales("hf://owner/repo/m.onnx")
+
+
+def test_a_missing_hub_file_goes_by_its_hub_name(hub, tmp_path):
+    with pytest.raises(ModelError, match=r"hf://owner/repo/n.onnx: owner/repo has no file n.onnx") as caught:
+        graphkiln.compile("hf://owner/repo/n.onnx")
+    assert str(tmp_path) not in str(caught.value)
+
+
+@pytest.mark.parametrize("buffering", [-1, 0])
+def test_an_open_file_finds_its_external_data(split_model, buffering):
+    with open(split_model, "rb", buffering) as file:
+        assert_scales(file)
+
+
+def test_a_stream_is_read_from_where_it_stands(tmp_path):
+    contents = scaling().SerializeToString()
+    assert_scales(io.BytesIO(contents))
+    (path := tmp_path / "m.bin").write_bytes(b"header" + contents)
+    with open(path, "rb") as file:
+        file.read(6)
+        assert_scales(file)
+    path.write_bytes(gzip.compress(contents))
+    with gzip.open(path) as file:
+        assert_scales(file)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="an open file cannot be replaced")
+def test_an_open_file_counts_and_not_what_took_its_name(tmp_path):
+    onnx.save(scaling(), path := tmp_path / "m.onnx")
+    with open(path, "rb") as file:
+        path.unlink()
+        path.write_bytes(b"something else")
+        assert_scales(file)
+
+
+def test_a_file_that_cannot_be_read_is_named(split_model):
+    with open(split_model) as file, pytest.raises(ModelError, match=r'm.onnx is open as text.*"rb"'):
+        graphkiln.compile(file)
+    with open(split_model, "rb") as file, pytest.raises(ModelError, match=r"m.onnx.*read to its end"):
+        file.read()
+        graphkiln.compile(file)
+    with pytest.raises(ModelError, match=r"cannot read .*m.onnx.*closed"):
+        graphkiln.compile(file)
+    with open(split_model, "ab") as file, pytest.raises(ModelError, match=r"cannot read .*m.onnx"):
+        graphkiln.compile(file)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "told"),
+    [
+        ("m.pt", b"PK\x03\x04", "PyTorch.*torch.onnx.export"),
+        ("m.safetensors", b'\x40\0\0\0\0\0\0\0{"w"', "safetensors.*no graph"),
+        ("m.onnx", b'\x40\0\0\0\0\0\0\0{"w"', "safetensors"),
+        ("m.pb", b"\x0a\x03\x0a\x01x", "TensorFlow graph"),
+        ("saved_model.pb", b"\x08\x01", "SavedModel"),
+        ("m.keras", b"PK\x03\x04", "Keras"),
+        ("m.h5", b"\x89HDF\r\n", "Keras model in HDF5"),
+        ("m.tflite", b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
+        ("m.gguf", b"GGUF\x03", "GGUF"),
+        ("m.ort", b"\x14\0\0\0ORTM", "ONNX Runtime's own format"),
+        ("m.pb", scaling().SerializeToString()[:200], "cut short"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_format_is_named(tmp_path, name, start, told):
+    (tmp_path / name).write_bytes(start + bytes(20))
+    with pytest.raises(ModelError, match=f"{name} .*{told}"):
+        graphkiln.compile(tmp_path / name)
+
+
+def test_a_saved_model_folder_is_named(tmp_path):
+    (tmp_path / "saved_model.pb").write_bytes(b"\x08\x01")
+    with pytest.raises(ModelError, match="SavedModel"):
+        graphkiln.compile(tmp_path)
