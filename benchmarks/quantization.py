@@ -42,14 +42,14 @@ def crops(count=108):
 
 
 def sentences(count=108):
-    tokenizer = Tokenizer.from_pretrained("Xenova/all-MiniLM-L6-v2").compile()
+    tokenizer = Tokenizer.from_pretrained("Xenova/all-MiniLM-L6-v2")
     for paragraph in prose()[:count]:
         ids = np.trim_zeros(np.array(tokenizer.encode(paragraph).ids, np.int64), "b")[None]  # 0 pads
         yield {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
 def passages(count=12, length=128):
-    tokens = Tokenizer.from_pretrained("distilbert/distilgpt2").compile().encode(" ".join(prose())).ids
+    tokens = Tokenizer.from_pretrained("distilbert/distilgpt2").encode(" ".join(prose())).ids
     empty = np.zeros((1, 12, 0, 64), np.float32)
     past = {f"past_key_values.{layer}.{kind}": empty for layer in range(6) for kind in ("key", "value")}
     for ids in np.reshape(tokens[: count * length], (count, 1, length)):

@@ -1,6 +1,6 @@
 """Rank sentences by how close their meanings are to a query's.
 
-pip install huggingface_hub tokenizers
+pip install '.[hub,text]'
 python examples/embed_sentences.py "How do I bake bread?" "Knead the dough." "The bus was late."
 """
 

@@ -1,9 +1,10 @@
 """Continue a prompt with a decoder that was exported with its cache, as `past_key_values` and `present`.
 
-    pip install tokenizers
+    pip install '.[text]'
     python examples/generate_text.py decoder.onnx distilbert/distilgpt2 "The kiln was hot, and"
 
-One compiled program serves the prompt and every later step, as the cache grows.
+One compiled program serves the prompt and every later step, as the cache grows. This is the loop written
+by hand, on `with_feedback`; `graphkiln.Decoder` has it ready made.
 """
 
 import argparse

@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from graphkiln import vespa
     from graphkiln.compilation import compile, load
     from graphkiln.frontends.onnx.custom import register_operator
+    from graphkiln.generation import Decoder
     from graphkiln.quantizer import quantize
     from graphkiln.runtime.program import Program
 
 __all__ = [
+    "Decoder",
     "GraphkilnError",
     "InputError",
     "ModelError",
@@ -27,6 +29,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Decoder": "generation",
     "compile": "compilation",
     "load": "compilation",
     "quantize": "quantizer",

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.cli import cache, compile, inspect, perf, quantize, run, verify, vespa
+from graphkiln.cli import cache, compile, generate, inspect, perf, quantize, run, verify, vespa
 from graphkiln.cli.migraphx_spellings import translate
 from graphkiln.cli.reports import print_line
 from graphkiln.errors import GraphkilnError
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 for command in (inspect.inspect, run.run, verify.verify, perf.perf, compile.compile, quantize.quantize):
     app.command()(command)
+app.command()(generate.generate)
 app.add_typer(cache.app, name="cache")
 app.add_typer(vespa.app, name="vespa")
 

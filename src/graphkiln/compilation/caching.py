@@ -25,14 +25,19 @@ class NotingSlot(Slot):
         return self.data_files.setdefault(location, super()._data_file(location))
 
 
-def cache_slot(model: Any, shapes: Mapping[str, Any] | None, options: Options) -> NotingSlot | None:
-    """The place for this model's code. None if it has none: only native code for a path or bytes does."""
+def cache_slot(
+    model: Any, shapes: Mapping[str, Any] | None, options: Options, purpose: str = ""
+) -> NotingSlot | None:
+    """The place for this model's code. None if it has none: only native code for a path or bytes does.
+
+    `purpose` tells apart programs that are made from one model in different ways.
+    """
     if options.target != "cpu":
         return None
     with suppress(OSError, TypeError, ValueError):  # the reader explains what is wrong
         pinned = shapes and {name: list(shape) for name, shape in dict(shapes).items()}
         registry = sys.modules.get("graphkiln.frontends.onnx.registry")  # users may replace an operator
-        settings = options.code_settings, pinned, sorted(getattr(registry, "CUSTOM", ()))
+        settings = options.code_settings, pinned, sorted(getattr(registry, "CUSTOM", ())), purpose
         if isinstance(model, str | os.PathLike):
             return NotingSlot(os.fsdecode(model), settings)
         if isinstance(model, bytes):

@@ -16,7 +16,7 @@ from graphkiln.frontends.onnx.lowering import Frame, labels_in, require_within_l
 from graphkiln.frontends.onnx.support import Survey
 from graphkiln.frontends.onnx.syntax import Parser, function_key, opsets_of
 from graphkiln.frontends.onnx.tensors import TensorReader
-from graphkiln.ir import Dim, DType, Module, Symbol, Type, Value
+from graphkiln.ir import Array, Dim, DType, Module, Symbol, Type, Value
 from graphkiln.ops import Builder, Entropy
 from graphkiln.ops.pruning import without_unused_results
 from graphkiln.signature import Spec
@@ -65,15 +65,19 @@ class OnnxSource:
         self.cacheable = not Survey(self._main, self._functions).uses_custom
         self.files, self.external_data = tensors.files, tensors.data
         self._declared = {name: self._declaration(name) for name in self._main.inputs}
-        if shapes is not None:
-            self._declared = pin_shapes(self._declared, shapes)
-        self.inputs = {name: declared.spec(name) for name, declared in self._declared.items()}
-        for name in self.inputs.keys() & self._main.constants.keys():
-            self.inputs[name] = self.inputs[name]._replace(required=False)
+        self.specialise({} if shapes is None else shapes, {})
         self.outputs = {
             name: output.spec(name) if (output := self._main.declared[name]) else _UNDECLARED
             for name in self._main.outputs
         }
+
+    def specialise(self, shapes: Shapes, defaults: Mapping[str, Array]) -> None:
+        """Pin more axes, and make some inputs constants, as an initializer of the same name would."""
+        self._declared = pin_shapes(self._declared, shapes)
+        self._main.constants.update(defaults)
+        self.inputs = {name: declared.spec(name) for name, declared in self._declared.items()}
+        for name in self.inputs.keys() & self._main.constants.keys():
+            self.inputs[name] = self.inputs[name]._replace(required=False)
 
     def lower(self, example: Mapping[str, Any] | None = None) -> Module:
         """The module for the usual inputs, or a variant for inputs like `example`."""
