@@ -123,6 +123,12 @@ def test_weights_that_are_inputs(target, operator):
     check_node(target, operator, [X, SCORES, *weights], k=2, **MICROSOFT)
 
 
+def test_all_experts_share_one_product_for_each_layer():
+    proto, feeds = node_model("QMoE", [X, SCORES, *quantised({}, has_zeros=True)], k=2, **MICROSOFT)
+    kernels = graphkiln.compile(proto).profile(feeds, runs=1).kernels
+    assert sum(kernel.kind == "Product" for kernel in kernels) == 2
+
+
 def test_an_expert_that_nobody_chose_does_not_count(target):
     weights, scores = floats({}), SCORES.copy()
     weights[0].value[1], scores[:, 1] = np.nan, -9

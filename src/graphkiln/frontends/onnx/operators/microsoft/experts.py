@@ -175,14 +175,14 @@ def quantised_mixture_of_experts(
     fc2_expert_weight_bits: Literal[2, 4, 8] | None = None,
     fc3_expert_weight_bits: Literal[2, 4, 8] | None = None,
     weights_prepacked: Literal[-1, 0, 1] = -1,
-    accuracy_level: int = 0,  # allows less precision, and does not ask for it
+    accuracy_level: int = 0,  # 4 allows activations of 8 bits
 ) -> Value:
     bits1, bits2, bits3 = (
         bits or expert_weight_bits
         for bits in (fc1_expert_weight_bits, fc2_expert_weight_bits, fc3_expert_weight_bits)
     )
     experts, outer, inner = _sizes(g, x, weights2, 8 // bits2)
-    form = Quantised(quant_type, block_size, weights_prepacked == 1)
+    form = Quantised(quant_type, block_size, weights_prepacked == 1, may_round=accuracy_level == 4)
     shape = experts, mixture.first_width(inner, weights3), outer
     layers = [
         form.layer(g, weights1, bias1, shape, bits1, scales1, zeros1, factors1),
