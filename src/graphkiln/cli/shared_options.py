@@ -46,6 +46,9 @@ class ModelOptions:
     winograd: Annotated[bool, typer.Option(help="Allow Winograd's method in convolutions.")] = True
     tf32: Annotated[bool, typer.Option("--tf32", help="Let a GPU round float32 operands to 11 bits.")] = False
     precision: Annotated[str, typer.Option(help="full, or fast to round operands to 16 bits.")] = "full"
+    skip_padding: Annotated[
+        bool, typer.Option("--skip-padding", help="Make outputs 0 at masked positions, and skip those.")
+    ] = False
     recompile: Annotated[
         bool | None, typer.Option(help="Always, or never, recompile a .kiln file from its source.")
     ] = None
@@ -99,7 +102,9 @@ class ModelOptions:
     def options(self) -> Options:
         from graphkiln.runtime.options import Options
 
-        return Options(self.target, self.threads, self.cpu, self.winograd, self.tf32, self.precision)
+        return Options(
+            self.target, self.threads, self.cpu, self.winograd, self.tf32, self.precision, self.skip_padding
+        )
 
     @property
     def onnx_path(self) -> str:
@@ -107,9 +112,10 @@ class ModelOptions:
         return self.path
 
     def lower(self) -> Module:
+        from graphkiln.compilation.variants import as_asked
         from graphkiln.frontends.onnx import read_model
 
-        return read_model(self.onnx_path, self.shapes).lower()
+        return as_asked(read_model(self.onnx_path, self.shapes).lower(), self.options)
 
     def _require_onnx(self) -> None:
         if self.is_saved:

@@ -47,13 +47,15 @@ def verify(
     is_engine = against in ("ref", *PEERS)
     if not (is_engine or Path(against).is_dir()):
         raise GraphkilnError(f"--against takes ref, {', '.join(PEERS)} or a folder, not {against!r}")
+    if model.skip_padding and against in PEERS:
+        raise GraphkilnError(f"{against} does not make padding 0, so verify --skip-padding against ref")
     model.check_outputs(reduce and reduce / "model.onnx")
     program, tolerance = model.compile(), Tolerance(atol, rtol, model.precision)
     if is_engine:
         inputs = feeds.for_program(program)
         actual = program.run(inputs)
         path = model.path if against == "ref" else model.onnx_path
-        theirs = reference_outputs(against, path, inputs, model.shapes)
+        theirs = reference_outputs(against, path, inputs, model.shapes, skip_padding=model.skip_padding)
         expected = {name: theirs[name] for name in actual}
     else:
         inputs, expected = datasets.read(Path(against), program.inputs, program.outputs)
@@ -67,7 +69,7 @@ def verify(
             for name, x in outcomes.items()
         )
     trials, engine = None, against if is_engine else "ref"
-    if wrong and not model.is_saved:
+    if wrong and not (model.is_saved or model.skip_padding):  # a part of a model may have no mask
         trials = Trials(model.path, model.shapes, model.options, engine, inputs, tolerance)
     tipped = trials.tipped_roundings(actual) if trials and is_engine else {}
     agrees = not wrong or (bool(tipped) and atol is None)  # a bound that the user sets is kept to

@@ -7,7 +7,7 @@
     variants.py       has a target generate the code
     caching.py        avoids that, if the disk cache has the code
     saving.py         a program as a file
-pickling.py       a program as bytes
+    pickling.py       a program as bytes
 
 Starting from compiled code imports neither `onnx` nor the compiler.
 """
@@ -38,6 +38,7 @@ def compile(
     winograd: bool = True,
     tf32: bool = False,
     precision: str = "full",
+    skip_padding: bool = False,
 ) -> Program:
     """Compile an ONNX model, or load what an earlier call compiled from the cache.
 
@@ -51,8 +52,9 @@ def compile(
         winograd: Whether to allow Winograd's methods, which are quicker and round differently.
         tf32: Whether a GPU may round float32 operands to 11 bits, so that its tensor cores multiply them.
         precision: "fast" lets products round their operands to 16 bits, where that is quicker.
+        skip_padding: Makes outputs 0 where the attention mask hides a position, which is then not computed.
     """
-    options = Options(target, threads, cpu, winograd, bool(tf32), precision).checked()
+    options = Options(target, threads, cpu, winograd, bool(tf32), precision, bool(skip_padding)).checked()
     model = resolved(model)
     slot = cache_slot(model, shapes, options)  # first, so that it notices any later change to the file
     program = compile_cached(recipe := OnnxRecipe(model, shapes, options), slot)

@@ -77,10 +77,12 @@ class Recipe:
 
     def save_for_another_cpu(self, path: str | os.PathLike[str]) -> None:
         """This machine cannot run the code, so there is no program to save."""
+        from graphkiln.compilation.variants import as_asked
         from graphkiln.targets import cpu
 
         source = self.read()
-        artifact = cpu.build_artifact(cpu.prepare_native(source.lower()), self.options)
+        module = cpu.prepare_native(as_asked(source.lower(), self.options))
+        artifact = cpu.build_artifact(module, self.options)
         self._contents(Entry(artifact, source.inputs)).save(path)
 
     def pickled(self, program: Program) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from graphkiln.errors import NeedsExample
 from graphkiln.ir import Module
+from graphkiln.passes.skipping import with_zeroed_padding
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Executable, Tensors
 from graphkiln.signature import Spec
@@ -25,9 +26,14 @@ class Lowerable(Protocol):
         """The graph for the usual inputs, or for inputs like `example`."""
 
 
+def as_asked(module: Module, options: Options) -> Module:
+    """With the options that change what a model means, and so hold on every target."""
+    return with_zeroed_padding(module) if options.skip_padding else module
+
+
 def build(module: Module, options: Options) -> Executable:
     with showing_progress("compiling"):
-        return target_named(options.target).build(module, options)
+        return target_named(options.target).build(as_asked(module, options), options)
 
 
 def build_usual(source: Lowerable, options: Options) -> Executable | None:

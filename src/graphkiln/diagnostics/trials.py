@@ -25,14 +25,19 @@ Pinned = dict[str, list[int]] | None
 
 
 def reference_outputs(
-    engine: str, model: str | onnx.ModelProto, inputs: Tensors, shapes: Pinned = None
+    engine: str,
+    model: str | onnx.ModelProto,
+    inputs: Tensors,
+    shapes: Pinned = None,
+    *,
+    skip_padding: bool = False,
 ) -> Tensors:
     """What `ref` or a peer gives. Only `ref` takes a `.kiln` file, and compiles the source in it."""
     if engine != "ref":
         stored = model if isinstance(model, str) else model.SerializeToString()
         return open_peer(engine, stored, inputs, 1, plain=True)()
     if not (isinstance(model, str) and model.lower().endswith(".kiln")):
-        return graphkiln.compile(model, "ref", shapes=shapes).run(inputs)
+        return graphkiln.compile(model, "ref", shapes=shapes, skip_padding=skip_padding).run(inputs)
     recipe = SavedRecipe(open_saved(model), None, True)
     recipe.options = recipe.options._replace(target="ref")
     return recipe.compile().run(inputs)

@@ -13,6 +13,8 @@ from graphkiln.ops.elementwise import Cast, Elementwise
 from graphkiln.ops.normalisation import Softmax
 from graphkiln.ops.shape_rules import common_dtype, common_shape
 
+_MAX_FEATURES = 512  # the queries and sums of a panel then still fit a CPU's second cache easily
+
 
 @dataclass(frozen=True)
 class Attention(Composite):
@@ -41,6 +43,11 @@ class Attention(Composite):
         scores = g.matmul(q, g.move_axis(k, -1, -2), q.dtype.wide)
         (scores,) = g.inline(self.adjust, [g.broadcast(scores, self.adjust.inputs[0].shape), *operands])
         return _weigh(g, scores, v, self.zero_nan)
+
+
+def fits_kernel(q: Value, k: Value, v: Value) -> bool:
+    """Whether the heads are narrow enough for the cpu target's fused kernel."""
+    return all(isinstance(size := x.shape[-1], int) and 0 < size <= _MAX_FEATURES for x in (q, k, v))
 
 
 def attend(

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from graphkiln.ir import Constant, Graph, Node, Op, Origin, Value
 from graphkiln.ir.checker import InvalidGraph
 from graphkiln.ir.op import as_tuple
-from graphkiln.ops import Attention, Builder, Elementwise
+from graphkiln.ops import Builder, Elementwise
 
 Replacement: TypeAlias = Value | tuple[Value, ...] | None
 RuleFunction: TypeAlias = Callable[["Rewriter", Node], Replacement]
@@ -139,7 +139,7 @@ class Rewriter(Builder):
 
     def _with_rewritten_subgraphs(self, node: Node) -> Op:
         subgraphs = node.subgraphs
-        if not subgraphs or isinstance(node.op, Attention):  # rules could put a view into its `adjust`
+        if not subgraphs or "adjust" in subgraphs:  # rules could put a view into an attention's
             return node.op
         rewritten = {name: apply_rules(graph, self.rules, self.log) for name, graph in subgraphs.items()}
         return dataclasses.replace(node.op, **rewritten)

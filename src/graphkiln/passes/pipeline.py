@@ -32,9 +32,12 @@ RECOVERING = (*activations.RULES, *normalisation.RULES, *attention.RULES)
 
 
 class Stage(NamedTuple):
-    """Some sweeps over a graph, each with its list of rules. They are skipped unless `is_needed(graph)`."""
+    """Some sweeps over a graph. They are skipped unless `is_needed(graph)`.
 
-    sweeps: Sequence[Sequence[Rule]]
+    A sweep is a list of rules or, where it must see the whole graph at once, a function.
+    """
+
+    sweeps: Sequence[Sequence[Rule] | Callable[[Graph, RewriteLog], Graph]]
     is_needed: Callable[[Graph], bool] = lambda graph: True
 
 
@@ -59,8 +62,8 @@ def expansion(keep: Callable[[Node], bool]) -> Stage:
 
 def run_stages(graph: Graph, stages: Iterable[Stage], log: RewriteLog | None = None) -> Graph:
     for stage in stages:
-        for rules in stage.sweeps if stage.is_needed(graph) else ():
-            graph = apply_rules(graph, rules, log)
+        for sweep in stage.sweeps if stage.is_needed(graph) else ():
+            graph = sweep(graph, log or RewriteLog()) if callable(sweep) else apply_rules(graph, sweep, log)
     return graph
 
 

@@ -18,6 +18,7 @@ class Options(NamedTuple):
     winograd: bool = True
     tf32: bool = False
     precision: str = "full"
+    skip_padding: bool = False
 
     @property
     def chosen_cpu(self) -> str:
@@ -31,7 +32,7 @@ class Options(NamedTuple):
     @property
     def code_settings(self) -> tuple[object, ...]:
         """All here that decides the cpu target's code, for the cache's key."""
-        return self.chosen_cpu, self.tuning, bool(self.winograd), self.precision
+        return self.chosen_cpu, self.tuning, bool(self.winograd), self.precision, bool(self.skip_padding)
 
     def checked(self) -> Options:
         if self.target not in TARGETS:

@@ -10,6 +10,7 @@ from graphkiln.ir import Graph, Module
 from graphkiln.ops.cache import AppendRows
 from graphkiln.passes import quantisation, requantisation
 from graphkiln.passes.pipeline import PORTABLE, Stage, expansion
+from graphkiln.passes.skipping import skip_unread_rows
 from graphkiln.runtime.abi import Context
 from graphkiln.runtime.artifact import Artifact, Growing
 from graphkiln.runtime.native import NativeExecutable
@@ -39,6 +40,7 @@ PIPELINE = Pipeline(
     {
         **PORTABLE,
         "quantised": Stage([quantisation.RULES, requantisation.RULES], quantisation.is_quantised),
+        "packed": Stage([skip_unread_rows]),
         "expanded": expansion(keep=lambda node: type(node.op) in LOWERINGS),
     },
     Splitter(LOWERINGS, NATIVE_TYPES),

@@ -58,7 +58,7 @@ class FewQueries:
         return [*self.scores.batch[:-1], *(size // self.heads for size in self.scores.batch[-1:])]
 
     def write(self, group: Sequence[Int], query: Int, part: Int) -> None:
-        k, scores = self.k, self.scores
+        k, scores, group = self.k, self.scores, self.scores.enter(group)
 
         def head(number: Int) -> list[Int]:
             return [*group[:-1], *(index * self.heads + number for index in group[-1:]), query]
@@ -82,7 +82,7 @@ class FewQueries:
 
     def _visible_keys(self, head: Callable[[Int], list[Int]]) -> tuple[Int, Int]:
         """Scans in from both ends. A query that sees no key weighs the hidden ones, so needs them all."""
-        k, scores, total, width = self.k, self.scores, self.k.size(self.scores.key_count), self.lanes
+        k, scores, total, width = self.k, self.scores, self.scores.key_stop, self.lanes
         if not scores.may_hide:
             return 0, total
         varies = self.heads > 1 and any(x.strides[-3] != 0 for x in loads(scores.hidden.expression))

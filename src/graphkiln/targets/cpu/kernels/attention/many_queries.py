@@ -51,7 +51,7 @@ class ManyQueries:
 
     def write(self, head: Sequence[Int], first: Int) -> None:
         k, scores, step, width = self.k, self.scores, self.tile.lanes, self.tile.width
-        total, count = scores.query_count, k.minimum(k.size(scores.query_count) - first, width)
+        total, count = scores.fixed_queries, k.minimum(scores.query_stop - first, width)
         if isinstance(total, int):
             cases = sorted({math.ceil(n / step) for n in (min(total, width), total % width) if n})
         else:
@@ -77,7 +77,7 @@ class ManyQueries:
 
     def _visible_keys(self, position: Sequence[Int], count: Int) -> tuple[Int, Int]:
         """Scans in from both ends. A query that sees no key weighs the hidden ones, so needs them all."""
-        k, scores, total = self.k, self.scores, self.k.size(self.scores.key_count)
+        k, scores, total = self.k, self.scores, self.scores.key_stop
         if not scores.may_hide:
             return 0, total
         used, key, first = k.first_lanes(count, self.tile.width), k.variable(0), k.variable(total)
