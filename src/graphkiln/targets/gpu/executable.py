@@ -116,6 +116,8 @@ class GpuExecutable(Executable):
         for step in self._schedule.steps:
             if isinstance(step, Check) and not any(symbol.late for symbol in step.condition.uses):
                 sizes.check(step)
+            elif any(isinstance(inner, Check) and inner.condition.guard for inner in flattened([step])):
+                break  # the later checks may hold only if this guard does, so they wait for their turn
         return sizes
 
 
