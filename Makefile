@@ -42,8 +42,9 @@ clean:
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
+# This is the Triton that the CUDA build of this torch requires.
 .venv/.gpu: .venv/.development
-	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[gpu]"
+	$(BIN)/pip install --quiet torch==2.13.0 triton==3.7.1 --editable ".[gpu]"
 	touch $@
 
 # pip judges markers by this system, so colorama, which pytest needs only on Windows, is named.
