@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 import graphkiln
+from graphkiln.cli.migraphx_spellings import translate
 from graphkiln.diagnostics.samples import Wishes, suitable_inputs
 from graphkiln.runtime.processor import runnable_cpus
 from tests.onnx_models import model, node, parse, tensor
@@ -47,6 +48,10 @@ def test_run_reads_and_writes_arrays(kiln):
         ("--batch 2 --dim length=5 --ref", [2, 5]),
         ("--shape ids=3,4", [3, 4]),
         ("--input-dim @ids 3 4 --cpu --onnx", [3, 4]),
+        ("--shape ids=3,-1 --dim length=4", [3, 4]),
+        ("--dyn-input-dim @ids '[{min:1, max:8, optimals:[2]}, {min:5,max:5}]' --batch 2", [2, 5]),
+        ("--dyn-input-dim @ids '[3,{min:1,max:64}]' --default-dyn-dim '{min:1,max:4}'", [3, 32]),
+        ("--enable-offload-copy --disable-fast-math", [1, 32]),
         ("--dim-param @length 7 --fill1 ids", [1, 7]),
     ],
 )
@@ -71,6 +76,8 @@ def test_generated_inputs_suit_a_decoder():
     [
         ("run absent.onnx", "absent.onnx"),
         ("run m.onnx --input-dim @ids", "needs sizes"),
+        ("run m.onnx --dyn-input-dim @ids '[{min:1}]'", "takes axes such as"),
+        ("run m.onnx --dyn-input-dim ids", "takes @NAME"),
         ("run a.mxr", "MIGraphX's own format"),
         ("run hf://owner", "hf://owner/repo/file.onnx"),
         ("run m.onnx -i absent.npy", "absent.npy"),
@@ -123,6 +130,14 @@ def test_a_hub_address_fetches_the_model_and_its_data(kiln, monkeypatch):
 
     monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(snapshot_download=download))
     assert kiln("run hf://a/b@v1/m.onnx") == kiln("run m.onnx")
+
+
+def test_the_drivers_list_of_operators(kiln):
+    assert {"Conv", "GRU"} <= set(kiln("onnx --list").splitlines())
+
+
+def test_without_fast_math_there_is_no_winograd():
+    assert translate(["perf", "m.onnx", "--disable-fast-math"]) == ["perf", "m.onnx", "--no-winograd"]
 
 
 def test_inspect_describes_a_model(kiln):

@@ -22,6 +22,23 @@ def test_a_right_model_passes(kiln, engine):
     assert kiln(f"verify m.onnx --against {engine}").endswith(f"cpu agrees with {engine}.\n")
 
 
+def test_rms_tol_decides(kiln, planted):
+    assert "RMS error" in kiln("verify m.onnx --rms-tol 0.01", status=1)
+    kiln("verify m.onnx --rms-tol 0.9")
+    kiln("verify m.onnx --rms-tol 0.9 --atol 0.01", status=1)
+
+
+def test_the_rms_error_is_a_share_of_the_largest_magnitude():
+    want = np.float32([10, 0, 0, 0, np.inf])
+
+    def problem(rms, *have):
+        return Tolerance(rms=rms).compare({"y": np.float32(have)}, {"y": want})["y"][1]
+
+    assert not problem(0.11, 10, 2, 0, 0, np.inf)
+    assert "is 0.1, over 0.09" in problem(0.09, 10, 2, 0, 0, np.inf)
+    assert "1 of 5 differ" in problem(1, 10, 0, 0, 0, np.nan)
+
+
 def test_a_wrong_rewrite_is_found_and_shrunk(kiln, planted, engine):
     report = kiln(f"verify m.onnx --against {engine} --bisect --reduce small --json", status=1)
     assert report["node"] == "Tanh 'squash'"

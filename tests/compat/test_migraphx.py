@@ -6,7 +6,7 @@ import graphkiln.compat.migraphx as migraphx
 from graphkiln import GraphkilnError, ModelError
 from graphkiln.compat.migraphx import op, shape
 from graphkiln.compat.migraphx._building import _SAME_NAMES
-from tests.onnx_models import assert_same, node_model, onnxruntime_outputs, parse, random
+from tests.onnx_models import assert_same, model, node, node_model, onnxruntime_outputs, parse, random
 
 NEGATE = parse("(float[n, 3] x) => (float[n, 3] y) { y = Neg(x) }").SerializeToString()
 Range = shape.dynamic_dimension
@@ -56,6 +56,65 @@ def test_shape_arguments(arguments, expected):
     assert program.get_parameter_shapes() == {"x": expected}
     x = random(*([2, 3] if expected.dynamic() else expected.lens()))
     assert_same(np.array(program.run({"x": x})[0]), -x)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "rows"),
+    [
+        (({"x": [2, 3]},), {}, 2),
+        (({}, {"x": [Range(4, 4), Range(3, 3)]}, False), {}, 4),
+        ((None, None, False, False, 10, 65535, {"n": Range(6, 6)}), {}, 6),
+        (({"n": Range(5, 5)},), {}, 5),
+        (({}, {"x": [2, 3]}), {}, 2),
+        (({},), {"map_input_dims": {"x": [7, 3]}}, 7),
+        (({}, {}, {"x": [Range(4, 4), Range(3, 3)]}, False, False, 10, 65535, False), {}, 4),
+    ],
+)
+def test_dim_params_may_come_last_or_fourth(arguments, keywords, rows):
+    program = migraphx.parse_onnx(NEGATE, 0, Range(1, 1), *arguments, **keywords)
+    assert program.get_parameter_shapes() == {"x": shape(lens=[rows, 3])}
+
+
+def test_external_data_in_another_folder(tmp_path):
+    x, w = random(300), random(300, seed=1)
+    scaling = model([node("Mul", "x w", "y")], {"x": x}, ["y"], {"w": w})
+    onnx.save(scaling, tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
+    (tmp_path / "elsewhere").mkdir()
+    moved = (tmp_path / "m.onnx").rename(tmp_path / "elsewhere/m.onnx")
+    for program in (
+        migraphx.parse_onnx(moved, external_data_path=str(tmp_path)),
+        migraphx.parse_onnx_buffer(moved.read_bytes(), external_data_path=str(tmp_path)),
+        migraphx.parse_onnx_buffer(moved.read_bytes(), 0, Range(1, 1), {}, {}, False, False, str(tmp_path)),
+    ):
+        assert_same(np.array(program.run({"x": x})[0]), x * w)
+    with pytest.raises(ModelError, match=r"w\.bin.* is missing"):
+        migraphx.parse_onnx(moved, external_data_path=str(moved.parent))
+
+
+def test_a_program_goes_through_a_buffer_and_prints(capsys):
+    (program := migraphx.parse_onnx_buffer(NEGATE)).print()
+    assert "neg" in capsys.readouterr().out
+    contents = migraphx.save_buffer(program)
+    (loaded := migraphx.load_buffer(contents)).print()
+    assert "float_type, {1, 3}" in capsys.readouterr().out
+    assert loaded.run({"x": np.float32([[1, 2, 3]])})[0].tolist() == [-1, -2, -3]
+    with pytest.raises(ModelError):
+        migraphx.load_buffer(contents[:100])
+
+
+def test_an_argument_over_an_address_shares_its_memory():
+    memory = np.arange(24, dtype="f").reshape(3, 4, 2)
+    permuted = shape(type="float", lens=[2, 3, 4], permutation=[1, 2, 0])
+    assert (permuted.strides(), permuted.packed(), permuted.standard()) == ([1, 8, 2], True, False)
+    x = migraphx.argument_from_pointer(permuted, memory.ctypes.data)
+    memory[0, 0, 1] = -1
+    assert_same(np.array(x), memory.transpose(2, 0, 1))
+    assert x.get_shape() == permuted
+
+
+def test_the_operators_are_listed():
+    names = migraphx.get_onnx_operators()
+    assert names == sorted(set(names)) and {"Conv", "GRU", "RoiAlign"} <= set(names)
 
 
 def test_a_scalar_parameter_has_one_element():
@@ -125,8 +184,8 @@ def test_every_plain_name_is_an_onnx_operator():
 def test_refusals_name_the_cause():
     with pytest.raises(ModelError, match=r"a\.mxr"):
         migraphx.load("a.mxr")
-    with pytest.raises(ModelError, match="'convolution'"):
-        op("convolution")
+    with pytest.raises(ModelError, match="'quant_dot'"):
+        op("quant_dot")
     with pytest.raises(ModelError, match=r"concat: .*'axes'"):
         migraphx.program().get_main_module().add_instruction(op("concat", axes=1), [])
 
@@ -147,6 +206,8 @@ def test_a_scalar_may_come_as_one_element():
     [
         (lambda: shape(type=99), "no element type 99"),
         (lambda: shape(lens=[2, 3], strides=[1]), "do not match"),
+        (lambda: shape(lens=[2, 3], permutation=[1, 1]), "not a permutation"),
+        (lambda: migraphx.argument_from_pointer(shape(lens=[2]), 0), "not the address of 8 bytes"),
         (lambda: migraphx.parse_onnx(NEGATE, map_input_dims={"x": [-1, 3]}), "map_dyn_input_dims"),
         (lambda: migraphx.module().add_instruction(op("neg"), [np.ones(2)]), "add_literal"),
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections import deque
@@ -15,10 +16,12 @@ _COMMANDS = {
     "time": ["perf", "--kernels", "0"],
 }
 _PRECISIONS = {"--fp16": "float16", "--bf16": "bfloat16", "--int8": "int8", "--int4-weights": "int4-weights"}
+_NEEDLESS = ("--onnx", "--enable-offload-copy", "--exhaustive-tune")
+_EXAMPLE_AXES = "[{min:1,max:8},3,224,224]"
 
 
 def translate(arguments: Sequence[str]) -> list[str]:
-    if not arguments or arguments[0] == "vespa":
+    if not arguments or arguments[0] in ("vespa", "exec"):
         return list(arguments)
     result, rest = list(_COMMANDS.get(arguments[0], arguments[:1])), deque(arguments[1:])
 
@@ -38,6 +41,16 @@ def translate(arguments: Sequence[str]) -> list[str]:
                         f"{word} @{name} needs sizes after it; an axis left alone takes any size"
                     )
                 result += ["--shape" if word == "--input-dim" else "--dim", f"{name}={','.join(sizes)}"]
+        elif word == "--dyn-input-dim":
+            if not (rest and rest[0].startswith("@")):
+                raise InputError(f"{word} takes @NAME and then its axes, such as {_EXAMPLE_AXES}")
+            while rest and rest[0].startswith("@"):
+                name = rest.popleft()[1:]
+                result += ["--shape", f"{name}={_pinned_axes(name, rest.popleft() if rest else '')}"]
+        elif word == "--default-dyn-dim":
+            take(r"\s*\{.*")
+        elif word == "--disable-fast-math":
+            result.append("--no-winograd")
         elif word in ("--fill0", "--fill1") and rest:
             for name in [rest.popleft(), *take(r"(?!-|hf://|.*\.(onnx|kiln)$).*")]:
                 result += [word, name]
@@ -47,9 +60,21 @@ def translate(arguments: Sequence[str]) -> list[str]:
             result += ["--target", word[2:]]
         elif word in _PRECISIONS:
             result.append(_PRECISIONS[word] if result[0] == "quantize" else f"--quantize={_PRECISIONS[word]}")
-        elif word != "--onnx":
+        elif word not in _NEEDLESS:
             result.append(word)
     return result
+
+
+def _pinned_axes(name: str, text: str) -> str:
+    """From JSON whose keys need no quotes, to `--shape`'s form. An axis with a range stays open."""
+    try:
+        axes = json.loads(re.sub(r"([A-Za-z]+)\s*:", r'"\1":', text))
+        ranges = [(x["min"], x["max"]) if isinstance(x, dict) else (x, x) for x in axes]
+        return ",".join(f"{low if low == high else -1:d}" for low, high in ranges)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise InputError(
+            f"--dyn-input-dim @{name} takes axes such as {_EXAMPLE_AXES}, not {text!r}"
+        ) from None
 
 
 def _names_a_cpu(word: str) -> bool:

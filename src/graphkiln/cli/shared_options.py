@@ -160,6 +160,6 @@ def pairs(texts: Several, option: str) -> dict[str, str]:
 
 
 def sizes(text: str) -> list[int]:
-    if not re.fullmatch(r"[\[(]?[0-9x, ]*[\])]?", text):
+    if not re.fullmatch(r"[\[(]?([0-9x, ]|(?<![0-9])-1(?![0-9]))*[\])]?", text):
         raise InputError(f"a shape is sizes with commas between them, such as 1,16, not {text!r}")
-    return [int(size) for size in re.findall(r"[0-9]+", text)]
+    return [int(size) for size in re.findall(r"-?[0-9]+", text)]

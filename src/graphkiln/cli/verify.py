@@ -30,6 +30,10 @@ def verify(
         float | None, typer.Option(min=0, help="By default, 0.1% of the output's largest magnitude.")
     ] = None,
     rtol: Annotated[float, typer.Option(min=0, help="Added to --atol, for each element.")] = 1e-3,
+    rms_tol: Annotated[
+        float | None,
+        typer.Option(min=0, help="Judge floats by their RMS error, as a share of the largest magnitude."),
+    ] = None,
     bisect: Annotated[
         bool, typer.Option("--bisect", help="On a difference, find the rewrite at fault.")
     ] = False,
@@ -50,7 +54,7 @@ def verify(
     if model.skip_padding and against in PEERS:
         raise GraphkilnError(f"{against} does not make padding 0, so verify --skip-padding against ref")
     model.check_outputs(reduce and reduce / "model.onnx")
-    program, tolerance = model.compile(), Tolerance(atol, rtol, model.precision)
+    program, tolerance = model.compile(), Tolerance(atol, rtol, model.precision, rms_tol)
     if is_engine:
         inputs = feeds.for_program(program)
         actual = program.run(inputs)
@@ -72,7 +76,7 @@ def verify(
     if wrong and not (model.is_saved or model.skip_padding):  # a part of a model may have no mask
         trials = Trials(model.path, model.shapes, model.options, engine, inputs, tolerance)
     tipped = trials.tipped_roundings(actual) if trials and is_engine else {}
-    agrees = not wrong or (bool(tipped) and atol is None)  # a bound that the user sets is kept to
+    agrees = not wrong or (bool(tipped) and atol is None and rms_tol is None)  # a user's bound is kept to
     findings: dict[str, Any] = {"roundings": tipped} if tipped else {}
     if not json:
         print_line(f"{model.target} {'agrees with' if agrees else 'differs from'} {against}.")

@@ -16,11 +16,15 @@ class Outcome(NamedTuple):
 
 
 class Tolerance(NamedTuple):
-    """A float may be off by `atol + rtol * |expected|`. By default, `atol` follows the tensor's scale."""
+    """A float may be off by `atol + rtol * |expected|`. By default, `atol` follows the tensor's scale.
+
+    `rms` bounds a tensor's RMS error, as a share of its largest magnitude. It replaces the default `atol`.
+    """
 
     atol: float | None = None
     rtol: float = 1e-3
     precision: str = "full"
+    rms: float | None = None
 
     def compare(self, actual: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, Outcome]:
         outcomes = {}
@@ -51,6 +55,13 @@ class Tolerance(NamedTuple):
             scale = np.abs(want[np.isfinite(want)]).max(initial=0)
             atol = share * scale + 1e-6 if self.atol is None else self.atol
             wrong = ~np.isclose(have, want, self.rtol, atol, equal_nan=True)
+            if self.rms is not None:
+                is_finite = np.isfinite(have) & np.isfinite(want)
+                if (share := _rms_share(have[is_finite], want[is_finite])) > self.rms:
+                    largest = float(np.abs(have[is_finite] - want[is_finite]).max())
+                    return Outcome(largest, f"its RMS error is {share:.3g}, over {self.rms:g}")
+                if self.atol is None:
+                    wrong = wrong & ~is_finite
         else:
             wrong = np.asarray(have != want)
         is_real = want.dtype.kind not in "OUc"
@@ -62,3 +73,8 @@ class Tolerance(NamedTuple):
         place = tuple(np.argwhere(wrong)[0].tolist())
         got, wanted = (f"{x:.6g}" if isinstance(x, float) else x for x in (have[place], want[place]))
         return Outcome(largest, f"{wrong.sum()} of {wrong.size} differ: {list(place)} is {got}, not {wanted}")
+
+
+def _rms_share(have: Any, want: Any) -> float:
+    scale = max(np.abs(have).max(initial=0), np.abs(want).max(initial=0))
+    return float(np.sqrt(np.mean(np.square(have / scale - want / scale)))) if scale else 0.0

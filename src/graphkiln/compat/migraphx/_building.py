@@ -165,6 +165,85 @@ def _roialign(
     )
 
 
+def _window(padding: Sequence[int], padding_mode: int, **others: Sequence[int]) -> dict[str, Any]:
+    """The attributes that convolution and pooling share. Padding that is given once holds at both ends."""
+    if padding_mode not in range(len(_PADDING_MODES)):
+        raise ModelError(f"padding_mode is 0, 1 (same_lower) or 2 (same_upper), not {padding_mode!r}")
+    lists = {name: list(values) for name, values in others.items()}
+    if padding_mode:
+        return {"auto_pad": _PADDING_MODES[padding_mode], **lists}
+    return {"pads": list(padding) * (2 if len(padding) == len(lists["strides"]) else 1), **lists}
+
+
+def _convolution(
+    m: module,
+    x: str,
+    weights: str,
+    *,
+    padding: Sequence[int] = (0, 0),
+    stride: Sequence[int] = (1, 1),
+    dilation: Sequence[int] = (1, 1),
+    group: int = 1,
+    padding_mode: int = 0,
+) -> str:
+    window = _window(padding, padding_mode, strides=stride, dilations=dilation)
+    return m._node("Conv", x, weights, group=group, **window)
+
+
+def _pooling(
+    m: module,
+    x: str,
+    *,
+    mode: Any = "average",
+    padding: Sequence[int] = (0, 0),
+    stride: Sequence[int] = (1, 1),
+    lengths: Sequence[int] = (1, 1),
+    dilations: Sequence[int] | None = None,
+    ceil_mode: bool = False,
+    lp_order: int = 2,
+    padding_mode: int = 0,
+    dyn_global: bool = False,
+    count_include_pad: bool = False,
+) -> str:
+    if (kind := _choice(mode, op.pooling_mode)) not in _POOLS:
+        raise ModelError(f"pooling has no mode {mode!r}; choose from {', '.join(_POOLS)}")
+    own: dict[str, Any] = {"p": lp_order} if kind == "lpnorm" else {}
+    if dyn_global:
+        return m._node(f"Global{_POOLS[kind]}", x, **own)
+    if kind == "average":
+        own["count_include_pad"] = int(count_include_pad)
+    steps = dilations or [1] * len(lengths)
+    window = _window(padding, padding_mode, strides=stride, kernel_shape=lengths, dilations=steps)
+    return m._node(_POOLS[kind], x, ceil_mode=int(ceil_mode), **window, **own)
+
+
+def _reduction(operator: str, *, of_bools: bool = False) -> Callable[..., str]:
+    """The axes are an attribute or a second input. They stay in the result, with a size of 1."""
+
+    def write(m: module, x: str, axes_input: str = "", *, axes: Sequence[int] = ()) -> str:
+        if bool(axes_input) == bool(len(axes)):
+            raise ModelError("a reduction takes its `axes` either as an attribute or as a second input")
+        operands = _as_bool(m, x) if of_bools else x, axes_input or m._constant(np.array(axes, np.int64))
+        return m._node("CastLike", m._node(operator, *operands, noop_with_empty_axes=1), x)
+
+    return write
+
+
+def _position(operator: str) -> Callable[..., str]:
+    return lambda m, x, *, axis=0, select_last_index=False: m._node(
+        operator, x, axis=axis, select_last_index=int(select_last_index)
+    )
+
+
+def _broadcast(m: module, x: str, *, out_lens: Sequence[int], axis: int = 0) -> str:
+    """The operand's axes become those of the result from `axis` on."""
+    sizes = instruction_ref(m, x).shape().lens()
+    if list(out_lens[axis : axis + len(sizes)]) != sizes:
+        raise ModelError(f"broadcast: {sizes} is not in {list(out_lens)} at axis {axis}")
+    aligned = m._constant(np.array(sizes + [1] * (len(out_lens) - axis - len(sizes)), np.int64))
+    return m._node("Expand", m._node("Reshape", x, aligned), m._constant(np.array(out_lens, np.int64)))
+
+
 def _plain(operator: str) -> Callable[..., str]:
     return lambda m, *inputs: m._node(operator, *inputs)
 
@@ -183,6 +262,8 @@ def _as_bool(m: module, x: str) -> str:
     return m._node("Cast", x, to=onnx.TensorProto.BOOL)
 
 
+_PADDING_MODES = ("NOTSET", "SAME_LOWER", "SAME_UPPER")
+_POOLS = {"average": "AveragePool", "max": "MaxPool", "lpnorm": "LpPool"}
 _SLOPES = {"leaky_relu": 0.01, "elu": 1.0}
 _SAME_NAMES = (
     "abs acos acosh add asin asinh atan atanh ceil clip cos cosh div erf exp floor identity log "
@@ -208,6 +289,17 @@ _OPERATORS: dict[str, Callable[..., str]] = {
     "multibroadcast": lambda m, x, *, out_lens: m._node("Expand", x, m._constant(np.int64(out_lens))),
     "reshape": lambda m, x, *, dims: m._node("Reshape", x, m._constant(np.int64(dims))),
     "transpose": lambda m, x, *, permutation: m._node("Transpose", x, perm=permutation),
+    "broadcast": _broadcast,
+    "flatten": lambda m, x, *, axis=1: m._node("Flatten", x, axis=axis),
+    "softmax": lambda m, x, *, axis=1: m._node("Softmax", x, axis=axis),
+    "logsoftmax": lambda m, x, *, axis=1: m._node("LogSoftmax", x, axis=axis),
+    **{f"reduce_{x}": _reduction(f"Reduce{x.title()}") for x in ("sum", "mean", "max", "min", "prod")},
+    "reduce_all": _reduction("ReduceMin", of_bools=True),
+    "reduce_any": _reduction("ReduceMax", of_bools=True),
+    "argmax": _position("ArgMax"),
+    "argmin": _position("ArgMin"),
+    "convolution": _convolution,
+    "pooling": _pooling,
     "undefined": lambda m: "",
     "gru": _gru,
     "rnn_last_hs_output": _last_hidden_state,

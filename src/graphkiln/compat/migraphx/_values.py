@@ -12,6 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from graphkiln.compat.pointers import array_at
 from graphkiln.errors import InputError
 from graphkiln.signature import Spec
 
@@ -50,10 +51,11 @@ class shape:
         lens: Iterable[int] = (1,),
         strides: Iterable[int] | None = None,
         dyn_dims: Iterable[DynamicDimension] = (),
+        permutation: Iterable[int] | None = None,
     ) -> None:
         self._dtype, self._dyn_dims = dtype_of(type), list(dyn_dims)
         self._lens = [x.max for x in self._dyn_dims] or list(lens)
-        self._strides = self._dense_strides() if strides is None else list(strides)
+        self._strides = self._dense_strides(permutation) if strides is None else list(strides)
         if len(self._strides) != len(self._lens):
             raise InputError(f"the strides {self._strides} do not match the lens {self._lens}")
 
@@ -107,8 +109,13 @@ class shape:
     def scalar(self) -> bool:
         return not any(self._strides)
 
-    def _dense_strides(self) -> list[int]:
-        return [math.prod(self._lens[axis + 1 :]) for axis in range(len(self._lens))]
+    def _dense_strides(self, permutation: Iterable[int] | None) -> list[int]:
+        """`permutation` lists the axes from the outermost in memory to the innermost."""
+        axes = list(range(len(self._lens)))
+        order = axes if permutation is None else list(permutation)
+        if sorted(order) != axes:
+            raise InputError(f"{order} is not a permutation of the axes of {self._lens}")
+        return [math.prod(self._lens[inner] for inner in order[order.index(axis) + 1 :]) for axis in axes]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, shape) and vars(self) == vars(other)
@@ -166,6 +173,15 @@ def generate_argument(s: shape, seed: int = 0) -> argument:
     random, dtype = np.random.default_rng(seed), dtype_of(s.type())
     values = random.uniform(-1, 1, s.lens()) if "float" in dtype.name else random.integers(0, 2, s.lens())
     return argument(values.astype(dtype))
+
+
+def argument_from_pointer(shape: shape, address: int) -> argument:
+    """Over host memory, which the caller must keep alive."""
+    if any(stride < 0 for stride in shape.strides()):
+        raise InputError(f"a stride cannot be negative: {shape}")
+    size = shape.type_size()
+    memory = array_at(address, dtype_of(shape.type()), [shape.bytes() // size])
+    return argument(np.ndarray(shape.lens(), memory.dtype, memory, 0, [x * size for x in shape.strides()]))
 
 
 def fill_argument(s: shape, value: float) -> argument:
