@@ -8,7 +8,19 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.cli import cache, compile, generate, inspect, perf, quantize, run, verify, vespa
+from graphkiln.cli import (
+    cache,
+    compile,
+    exec,
+    generate,
+    inspect,
+    operators,
+    perf,
+    quantize,
+    run,
+    verify,
+    vespa,
+)
 from graphkiln.cli.migraphx_spellings import translate
 from graphkiln.cli.reports import print_line
 from graphkiln.errors import GraphkilnError
@@ -22,6 +34,8 @@ app = typer.Typer(
 for command in (inspect.inspect, run.run, verify.verify, perf.perf, compile.compile, quantize.quantize):
     app.command()(command)
 app.command()(generate.generate)
+app.command(context_settings=exec.SETTINGS)(exec.exec)
+app.command()(operators.onnx)
 app.add_typer(cache.app, name="cache")
 app.add_typer(vespa.app, name="vespa")
 

@@ -1,1 +1,5 @@
 """Interfaces that users already know, as thin adapters over `graphkiln.compile`."""
+
+import os
+
+STAND_INS = os.path.join(os.path.dirname(__file__), "stand_ins")

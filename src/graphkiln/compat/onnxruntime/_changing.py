@@ -1,0 +1,75 @@
+"""Applies a session's options to its model: sizes for open axes, and weights from elsewhere."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from graphkiln.compat.external_data import load_proto, reader_for, self_contained
+from graphkiln.compat.onnxruntime._options import ModelChanges
+from graphkiln.errors import GraphkilnError, InputError
+from graphkiln.frontends.onnx.loading import load_with_data
+from graphkiln.quantizer.protos import all_graphs, as_files
+from graphkiln.support.text import type_of
+
+Source = str | bytes | onnx.ModelProto
+
+
+def changed(
+    model: str | bytes, changes: ModelChanges, data_folder: str
+) -> tuple[Source, dict[str, list[int | None]] | None]:
+    """The model to compile, and its `shapes`."""
+    proto = load_proto(model)
+    shapes = _pinned_shapes(proto.graph, changes)
+    if not (_replace_weights(proto.graph, changes) or changes.files or data_folder):
+        return model, shapes
+    files = {name: memoryview(contents) for name, contents in changes.files.items()}
+    return self_contained(proto, reader_for(model, data_folder, files)), shapes
+
+
+def _pinned_shapes(graph: onnx.GraphProto, changes: ModelChanges) -> dict[str, list[int | None]] | None:
+    def size_of(axis: onnx.TensorShapeProto.Dimension) -> int | None:
+        by_denotation = changes.sizes_by_denotation.get(axis.denotation.lower())
+        return changes.sizes_by_name.get(axis.dim_param, by_denotation)
+
+    shapes = {value.name: list(map(size_of, value.type.tensor_type.shape.dim)) for value in graph.input}
+    return {name: sizes for name, sizes in shapes.items() if set(sizes) - {None}} or None
+
+
+def _replace_weights(graph: onnx.GraphProto, changes: ModelChanges) -> bool:
+    """Tells whether there were any."""
+    given = changes.shared_weights | changes.external_weights
+    stored = [tensor for part in all_graphs(graph) for tensor in part.initializer if tensor.name in given]
+    if unknown := changes.external_weights.keys() - {tensor.name for tensor in stored}:
+        raise InputError(f"the model has no initializer {min(unknown)!r}")
+    for tensor in stored:
+        new = numpy_helper.from_array(array := np.asarray(given[tensor.name]), tensor.name)
+        if (new.data_type, new.dims) != (tensor.data_type, tensor.dims):
+            wanted = f"{onnx.TensorProto.DataType.Name(tensor.data_type).lower()}{list(tensor.dims)}"
+            raise InputError(f"initializer {tensor.name!r} must be {wanted}, but is {type_of(array)}")
+        tensor.CopyFrom(new)
+    return bool(stored)
+
+
+def write_model(source: Source, path: Path) -> None:
+    """For `optimized_model_filepath`. graphkiln's own rewrites have no ONNX form, so none is in the file."""
+    if path.suffix == ".ort":
+        warnings.warn(f"{path} is not written, since graphkiln lacks that format", stacklevel=2)
+        return
+    if isinstance(source, str):
+        if path.exists() and os.path.samefile(source, path):
+            return
+        source = load_with_data(source)
+    try:
+        for file, pieces in (
+            {path: [source]} if isinstance(source, bytes) else as_files(source, path)
+        ).items():
+            with open(file, "wb") as stream:
+                stream.writelines(pieces)
+    except OSError as error:
+        raise GraphkilnError(f"cannot write {path}: {error.strerror}") from None

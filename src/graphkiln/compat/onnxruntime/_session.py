@@ -1,0 +1,200 @@
+"""`InferenceSession`: a compiled `Program`, and the ways to run it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import graphkiln
+from graphkiln.compat.onnxruntime._binding import IOBinding
+from graphkiln.compat.onnxruntime._descriptions import Describer, ModelMetadata, NodeArg
+from graphkiln.compat.onnxruntime._devices import PROVIDER, OrtMemoryInfo, warn_of_others
+from graphkiln.compat.onnxruntime._options import DATA_FOLDER_ENTRY, ModelChanges, RunOptions, SessionOptions
+from graphkiln.compat.onnxruntime._values import OrtValue, contents
+from graphkiln.errors import GraphkilnError, InputError, ModelError
+from graphkiln.runtime.program import Program, Tensors
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from graphkiln.compat.onnxruntime._profiling import Trace
+
+
+class InferenceSession:
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(path_or_bytes, str | os.PathLike | bytes):
+            raise ModelError(f"a session takes a path or bytes, not a {type(path_or_bytes).__name__}")
+        if isinstance(sess_options, Sequence):
+            raise GraphkilnError("the second argument is a SessionOptions; give `providers` by keyword")
+        warn_of_others(providers)
+        model = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
+        # Clients read these two, private as they are.
+        self._model_path = None if isinstance(model, bytes) else model
+        self._model_bytes = model if isinstance(model, bytes) else None
+        self._options = sess_options or SessionOptions()
+        self._program = _compile(model, self._options)
+        self._describer = Describer(model if isinstance(model, bytes) else Path(model).absolute())
+        self._trace: Trace | None = None
+        if self._options.enable_profiling:
+            from graphkiln.compat.onnxruntime import _profiling
+
+            self._trace = _profiling.Trace(self._options.profile_file_prefix)
+            self._write_trace = weakref.finalize(self, self._trace.write)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        results = self._run(Program.run, input_feed, run_options)
+        try:
+            return [results[name] for name in output_names or results]
+        except (KeyError, TypeError):
+            known = list(results)
+            unknown = next(name for name in output_names or () if name not in known)
+            raise InputError(f"unknown output {unknown!r}; give a list of names from {known}") from None
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        feed = {name: contents(value) for name, value in input_dict_ort_values.items()}
+        return list(map(OrtValue, self.run(output_names, feed, run_options)))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Another thread calls `callback(results, user_data, error)`, where `error` is "" on success."""
+        feed = dict(input_feed)
+
+        def work() -> None:
+            try:
+                results, message = self.run(output_names, feed, run_options), ""
+            except Exception as error:  # the caller is waiting, whatever went wrong
+                results, message = [], str(error) or repr(error)
+            try:
+                callback(results, user_data, message)
+            except Exception:  # nobody looks at the future
+                sys.excepthook(*sys.exc_info())
+
+        _workers(os.getpid()).submit(work)
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if iobinding._program is not self._program:
+            raise InputError("this binding was made for another session")
+        self._run(iobinding._run, iobinding._inputs, run_options)
+
+    def _run(
+        self, run: Callable[[Program, Tensors], Tensors], feed: Any, options: RunOptions | None
+    ) -> Tensors:
+        if isinstance(feed, dict):  # ONNX Runtime takes None as no input at all, whatever its name
+            feed = {name: value for name, value in feed.items() if value is not None}
+        if options:
+            _stop_if_asked(options)
+        if trace := self._trace:
+            with trace.recording(self._program, feed):
+                results = run(self._program, feed)
+        else:
+            results = run(self._program, feed)
+        if options:
+            _stop_if_asked(options)
+        return results
+
+    def end_profiling(self) -> str:
+        """Writes the trace and gives its path, or "" if there is none."""
+        trace, self._trace = self._trace, None
+        return (trace and self._write_trace()) or ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._trace.start_ns if self._trace else 0
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [self._describer.input(*entry) for entry in self._program.inputs.items()]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [self._describer.output(*entry) for entry in self._program.outputs.items()]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        needed, every = self._program.inputs, self._program._inputs
+        return [self._describer.input(name, spec) for name, spec in every.items() if name not in needed]
+
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [OrtMemoryInfo() for _ in self._program.inputs]
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [OrtMemoryInfo() for _ in self._program.outputs]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._describer.metadata()
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def get_providers(self) -> list[str]:
+        return [PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {PROVIDER: {}}
+
+    def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
+        warn_of_others(providers)
+
+    def disable_fallback(self) -> None:
+        """There is no other provider to fall back to."""
+
+    def enable_fallback(self) -> None:
+        """There is no other provider to fall back to."""
+
+
+def _compile(model: str | bytes, options: SessionOptions) -> Program:
+    source: Any = model
+    shapes, data_folder = None, options._entries.get(DATA_FOLDER_ENTRY, "")
+    if data_folder or options._changes != ModelChanges():
+        from graphkiln.compat.onnxruntime._changing import changed  # slow to import
+
+        source, shapes = changed(model, options._changes, data_folder)
+    precision = options._entries.get("graphkiln.precision", "full")
+    program = graphkiln.compile(
+        source, "cpu", options.intra_op_num_threads or None, shapes, precision=precision
+    )
+    if options.optimized_model_filepath:
+        from graphkiln.compat.onnxruntime._changing import write_model
+
+        write_model(source, Path(options.optimized_model_filepath))
+    return program
+
+
+def _stop_if_asked(options: RunOptions) -> None:
+    if options.terminate:
+        raise GraphkilnError("the run was stopped, since its RunOptions has the terminate flag set")
+
+
+@cache
+def _workers(process: int) -> Executor:
+    """A child of `fork` needs its own, as it has none of its parent's threads."""
+    from concurrent.futures import ThreadPoolExecutor  # slow to import
+
+    return ThreadPoolExecutor(thread_name_prefix="graphkiln-run")
