@@ -154,8 +154,7 @@ def test_a_state_may_become_empty(target):
     assert step.state["queue"].size == 0
 
 
-@functools.cache
-def grouped(target):
+def grouped_model():
     inputs = {
         "q": tensor("f", ["b", "n", 64]),
         "k": tensor("f", ["b", "n", 32]),
@@ -167,7 +166,12 @@ def grouped(target):
     call = node(
         "GroupQueryAttention", [*inputs], outputs, domain="com.microsoft", num_heads=4, kv_num_heads=2
     )
-    return graphkiln.compile(model([call], inputs, outputs), target)
+    return model([call], inputs, outputs)
+
+
+@functools.cache
+def grouped(target):
+    return graphkiln.compile(grouped_model(), target)
 
 
 def token(lengths, seed=0):

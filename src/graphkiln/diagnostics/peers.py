@@ -32,6 +32,8 @@ def open_peer(
 def _onnxruntime(model: str | bytes, inputs: dict[str, Any], threads: int, plain: bool) -> Runner:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     onnxruntime = require("onnxruntime", "--against onnxruntime", "onnxruntime")
+    if onnxruntime.__name__ != "onnxruntime":
+        raise GraphkilnError("--against onnxruntime needs the real one, and graphkiln is standing in for it")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.add_session_config_entry("session.x64quantprecision", "1")  # or int8 sums saturate on AVX2

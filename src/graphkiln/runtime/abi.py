@@ -19,6 +19,7 @@ from enum import IntEnum, auto
 
 CACHE_LINE_WORDS = 8
 MAX_THREADS = 256
+STOP_CHECK = "graphkiln.stop"  # in a thread's own dict, the key of a Python function that `poll` calls
 NEEDS_ROOM = "the state needs room for {} rows"  # the message of a run in place that is short of it
 
 

@@ -15,7 +15,7 @@ from graphkiln.support.text import type_of
 
 if TYPE_CHECKING:
     from graphkiln.compat.onnxruntime._session import InferenceSession
-    from graphkiln.runtime.program import Program, Tensors
+    from graphkiln.runtime.program import Tensors
 
 
 class IOBinding:
@@ -87,20 +87,35 @@ class IOBinding:
         _require_among(name, self._program._outputs, "output")
         self._places[name] = self._results[name] = array
 
-    def _run(self, program: Program, inputs: Tensors) -> Tensors:
+    def _run(self, inputs: Tensors) -> Tensors:
         if not self._places:
             raise InputError("no output is bound; call bind_output first")
         out = {name: array for name, array in self._places.items() if array is not None}
-        # State is often bound as both input and output. It is written only once the run has read it.
-        read = {x.ctypes.data for x in inputs.values() if isinstance(x, np.ndarray)} if out else ()
-        late = {name: out.pop(name) for name in list(out) if out[name].ctypes.data in read}
-        results = program.run(inputs, out or None)
+        late = {name: out.pop(name) for name in self._overwriting(inputs, out)}
+        results = self._program.run(inputs, out or None)
         for name, array in late.items():
             _require_room(name, results[name], array)
         for name, array in late.items():
             array[...] = results[name]
         self._results = {name: late.get(name, results[name]) for name in self._places}
         return self._results
+
+    def _overwriting(self, inputs: Tensors, out: Tensors) -> list[str]:
+        """The outputs that are bound to an input's memory, and so must be copied there after the run.
+
+        A cache that is bound as both past and present is not among them: the code adds its rows in place.
+        """
+        arrays = {name: x for name, x in inputs.items() if isinstance(x, np.ndarray)} if out else {}
+        readers: dict[int, list[str]] = {}
+        for name, array in arrays.items():
+            readers.setdefault(array.ctypes.data, []).append(name)
+        sources = {x.output: x.input for code in self._program._all_code() for x in code.growths}
+        return [
+            name
+            for name, array in out.items()
+            if (rivals := readers.get(array.ctypes.data))
+            and not (rivals == [sources.get(name)] and arrays[rivals[0]].shape == array.shape)
+        ]
 
 
 def _require_among(name: str, known: dict[str, Any], what: str) -> None:

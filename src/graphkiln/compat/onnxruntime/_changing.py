@@ -19,17 +19,29 @@ from graphkiln.support.text import type_of
 
 Source = str | bytes | onnx.ModelProto
 
+_DRAWING = ("RandomNormal", "RandomUniform", "Bernoulli", "Multinomial")
+
 
 def changed(
-    model: str | bytes, changes: ModelChanges, data_folder: str
+    model: str | bytes, changes: ModelChanges, data_folder: str, is_seeded: bool
 ) -> tuple[Source, dict[str, list[int | None]] | None]:
     """The model to compile, and its `shapes`."""
     proto = load_proto(model)
+    if is_seeded:
+        _refuse_unseeded_draws(proto)
     shapes = _pinned_shapes(proto.graph, changes)
     if not (_replace_weights(proto.graph, changes) or changes.files or data_folder):
         return model, shapes
     files = {name: memoryview(contents) for name, contents in changes.files.items()}
     return self_contained(proto, reader_for(model, data_folder, files)), shapes
+
+
+def _refuse_unseeded_draws(model: onnx.ModelProto) -> None:
+    graphs = model.graph, *(onnx.GraphProto(node=function.node) for function in model.functions)
+    for node in (node for graph in graphs for part in all_graphs(graph) for node in part.node):
+        if node.op_type.startswith(_DRAWING) and not any(x.name == "seed" for x in node.attribute):
+            where = f"{node.op_type} {node.name or node.output[0]!r}"
+            raise GraphkilnError(f"set_seed cannot make {where} repeatable; give the node a `seed` attribute")
 
 
 def _pinned_shapes(graph: onnx.GraphProto, changes: ModelChanges) -> dict[str, list[int | None]] | None:

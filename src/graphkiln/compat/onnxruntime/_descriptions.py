@@ -44,6 +44,9 @@ class _Output(NodeArg):
     def shape(self) -> Axes:  # type: ignore[override]
         return self._find_shape()
 
+    def __repr__(self) -> str:
+        return repr(NodeArg(self.name, self.type, self.shape))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return NodeArg, (self.name, self.type, self.shape)
 
@@ -61,6 +64,11 @@ class ModelMetadata:
 
 def tensor_type(dtype_name: str) -> str:
     return f"tensor({_TYPE_NAMES.get(dtype_name, dtype_name.replace('_', ''))})"
+
+
+def dtype_name(type_text: str) -> str:
+    name = type_text.removeprefix("tensor(").removesuffix(")")
+    return next((ours for ours, theirs in _TYPE_NAMES.items() if theirs == name), name)
 
 
 class Describer:

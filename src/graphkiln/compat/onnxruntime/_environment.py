@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphkiln.errors import GraphkilnError
-
 INTERFACE_VERSION = "1.32.0"  # for clients that test it
+
+is_seeded = False
 
 
 def get_version_string() -> str:
@@ -28,7 +28,9 @@ def has_collective_ops() -> bool:
 
 
 def set_seed(seed: int) -> None:
-    raise GraphkilnError("set_seed is not supported; give each random operator a `seed` attribute")
+    """It cannot be honoured, so from now on a model that would draw on it is refused."""
+    global is_seeded
+    is_seeded = True
 
 
 def set_default_logger_severity(level: int) -> None:

@@ -5,16 +5,14 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
-from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from graphkiln.compat import STAND_INS
-from graphkiln.compat.onnxruntime._environment import INTERFACE_VERSION
+from graphkiln.compat.onnxruntime._type_helper import TypeHelper
 from graphkiln.errors import GraphkilnError, InputError, ModelError
 
 _EXTENSION = "onnxruntime.capi.onnxruntime_pybind11_state"
@@ -24,7 +22,9 @@ _TOOLS_FUNCTIONS = ("quantize_", "get_shape_inference_function")  # what the too
 # Clients import these from the extension module, to catch them.
 _ERRORS = {
     "InvalidArgument": InputError,
-    **dict.fromkeys(["Fail", "RuntimeException", "EPFail", "EngineError", "NotFound"], GraphkilnError),
+    **dict.fromkeys(
+        ["Fail", "RuntimeException", "EPFail", "EngineError", "NotFound", "DeviceReset"], GraphkilnError
+    ),
     **dict.fromkeys(["InvalidGraph", "InvalidProtobuf", "NoSuchFile", "NotImplemented"], ModelError),
     **dict.fromkeys(["NoModel", "ModelLoaded", "ModelLoadCanceled", "ModelRequiresCompilation"], ModelError),
 }
@@ -32,7 +32,7 @@ _ERRORS = {
 
 def stand_in(adapter: ModuleType) -> None:
     folders = _original_folders()
-    adapter.__path__.extend(folders)
+    adapter.__path__[1:] = folders
     capi = _module("onnxruntime.capi", {"__path__": [os.path.join(folder, "capi") for folder in folders]})
     names = {name: getattr(adapter, name) for name in adapter.__all__} | _ERRORS
     names["__getattr__"] = partial(_from_extension, tuple(capi.__path__))
@@ -41,7 +41,11 @@ def stand_in(adapter: ModuleType) -> None:
     vars(adapter)["capi"] = capi
     sys.modules["onnxruntime"] = adapter
     if not folders:
-        sys.meta_path.append(_Listing())
+        tools = vars(adapter)["transformers"] = _module("onnxruntime.transformers", {"__path__": []})
+        helpers = _module(f"{tools.__name__}.io_binding_helper", {"TypeHelper": TypeHelper})
+        vars(tools)["io_binding_helper"] = helpers
+        if STAND_INS not in sys.path:
+            sys.path.append(STAND_INS)  # for its entry in `importlib.metadata`
 
 
 def _original_folders() -> list[str]:
@@ -74,22 +78,3 @@ def _load_extension(folders: tuple[str, ...]) -> ModuleType | None:
     finally:
         sys.modules[_EXTENSION] = ours
     return extension
-
-
-class _Distribution(metadata.Distribution):
-    def read_text(self, filename: str) -> str | None:
-        return f"Name: onnxruntime\nVersion: {INTERFACE_VERSION}\n" if filename == "METADATA" else None
-
-    def locate_file(self, path: str | os.PathLike[str]) -> Path:
-        return Path(STAND_INS, path)
-
-
-class _Listing(metadata.DistributionFinder):
-    """Answers clients that ask `importlib.metadata` whether ONNX Runtime is there, and in which version."""
-
-    def find_spec(self, *arguments: Any) -> None:
-        return None
-
-    def find_distributions(self, context: Any = None) -> Iterator[metadata.Distribution]:
-        if getattr(context, "name", None) == "onnxruntime":
-            yield _Distribution()

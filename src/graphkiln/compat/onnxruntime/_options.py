@@ -12,6 +12,7 @@ from graphkiln.compat.onnxruntime._devices import warn_of_others
 from graphkiln.compat.onnxruntime._values import OrtValue, contents
 from graphkiln.errors import GraphkilnError, InputError
 
+PRECISION_ENTRY = "graphkiln.precision"
 DATA_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 
 
@@ -70,6 +71,8 @@ class SessionOptions:
     _has_providers: bool = field(default=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
+        if key.startswith("graphkiln.") and key != PRECISION_ENTRY:
+            raise GraphkilnError(f"unknown entry {key!r}; graphkiln has only {PRECISION_ENTRY!r}")
         if (key, value) == ("session.set_denormal_as_zero", "1"):
             warnings.warn(f"{key} is not available, so the tiniest floats keep their values", stacklevel=2)
         self._entries[key] = value

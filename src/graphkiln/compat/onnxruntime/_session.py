@@ -6,18 +6,27 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import graphkiln
+from graphkiln.compat.onnxruntime import _environment
 from graphkiln.compat.onnxruntime._binding import IOBinding
 from graphkiln.compat.onnxruntime._descriptions import Describer, ModelMetadata, NodeArg
 from graphkiln.compat.onnxruntime._devices import PROVIDER, OrtMemoryInfo, warn_of_others
-from graphkiln.compat.onnxruntime._options import DATA_FOLDER_ENTRY, ModelChanges, RunOptions, SessionOptions
-from graphkiln.compat.onnxruntime._values import OrtValue, contents
+from graphkiln.compat.onnxruntime._options import (
+    DATA_FOLDER_ENTRY,
+    PRECISION_ENTRY,
+    ModelChanges,
+    RunOptions,
+    SessionOptions,
+)
+from graphkiln.compat.onnxruntime._values import OrtValue
+from graphkiln.compilation.sources import resolved
 from graphkiln.errors import GraphkilnError, InputError, ModelError
 from graphkiln.runtime.program import Program, Tensors
+from graphkiln.runtime.stopping import checking
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -39,7 +48,7 @@ class InferenceSession:
         if isinstance(sess_options, Sequence):
             raise GraphkilnError("the second argument is a SessionOptions; give `providers` by keyword")
         warn_of_others(providers)
-        model = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
+        model = path_or_bytes if isinstance(path_or_bytes, bytes) else resolved(os.fsdecode(path_or_bytes))
         # Clients read these two, private as they are.
         self._model_path = None if isinstance(model, bytes) else model
         self._model_bytes = model if isinstance(model, bytes) else None
@@ -59,7 +68,7 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Any]:
-        results = self._run(Program.run, input_feed, run_options)
+        results = self._run(self._program.run, input_feed, run_options)
         try:
             return [results[name] for name in output_names or results]
         except (KeyError, TypeError):
@@ -73,8 +82,7 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        feed = {name: contents(value) for name, value in input_dict_ort_values.items()}
-        return list(map(OrtValue, self.run(output_names, feed, run_options)))
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
 
     def run_async(
         self,
@@ -102,26 +110,35 @@ class InferenceSession:
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
+    def create_ortvalue_from_shape_and_type(
+        self,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> OrtValue:
+        return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type)
+
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         if iobinding._program is not self._program:
             raise InputError("this binding was made for another session")
         self._run(iobinding._run, iobinding._inputs, run_options)
 
-    def _run(
-        self, run: Callable[[Program, Tensors], Tensors], feed: Any, options: RunOptions | None
-    ) -> Tensors:
-        if isinstance(feed, dict):  # ONNX Runtime takes None as no input at all, whatever its name
-            feed = {name: value for name, value in feed.items() if value is not None}
+    def _run(self, run: Callable[[Tensors], Tensors], feed: Any, options: RunOptions | None) -> Tensors:
         if options:
-            _stop_if_asked(options)
+            check = partial(_stop_if_asked, options)
+            check()
+            with checking(check):
+                results = self._run(run, feed, None)
+            check()
+            return results
+        if isinstance(feed, dict):  # ONNX Runtime takes None as no input at all, whatever its name
+            feed = {k: x._contents if type(x) is OrtValue else x for k, x in feed.items() if x is not None}
         if trace := self._trace:
             with trace.recording(self._program, feed):
-                results = run(self._program, feed)
-        else:
-            results = run(self._program, feed)
-        if options:
-            _stop_if_asked(options)
-        return results
+                return run(feed)
+        return run(feed)
 
     def end_profiling(self) -> str:
         """Writes the trace and gives its path, or "" if there is none."""
@@ -172,14 +189,13 @@ class InferenceSession:
 def _compile(model: str | bytes, options: SessionOptions) -> Program:
     source: Any = model
     shapes, data_folder = None, options._entries.get(DATA_FOLDER_ENTRY, "")
-    if data_folder or options._changes != ModelChanges():
+    if data_folder or _environment.is_seeded or options._changes != ModelChanges():
         from graphkiln.compat.onnxruntime._changing import changed  # slow to import
 
-        source, shapes = changed(model, options._changes, data_folder)
-    precision = options._entries.get("graphkiln.precision", "full")
-    program = graphkiln.compile(
-        source, "cpu", options.intra_op_num_threads or None, shapes, precision=precision
-    )
+        source, shapes = changed(model, options._changes, data_folder, _environment.is_seeded)
+    threads = options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
+    precision = options._entries.get(PRECISION_ENTRY, "full")
+    program = graphkiln.compile(source, "cpu", threads, shapes, precision=precision)
     if options.optimized_model_filepath:
         from graphkiln.compat.onnxruntime._changing import write_model
 

@@ -70,7 +70,10 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
-        return cls.ortvalue_from_numpy(np.from_dlpack(data))
+        try:
+            return cls.ortvalue_from_numpy(np.from_dlpack(data))
+        except (AttributeError, BufferError, RuntimeError, TypeError) as error:
+            raise InputError(f"this takes a tensor in host memory that has __dlpack__: {error}") from None
 
     def numpy(self) -> Array:
         if not self.is_tensor():

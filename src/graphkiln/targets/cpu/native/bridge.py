@@ -10,6 +10,7 @@ from graphkiln.runtime.abi import (
     CONTIGUOUS_AND_ALIGNED,
     DTYPE_BYTE_ORDER,
     MAX_DETAILS,
+    STOP_CHECK,
     WRITEABLE,
     Array,
     Binding,
@@ -255,11 +256,21 @@ def discard(f: Function) -> None:
 
 
 def poll(f: Function) -> None:
-    """Let Python handle signals, such as Ctrl-C."""
+    """Let Python handle signals, such as Ctrl-C, and call the check that `runtime/stopping.py` has left."""
     state = f.call("PyGILState_Ensure", returns=DType.INT32)
-    raised = f.call("PyErr_CheckSignals", returns=DType.INT32)
+    raised = f.variable(f.call("PyErr_CheckSignals", returns=DType.INT32).ne(0))
+    thread_dict = f.call("PyThreadState_GetDict")
+    with f.if_(~raised.value & thread_dict.ne(0)):
+        key = f.stack(len(STOP_CHECK) + 1, DType.UINT8)
+        for index, letter in enumerate(f"{STOP_CHECK}\0".encode()):
+            key[index] = letter
+        check = f.call("PyDict_GetItemString", thread_dict, key)
+        with f.if_(check.ne(0)):
+            result = f.call("PyObject_CallNoArgs", check)
+            raised.value = result.eq(0)
+            f.run("Py_DecRef", result)
     f.run("PyGILState_Release", state)
-    f.return_(raised.to(DType.INT64))
+    f.return_(raised.value.to(DType.INT64))
 
 
 def clock(f: Function) -> None:

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import onnx
 import pytest
@@ -8,13 +5,7 @@ from onnx import helper
 
 import graphkiln.compat.onnxruntime as ours
 from graphkiln import GraphkilnError, InputError
-from tests.onnx_models import assert_same, model, node, random, tensor
-
-
-@pytest.fixture
-def theirs(monkeypatch):
-    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
-    return pytest.importorskip("onnxruntime")
+from tests.onnx_models import assert_same, model, node, parse, random, tensor
 
 
 @pytest.fixture
@@ -69,15 +60,10 @@ def test_other_providers_warn_and_unknown_outputs_are_named(path):
         session.run(["q"], {"x": random(1, 2), "i": [1]})
 
 
-def test_install_serves_a_library_that_imports_onnxruntime():
-    script = (
-        "import importlib.util, graphkiln.compat.onnxruntime as ours; ours.install()\n"
-        "from onnxruntime import InferenceSession\n"
-        "from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument\n"
-        "assert InvalidArgument is __import__('graphkiln').InputError\n"
-        "assert InferenceSession is ours.InferenceSession and importlib.util.find_spec('onnxruntime')"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
+def test_an_outputs_open_axes_have_the_declared_names(ort):
+    joined = "(float[past] a, float[new] b) => (float[total] y) { y = Concat<axis=0>(a, b) }"
+    (output,) = ort.InferenceSession(parse(joined).SerializeToString()).get_outputs()
+    assert output.shape == ["total"]
 
 
 @pytest.mark.filterwarnings("error")
