@@ -19,7 +19,7 @@ from graphkiln.ops import (
     attend,
     recur,
 )
-from tests.graphs import normal
+from tests.graphs import module_of, normal
 from tests.targets.gpu.harness import Case
 
 ROUNDING = {np.float16: 2e-3, bfloat16: 2e-2, np.float32: 2e-5, np.float64: 1e-12}
@@ -126,6 +126,12 @@ def rows(build, dtype=np.float32):
     return Case(build, [(3, "n")], [{"n": n} for n in (1, 300, 0)], dtype, ROUNDING[dtype])
 
 
+def open_layer(depth, columns, dtype=np.float32):
+    return module_of(
+        lambda g, x: x @ g.constant(np.eye(depth, columns, dtype=dtype)), ("n", depth), dtype=dtype
+    )
+
+
 def with_nan(*shape):
     x = normal(*shape)
     x.flat[5] = np.nan
@@ -151,6 +157,7 @@ CASES = {
     ),
     "convolution": convolution(16, 20, 1),
     "float16 grouped convolution": convolution(6, 4, 2, np.float16),
+    "convolution by whole taps": convolution(32, 20, 1),
     "depthwise convolution": convolution(8, 8, 8),
     "pooling": Case(
         lambda g, x: g.emit(Pool("max", Window((3,), (2,), (1,), (1,), (5,))), x), [with_nan(2, 3, 9)]
@@ -165,6 +172,7 @@ CASES = {
     "float32 attention": attention(np.float32, 24),
     "widest attention": attention(np.float32, 256, zero_nan=True),
     "float16 attention": attention(np.float16, 64, zero_nan=True),
+    "widest float16 attention": attention(np.float16, 256),
     "bfloat16 attention": attention(bfloat16, 128),
     "recurrence in one kernel": recurrence(20, 5),
     "recurrence with large weights": recurrence(520, 1),
@@ -180,4 +188,41 @@ CASES = {
     "non-zero": Case(
         lambda g, x: g.emit(NonZero(Symbol("count", late=True)), x > 0), [("n",)], [{"n": 1100}, {"n": 0}]
     ),
+}
+
+
+def deep_layer(dtype, rows):
+    def build(g, x):
+        return g.apply("tanh", x @ g.constant(normal(1100, 20, dtype=dtype)) * 0.03)
+
+    return Case(build, [("n", 1100)], [{"n": n} for n in rows], dtype, ROUNDING[dtype])
+
+
+def long_attention(dtype, *, zero_nan):
+    """Heads share their keys. The first query sees no key, and the second only the first parts' keys."""
+
+    def build(g, q, k, v):
+        def adjust(scores):
+            return g.where(g.iota(k.shape[-2]) < 40 * g.iota(q.shape[-2])[:, None], scores * 0.1, -np.inf)
+
+        return attend(g, q, k, v, adjust, zero_nan=zero_nan) * 2
+
+    shapes = [(1, 2, "q", 24), (1, 1, "k", 24), (1, 1, "k", 20)]
+    return Case(build, shapes, [{"q": 2, "k": 300}, {"q": 8, "k": 1200}], dtype, 2 * ROUNDING[dtype])
+
+
+# These have a long sum and few results.
+SPLIT_CASES = {
+    "deep float32 layer": deep_layer(np.float32, [1, 9]),
+    "deep float16 layer": deep_layer(np.float16, [20]),
+    "deep integer product": Case(
+        lambda g, a, b: a @ b, [np.resize(WRAPPING, x) for x in ((2, 1030), (1030, 3))]
+    ),
+    "long sum": Case(
+        lambda g, x: g.reduce("add", x, [0]) + 1, [("n",)], [{"n": 20_000}], np.float16, ROUNDING[np.float16]
+    ),
+    "least of long columns": Case(lambda g, x: g.reduce("min", x, [0]), [with_nan(600, 9)]),
+    "any of a long row": Case(lambda g, x: g.reduce("max", x > 3.9, [1]), [(2, 70_000)]),
+    "long float32 attention": long_attention(np.float32, zero_nan=False),
+    "long float16 attention": long_attention(np.float16, zero_nan=True),
 }

@@ -4,60 +4,57 @@ import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
+import onnx
 import pytest
 
-from graphkiln.targets.gpu import device_schedules
-from graphkiln.targets.gpu.launches import plan_launches
 from graphkiln.targets.gpu.machine import ARCHITECTURES
-from tests.targets.gpu.cases import CASES
+from tests.onnx_models import parse
+from tests.targets.gpu.cases import CASES, SPLIT_CASES
 
+ROOT = Path(__file__).parents[3]
 IS_THOROUGH = os.environ.get("GPU_ARCHITECTURES") == "all"
 
-# Triton cannot compile in a process that imported it to interpret.
-COMPILE = """
-import pickle, sys
-from graphkiln.targets.gpu.compilation import compile_kernel
 
-machine, sources = pickle.load(sys.stdin.buffer)
-for source in sources:
-    print(source.text, file=sys.stderr, flush=True)
-    kernel = compile_kernel(source, machine)
-    code = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
-    assert "cvt.rpi.ftz" not in code, "`ceil` takes the tiniest numbers for 0"
-    print(kernel.metadata.shared, any(word in code for word in ("mma.", "v_mfma", "v_wmma")))
-"""
-
-
-def compile_all(machine, sources):
-    """For each, its bytes of shared memory and whether it uses the matrix units."""
+def run_compiler(*arguments):
+    """Triton cannot compile in a process that imported it to interpret."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    given = pickle.dumps((machine, sources))
-    result = subprocess.run(
-        [sys.executable, "-c", COMPILE], input=given, capture_output=True, env=environment
-    )
-    assert result.returncode == 0, result.stderr.decode().split("@triton.jit")[-1]
-    return [(int(size), flag == b"True") for size, flag in map(bytes.split, result.stdout.splitlines())]
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, env=environment, cwd=ROOT)
+    assert result.returncode == 0, result.stderr.decode().split("@triton.jit")[-1][:5000]
+    return result.stdout
 
 
-def launches(name, machine):
-    (schedule,) = device_schedules(CASES[name].module)
-    return plan_launches(schedule, machine).values()
+def resources(architecture, names):
+    """Of each kernel of these cases, with its case's name."""
+    return pickle.loads(run_compiler("-m", "tests.targets.gpu.compile_cases", architecture, *names))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES if IS_THOROUGH else ["sm_90", "gfx942"])
-def test_every_kernel_compiles_within_the_shared_memory(architecture):
-    machine, sources = ARCHITECTURES[architecture], {}
-    for name in CASES:
-        for launch in launches(name, machine):
-            for tiling in launch.tilings if IS_THOROUGH and "layer" in name else launch.tilings[:1]:
-                sources[launch.written(tiling).source] = name
-            if IS_THOROUGH or name in ("gather", "convolution"):
-                sources[launch.written(launch.tilings[-1], wide=True).source] = name
-    results = compile_all(machine, list(sources))
-    assert len(results) == len(sources)
-    assert max(shared for shared, _ in results) <= machine.shared_bytes
-    with_matrix_units = {name for name, (_, uses) in zip(sources.values(), results, strict=True) if uses}
+def test_every_kernel_compiles_within_the_registers_and_the_shared_memory(architecture):
+    machine, taken = ARCHITECTURES[architecture], resources(architecture, CASES | SPLIT_CASES)
+    assert max(x.shared_bytes for _, x in taken) <= machine.shared_bytes
+    assert not {name for name, x in taken if x.spills}
+    with_matrix_units = {name for name, x in taken if x.matrix_instruction}
     assert {"float16 layer", "bfloat16 layer", "float16 attention"} <= with_matrix_units
     if machine.backend == "cuda":  # whose matrix units would round float32
         assert not {"float32 layer", "float32 attention", "convolution"} & with_matrix_units
+    if architecture == "sm_90":
+        widest = {"bfloat16 attention", "widest float16 attention"}
+        assert widest <= {name for name, x in taken if x.matrix_instruction == "wgmma"}
+
+
+def test_the_widest_attention_fits_the_registers_of_a_graphics_card():
+    taken = resources("gfx1100", ["widest attention", "widest float16 attention"])
+    assert {x.spills for _, x in taken} == {0}
+
+
+def test_the_script_reports_each_kernel(tmp_path):
+    model = parse("(float16[n, 4096] x, float16[4096, 256] w) => (float16[n, 256] y) { y = MatMul(x, w) }")
+    onnx.save(model, tmp_path / "layer.onnx")
+    script = ROOT / "scripts" / "compile_for_gpus.py"
+    lines = run_compiler(script, tmp_path / "layer.onnx", "--arch", "sm_90").decode().splitlines()
+    _, product, join, summary = map(str.split, lines)
+    assert product[2] == "product" and int(product[4]) >= 132
+    assert (product[6], product[8], join[2]) == ("0", "wgmma", "join_parts")
+    assert " ".join(summary) == "sm_90: 2 kernels, 2 compiled, 0 fall short"

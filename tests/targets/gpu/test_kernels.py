@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -7,13 +9,16 @@ from graphkiln.targets.gpu import device_schedules
 from graphkiln.targets.gpu.launches import plan_launches
 from graphkiln.targets.gpu.machine import ARCHITECTURES, Machine
 from tests.graphs import module_of, normal, run
-from tests.targets.gpu.cases import CASES
+from tests.targets.gpu.cases import CASES, convolution
 from tests.targets.gpu.harness import compiled, torch
 
 
 def sources(module, machine=ARCHITECTURES["sm_90"]):
     (schedule,) = device_schedules(module)
-    return [launch.written(launch.tilings[0]).source for launch in plan_launches(schedule, machine).values()]
+    return [
+        launch.code(launch.tilings[0]).kernels[0].source
+        for launch in plan_launches(schedule, machine).values()
+    ]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -63,10 +68,19 @@ def test_neighbouring_work_is_fused(name, kernels):
     assert [source.name for source in sources(CASES[name].module)] == kernels
 
 
-def test_layers_of_different_widths_share_a_kernel():
-    module = module_of(lambda g, x: x @ g.constant(normal(32, 64)) @ g.constant(normal(64, 256)), ("n", 32))
-    first, second = sources(module)
+def test_layers_of_one_form_share_a_kernel():
+    def build(g, x):
+        return x @ g.constant(normal(32, 32)) @ g.constant(normal(32, 32, seed=1))
+
+    first, second = sources(module_of(build, ("n", 32)))
     assert first == second
+
+
+def test_a_convolution_divides_only_by_constants_in_its_loop():
+    (source,) = (x for x in sources(convolution(64, 64, 1).module) if x.name == "product")
+    divisors = re.findall(r" (?://|%) (\w+)", source.text.partition("    for ")[2])
+    assert divisors and all(map(str.isdigit, divisors))
+    assert {x.divisor for x in source.parameters if x.name.startswith(("stride", "buffer"))} == {16}
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -30,85 +29,6 @@ def gpu(model):
 
 def on_device(array):
     return torch.from_numpy(array).to("cuda" if torch.cuda.is_available() else "cpu")
-
-
-class Cuda:
-    """Stands in for `torch.cuda`, and logs what is asked of it. The kernels are interpreted."""
-
-    def __init__(self):
-        self.log, self.sources, self.stream, self.capturing = [], set(), self.Stream("first"), None
-
-    def Stream(self, name="side"):
-        return SimpleNamespace(
-            name=name, cuda_stream=hash(name), wait_event=lambda _: self.log.append(f"{name} waits")
-        )
-
-    def Event(self):
-        return SimpleNamespace(record=lambda stream: self.log.append(f"{stream.name} finishes"))
-
-    def CUDAGraph(self):
-        def replay():
-            self.log.append(f"replay on {self.stream.name}")
-            for launch in graph.launches:
-                launch()
-
-        graph = SimpleNamespace(launches=[], replay=replay)
-        return graph
-
-    @contextmanager
-    def graph(self, graph, stream, capture_error_mode):
-        assert stream is not self.stream
-        self.log.append("capture")
-        self.capturing = graph
-        yield
-        self.capturing = None
-
-    def device(self, place):
-        return nullcontext()
-
-    def current_stream(self):
-        return self.stream
-
-    def is_current_stream_capturing(self):
-        return self.capturing is not None
-
-    def compiled(self, source, machine, place):
-        cuda, kernel = self, device.interpreted_kernel(source)
-        self.sources.add(source)
-
-        class Kernel:
-            def __getitem__(self, grid):
-                return lambda *arguments: cuda.launch(lambda: kernel[grid](*arguments))
-
-        return Kernel()
-
-    def launch(self, run):
-        if self.capturing:
-            self.capturing.launches.append(run)
-        else:
-            self.log.append(f"launch on {self.stream.name}")
-            run()
-
-    def work(self):
-        """The kinds of work since the last call."""
-        kinds = {entry.split()[0] for entry in self.log} & {"launch", "capture", "replay"}
-        self.log.clear()
-        return kinds
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    if not device.is_interpreting():
-        pytest.skip("it stands in for a GPU")
-    fake = Cuda()
-    names = ("empty", "uint8", "inference_mode", "Tensor", "OutOfMemoryError")
-    monkeypatch.setattr(device, "torch", SimpleNamespace(cuda=fake, **{x: getattr(torch, x) for x in names}))
-    monkeypatch.setattr(device, "_compiled", fake.compiled)
-    monkeypatch.setattr(
-        device, "open_device", lambda tf32: device.Gpu(device.INTERPRETER, torch.device("cpu"))
-    )
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, x: fake.log.append(f"{x.name} holds memory"))
-    return fake
 
 
 def doubles(program, size, seed=0):
@@ -151,7 +71,7 @@ def test_a_run_on_another_stream_waits_for_the_last(cuda):
     program = gpu(DOUBLING)
     doubles(program, 5)
     assert cuda.log[-2:] == ["launch on first", "first finishes"]
-    cuda.stream, cuda.log = cuda.Stream("second"), []
+    cuda.current, cuda.log = cuda.Stream("second"), []
     doubles(program, 5)
     expected = ["second waits", "second holds memory", "capture", "replay on second", "second finishes"]
     assert list(dict.fromkeys(cuda.log)) == expected

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from subprocess import CalledProcessError
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ import triton
 from graphkiln.errors import GraphkilnError
 from graphkiln.targets.gpu.compilation import MAX_KERNELS, compile_kernel, interpreted_kernel, is_interpreting
 from graphkiln.targets.gpu.machine import INTERPRETER, Machine
+from graphkiln.targets.gpu.resources import resources_of
 from graphkiln.targets.gpu.writer import KernelSource
 
 Action: TypeAlias = Callable[[], Any]
@@ -56,6 +58,9 @@ class Device:
 
         return launch
 
+    def spills(self, source: KernelSource) -> int:
+        return 0
+
     def captured(self, launches: Sequence[Action]) -> Action:
         """One action that repeats launches which have all run before."""
         return lambda: [launch() for launch in launches]
@@ -70,21 +75,25 @@ class Gpu(Device):
     """Work goes to the current stream. torch has the same names for CUDA and for HIP."""
 
     def launcher(self, source: KernelSource, programs: int, arguments: Sequence[Any]) -> Action:
-        try:
+        with _building(source):
             run = _compiled(source, self.machine, self.place)[(programs, 1, 1)]
-        except (RuntimeError, triton.TritonError) as error:
-            raise GraphkilnError(f"Triton could not build the kernel {source.name}: {error}") from error
         return lambda: run(*arguments)
 
+    def spills(self, source: KernelSource) -> int:
+        with _building(source):
+            return _spills(source, self.machine, self.place)
+
     def captured(self, launches: Sequence[Action]) -> Action:
+        """`torch.cuda.graph` would wait for the whole device, and empty torch's caches."""
         graph = torch.cuda.CUDAGraph()
         # Capturing needs a stream of its own, and must leave other threads free to use the GPU.
-        with (
-            _ONE_AT_A_TIME,
-            torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
-        ):
-            for launch in launches:
-                launch()
+        with _ONE_AT_A_TIME, torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                for launch in launches:
+                    launch()
+            finally:
+                graph.capture_end()
         return _Graph(graph, launches)
 
     @contextmanager
@@ -123,6 +132,19 @@ class _Graph:
 def _compiled(source: KernelSource, machine: Machine, place: Any) -> Any:
     """A kernel is loaded onto one GPU, so each `place` needs its own."""
     return compile_kernel(source, machine)
+
+
+@lru_cache(MAX_KERNELS)
+def _spills(source: KernelSource, machine: Machine, place: Any) -> int:
+    return resources_of(_compiled(source, machine, place)).spills
+
+
+@contextmanager
+def _building(source: KernelSource) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, CalledProcessError, triton.TritonError) as error:
+        raise GraphkilnError(f"Triton could not build the kernel {source.name}: {error}") from error
 
 
 def open_device(*, tf32: bool) -> Device:

@@ -45,8 +45,7 @@ class GpuExecutable(Executable):
         launches = self._launches.values()
         self._faults = faults = Faults(device, (fault for launch in launches for fault in launch.faults))
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
-        scratch = (buffer for launch in launches for buffer in launch.scratch.values())
-        self._memory = memory = Memory(device, schedule, scratch, on_moving=self._recordings.clear)
+        self._memory = memory = Memory(device, schedule, on_moving=self._recordings.clear)
         self._turns = Turns(lambda: [*memory.allocations(), faults.words])
         # The values of a small input that sets sizes pick a recording, as shapes do.
         read = {step.source.buffer for step in flattened(schedule.steps) if isinstance(step, Read)}

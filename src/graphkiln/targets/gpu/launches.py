@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from graphkiln.ir import Dim, dims
 from graphkiln.schedule.expressions import Buffer
@@ -13,10 +14,15 @@ from graphkiln.schedule.steps import Kernel, Repeat, Schedule, Spread, Step, fla
 from graphkiln.targets.gpu.kernels.elementwise import Elementwise
 from graphkiln.targets.gpu.machine import Machine
 from graphkiln.targets.gpu.policy import GpuRoutine, Measure, Tiling
-from graphkiln.targets.gpu.writer import Fault, Writer, Written
+from graphkiln.targets.gpu.writer import PARTS, Fault, KernelSource, Writer, Written
 
 _PRIVATE_ALIGNMENT = 16  # elements
 _SPREAD_TILING = Tiling(warps=8)
+
+
+class Code(NamedTuple):
+    kernels: list[Written]  # in order
+    scratch: list[Buffer]  # they last only from the first of these kernels to the last
 
 
 class Launch:
@@ -24,20 +30,24 @@ class Launch:
 
     def __init__(self, step: Kernel | Spread, machine: Machine, private: Sequence[Buffer] = ()) -> None:
         self.step, self._machine = step, machine
-        self._written: dict[tuple[Tiling, bool], Written] = {}
+        self._code: dict[tuple[Tiling, bool], Code] = {}
         programs = sum(tasks.count for tasks in step.groups) if isinstance(step, Spread) else 0
         # Each has a row for every program.
-        self.scratch = {buffer: Buffer(buffer.dtype, (programs, _room(buffer))) for buffer in private}
+        self._private = {buffer: Buffer(buffer.dtype, (programs, _room(buffer))) for buffer in private}
+
+    @property
+    def name(self) -> str:
+        return "recurrence" if isinstance(self.step, Spread) else _name(self.step)
 
     @property
     def writes(self) -> list[Buffer]:
-        results = (buffer for step in flattened([self.step]) for buffer in step.writes)
-        return [*results, *self.scratch.values()]
+        return [x for step in flattened([self.step]) for x in step.writes if x not in self._private]
 
     @property
     def faults(self) -> list[Fault]:
         """What it can report, which is the same for every tiling."""
-        return [x for x in self.written(self.tilings[0]).arguments if isinstance(x, Fault)]
+        (written,) = self.code(self.tilings[0]).kernels
+        return [x for x in written.arguments if isinstance(x, Fault)]
 
     @property
     def tilings(self) -> Sequence[Tiling]:
@@ -45,27 +55,55 @@ class Launch:
             return (_SPREAD_TILING,)
         return _routine(self.step).tilings(self.step, self._machine)
 
+    @property
+    def can_split(self) -> bool:
+        return isinstance(self.step, Kernel) and _routine(self.step).split(self.step) is not None
+
     def choose(self, measure: Measure) -> Tiling:
         if isinstance(self.step, Spread):
             return _SPREAD_TILING
         return _routine(self.step).choose(self.step, self._machine, measure)
 
-    def written(self, tiling: Tiling, *, wide: bool = False) -> Written:
-        if (tiling, wide) not in self._written:
-            k, step = Writer(self._machine, wide=wide), self.step
+    def fitted(self, tiling: Tiling, spills: Callable[[KernelSource], int]) -> Tiling:
+        """The tiling itself, or if its kernel spills registers, the first lighter one that does not."""
+        routine = _routine(self.step) if isinstance(self.step, Kernel) else GpuRoutine()
+        tried: dict[Tiling, int] = {}
+        for option in (tiling, *routine.lighter(tiling)):
+            tried[option] = spills(self.code(option).kernels[0].source)
+            if not tried[option]:
+                break
+        return min(tried, key=tried.__getitem__)
+
+    def code(self, tiling: Tiling, *, wide: bool = False) -> Code:
+        """Its sizes are for `with_parts` to measure, since one code serves any number of parts above 1."""
+        key = tiling._replace(parts=min(tiling.parts, 2)), wide
+        if key not in self._code:
+            self._code[key] = self._write(tiling, wide)
+        return self._code[key]
+
+    def _write(self, tiling: Tiling, wide: bool) -> Code:
+        if isinstance(self.step, Spread):
+            k = Writer(self._machine, wide=wide)
             k.warps = tiling.warps
-            if isinstance(step, Kernel):
-                _routine(step).write(k, step, tiling)
-                name = re.sub("(?<=.)([A-Z])", r"_\1", type(_routine(step)).__name__).lower()
-            else:
-                self._write_spread(k, step)
-                name = "recurrence"
-            self._written[tiling, wide] = k.finish(name)
-        return self._written[tiling, wide]
+            self._write_spread(k, self.step)
+            return Code([k.finish(self.name)], [*self._private.values()])
+        if tiling.parts == 1:
+            return Code([self._write_kernel(self.step, tiling, wide)], [])
+        halves = _routine(self.step).split(self.step)
+        assert halves
+        share, join = halves
+        pairs = (share, tiling), (join, _routine(join).tilings(join, self._machine)[0])
+        return Code([self._write_kernel(*pair, wide) for pair in pairs], share.writes)
+
+    def _write_kernel(self, kernel: Kernel, tiling: Tiling, wide: bool) -> Written:
+        k = Writer(self._machine, wide=wide, is_split=tiling.parts > 1)
+        k.warps = tiling.warps
+        _routine(kernel).write(k, kernel, tiling)
+        return k.finish(_name(kernel))
 
     def _write_spread(self, k: Writer, spread: Spread) -> None:
         with k.programs(sum(tasks.count for tasks in spread.groups)) as (program,):
-            for buffer, rows in self.scratch.items():
+            for buffer, rows in self._private.items():
                 own_row = f"{k.pointer(rows)} + {program} * {k.size(rows.shape[1])}"
                 k.private[buffer] = k.let("private", own_row)
             start: Dim = 0
@@ -102,6 +140,16 @@ def plan_launches(schedule: Schedule, machine: Machine) -> dict[Step, Launch]:
 
     visit(schedule.steps)
     return launches
+
+
+def with_parts(measure: Measure, tiling: Tiling) -> Measure:
+    if tiling.parts == 1:
+        return measure
+    return lambda dim: measure(dims.substitute(dim, {PARTS: tiling.parts}))
+
+
+def _name(kernel: Kernel) -> str:
+    return re.sub("(?<=.)([A-Z])", r"_\1", type(_routine(kernel)).__name__).lower()
 
 
 def _routine(kernel: Kernel) -> GpuRoutine:

@@ -20,6 +20,11 @@ class Machine(NamedTuple):
         return self.backend == "cuda" or self.architecture == "gfx942"
 
     @property
+    def is_rdna(self) -> bool:
+        """AMD's graphics cards, whose matrix instruction holds each operand twice in the registers."""
+        return self.backend == "hip" and self.warp_size == 32
+
+    @property
     def half_types(self) -> tuple[DType, ...]:
         """The types that `tl.dot` takes as they are. The interpreter would take bfloat16 for integers."""
         return (DType.FLOAT16,) if self.backend == "interpreter" else (DType.FLOAT16, DType.BFLOAT16)

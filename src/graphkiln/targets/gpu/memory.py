@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,22 +32,21 @@ class Memory:
     The arena and the blocks only ever grow. Before one moves, `version` changes and `on_moving` is called.
     """
 
-    def __init__(
-        self, device: Device, schedule: Schedule, scratch: Iterable[Buffer], on_moving: Action
-    ) -> None:
+    def __init__(self, device: Device, schedule: Schedule, on_moving: Action) -> None:
         self._device, self._on_moving, self.version = device, on_moving, 0
         storage = plan_storage(schedule)
-        slots = [*storage.growing, *([buffer] for buffer in scratch)]
+        slots = storage.growing
         self._slot_of = {buffer: number for number, slot in enumerate(slots) for buffer in slot}
         self._blocks = [device.allocate(_ALIGNMENT) for _ in slots]
         ports = (buffer for buffer in schedule.inputs + schedule.outputs if buffer not in self._slot_of)
         self._planned = [*storage.planned, *([buffer] for buffer in ports)]
         self._arena = device.allocate(0)
+        self._scratch = [device.allocate(0)]  # those that were outgrown stay, for the graphs that use them
         read = dict.fromkeys(buffer for step in flattened(schedule.steps) for buffer in step.reads)
         self._upload([buffer for buffer in read if buffer.contents is not None])
 
     def allocations(self) -> list[Any]:
-        return [self._weights, self._arena, *self._blocks]
+        return [self._weights, self._arena, *self._blocks, *self._scratch]
 
     def lay_out(self, measure: Measure) -> None:
         """Place the arena's slots for one run's sizes."""
@@ -70,6 +69,16 @@ class Memory:
                 self._announce_move()
                 self._blocks[slot] = self._device.allocate(_with_headroom(needed))
                 self._blocks[slot][: len(old)].copy_(old)
+
+    def scratch(self, buffers: Sequence[Buffer], measure: Measure) -> dict[Buffer, Any]:
+        """A vector for each. Every launch is given the same memory."""
+        if not buffers:
+            return {}
+        sizes = [_byte_count(buffer, measure) for buffer in buffers]
+        if sum(sizes) > len(self._scratch[-1]):
+            self._scratch.append(self._device.allocate(max(sum(sizes), 2 * len(self._scratch[-1]))))
+        parts = self._scratch[-1][: sum(sizes)].split(sizes)
+        return {x: part.view(torch_type(x.dtype)) for x, part in zip(buffers, parts, strict=True)}
 
     def swap(self, a: Buffer, b: Buffer) -> None:
         i, j = self._slot_of[a], self._slot_of[b]

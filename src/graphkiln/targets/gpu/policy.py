@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from graphkiln.ir import Dim, Op
@@ -15,27 +15,52 @@ Measure: TypeAlias = Callable[[Dim], int]
 
 LOWERINGS: dict[type[Op], Lowering] = {}
 
+_MOST_WARPS = 16  # of 64 threads, they are the largest program that any GPU takes
+
 
 class Tiling(NamedTuple):
-    """How much of a result one program computes, and how far it goes in each round of its loop."""
+    """How much of a result one program computes, and how far it goes in each round of its loop.
+
+    With several `parts`, that many programs share the rounds, and a second kernel joins their results.
+    """
 
     rows: int = 1
     columns: int = 1
     depth: int = 1
     warps: int = 4
+    parts: int = 1
+    features: int = 256  # the most that a program of attention sums; others repeat its scores for the rest
 
 
 class GpuRoutine(Routine):
     def tilings(self, kernel: Kernel, machine: Machine) -> Sequence[Tiling]:
-        """All that `choose` may give."""
+        """All that `choose` may give, but for their parts."""
         return (Tiling(),)
 
     def choose(self, kernel: Kernel, machine: Machine, measure: Measure) -> Tiling:
         """The tiling for the sizes of one run."""
-        return self.tilings(kernel, machine)[0]
+        return self.filling(kernel, machine, measure, self.tilings(kernel, machine)[0])
+
+    def filling(self, kernel: Kernel, machine: Machine, measure: Measure, tiling: Tiling) -> Tiling:
+        """In as many parts as keep every processor busy, if it can be split and that is worth a launch."""
+        return tiling
+
+    def lighter(self, tiling: Tiling) -> Iterator[Tiling]:
+        """What to try in turn, if a thread's share of a tile does not fit its registers."""
+        yield tiling._replace(warps=min(2 * tiling.warps, _MOST_WARPS))
+
+    def split(self, kernel: Kernel) -> tuple[Kernel, Kernel] | None:
+        """A kernel that stores the results of each `PART`, and one that joins them in a fixed order."""
+        return None
 
     def write(self, k: Writer, kernel: Kernel, tiling: Tiling) -> None:
         raise NotImplementedError
+
+
+def shared_out(tiling: Tiling, machine: Machine, programs: int, most_parts: int) -> Tiling:
+    """`programs` is how many there would be with one part."""
+    wanted = -(-machine.processors // programs) if programs > 0 else 1
+    return tiling._replace(parts=max(min(wanted, most_parts), 1))
 
 
 def lowers(*ops: type[Op]) -> Callable[[Lowering], Lowering]:

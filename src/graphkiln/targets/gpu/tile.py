@@ -23,6 +23,7 @@ class Side(NamedTuple):
     length: int
     coordinates: Sequence[str]  # a vector for each of the axes
     mask: str
+    scalars: int = 0  # so many of the first coordinates are the same all along it, and are not vectors
 
     @staticmethod
     def of(k: Writer, hint: str, first_axis: int, sizes: Sequence[Dim], start: str, length: int) -> Side:
@@ -33,7 +34,21 @@ class Side(NamedTuple):
 
     @staticmethod
     def block(k: Writer, hint: str, first_axis: int, sizes: Sequence[Dim], block: str, length: int) -> Side:
-        return Side.of(k, hint, first_axis, sizes, "0" if block == "0" else f"{block} * {length}", length)
+        """A block that has at least one position in range. If all blocks are full, it needs no mask."""
+        side = Side.of(k, hint, first_axis, sizes, "0" if block == "0" else f"{block} * {length}", length)
+        if dims.product(sizes) % length == 0:
+            return side._replace(mask=k.let("all", literal(True, DType.BOOL, (length,))))
+        return side
+
+    @staticmethod
+    def stretch(k: Writer, hint: str, first_axis: int, sizes: Sequence[Dim], block: str, length: int) -> Side:
+        """As `block`. If it cannot cross the end of the last axis, only that coordinate is a vector."""
+        side = Side.block(k, hint, first_axis, sizes, block, length)
+        if len(sizes) == 1 or sizes[-1] % length != 0:
+            return side
+        *outer, inner = k.unravel(f"{hint}_block", block, [*sizes[:-1], sizes[-1] // length])
+        last = k.let(hint, f"{inner} * {length} + tl.arange(0, {length})")
+        return side._replace(coordinates=[*outer, last], scalars=len(outer))
 
     def along(self, first_axis: int) -> Side:
         return self._replace(first_axis=first_axis)
@@ -160,10 +175,11 @@ class Tile:
             ]
 
         terms = [Term(k.pointer(load.buffer))] if load.buffer else []
-        terms += [Term(k.size(load.offset, "offset"))] if load.offset != 0 else []
+        terms += [Term(k.argument(load.offset, "offset"))] if load.offset != 0 else []
         terms += map(Term, steps(0, self.leading))
         for number, side in enumerate(self.sides):
-            if along := steps(side.first_axis, side.coordinates):
+            terms += map(Term, steps(side.first_axis, side.coordinates[: side.scalars]))
+            if along := steps(side.first_axis + side.scalars, side.coordinates[side.scalars :]):
                 terms.append(self.placed(number, k.let("offsets", " + ".join(along))))
         return terms
 

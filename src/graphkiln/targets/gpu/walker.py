@@ -22,11 +22,11 @@ from graphkiln.schedule.steps import (
 )
 from graphkiln.targets.gpu.device import Action, Device
 from graphkiln.targets.gpu.faults import Faults
-from graphkiln.targets.gpu.launches import Launch
+from graphkiln.targets.gpu.launches import Code, Launch, with_parts
 from graphkiln.targets.gpu.memory import Memory
-from graphkiln.targets.gpu.writer import Argument, Fault
+from graphkiln.targets.gpu.policy import Measure, Tiling
+from graphkiln.targets.gpu.writer import NARROW_LIMIT, Argument, Fault, KernelSource
 
-NARROW_LIMIT = 1 << 30  # below this, no sum of two sizes or offsets overflows 32 bits
 MAX_RECORDED_LAUNCHES = 4096
 
 
@@ -99,33 +99,40 @@ class Walker:
                         sizes.assign({step.index: index})
 
     def _launch(self, launch: Launch) -> None:
-        sizes = self._sizes
         for buffer in launch.writes:
-            self._memory.reserve(buffer, sizes)
-        tiling = launch.choose(sizes)
-        written = launch.written(tiling)
-        if (programs := sizes(written.programs)) <= 0:
-            return
-        if programs > (limit := self._device.machine.most_programs(written.source.warps)):
-            name = written.source.name
-            raise InputError(f"the kernel {name} would need {programs} programs, and this GPU allows {limit}")
-        arguments = [self._value(argument) for argument in written.arguments]
-        if any(map(_needs_wide_offsets, arguments)):
-            written = launch.written(tiling, wide=True)
-            arguments = [self._value(argument) for argument in written.arguments]
-        action = self._device.launcher(written.source, programs, arguments)
-        action()
-        if self.recorded is not None and len(self.recorded) < MAX_RECORDED_LAUNCHES:
-            self.recorded.append(action)
+            self._memory.reserve(buffer, self._sizes)
+        actions = self._actions(launch, launch.fitted(launch.choose(self._sizes), self._device.spills))
+        for action in actions:
+            action()
+        if self.recorded is not None and len(self.recorded) + len(actions) <= MAX_RECORDED_LAUNCHES:
+            self.recorded += actions
         else:
             self.recorded = None
 
-    def _value(self, argument: Argument) -> Any:
-        if isinstance(argument, Buffer):
-            return self._memory.elements(argument)
-        if isinstance(argument, Fault):
-            return self._faults.words_of(argument)
-        return (self._sizes(argument) + (1 << 63)) % (1 << 64) - (1 << 63)  # as int64 arithmetic wraps
+    def _actions(self, launch: Launch, tiling: Tiling) -> list[Action]:
+        measure = with_parts(self._sizes, tiling)
+        calls = self._calls(launch.code(tiling), measure)
+        if any(_needs_wide_offsets(argument) for *_, arguments in calls for argument in arguments):
+            calls = self._calls(launch.code(tiling, wide=True), measure)
+        return [self._device.launcher(*call) for call in calls]
+
+    def _calls(self, code: Code, measure: Measure) -> list[tuple[KernelSource, int, list[Any]]]:
+        grids = [(written, measure(written.programs)) for written in code.kernels]
+        for (source, _, _), programs in grids:
+            if programs > (limit := self._device.machine.most_programs(source.warps)):
+                raise InputError(
+                    f"the kernel {source.name} would need {programs} programs, and this GPU allows {limit}"
+                )
+        scratch = self._memory.scratch(code.scratch, measure)
+
+        def value(argument: Argument) -> Any:
+            if isinstance(argument, Buffer):
+                return scratch[argument] if argument in scratch else self._memory.elements(argument)
+            if isinstance(argument, Fault):
+                return self._faults.words_of(argument)
+            return (measure(argument) + (1 << 63)) % (1 << 64) - (1 << 63)  # as int64 arithmetic wraps
+
+        return [(x.source, programs, [*map(value, x.arguments)]) for x, programs in grids if programs > 0]
 
     def _read(self, step: Read) -> None:
         source = step.source

@@ -14,7 +14,11 @@ from graphkiln.ir import Dim, DType, Origin, Symbol, dims
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.targets.gpu.machine import Machine
 
-_LARGEST_LITERAL = 4  # larger sizes are arguments, so that layers of different widths share a kernel
+NARROW_LIMIT = 1 << 30  # below this, no sum of two sizes or offsets overflows 32 bits
+# A long sum may be shared out: each of `PARTS` programs takes every `PARTS`-th block, starting at its `PART`.
+PARTS, PART = Symbol("parts", 1), Symbol("part")
+
+_SMALL = 4  # a number up to this is written as it stands, even as an offset or among 64-bit sizes
 _ALIGNMENT = 16  # all that Triton needs to know of a pointer or a size to use its widest loads
 _NAME = re.compile(r"(?<![.\w])[a-z_]\w*")
 
@@ -59,10 +63,14 @@ class _Scope:
 
 
 class Writer:
-    """Values are pieces of source text. Offsets are 64 bits wide if `wide`, and otherwise 32."""
+    """Values are pieces of source text. Offsets are 64 bits wide if `wide`, and otherwise 32.
 
-    def __init__(self, machine: Machine, *, wide: bool) -> None:
+    With `is_split`, the grid has `PARTS` programs in place of each one, and they share its `sweep`.
+    """
+
+    def __init__(self, machine: Machine, *, wide: bool, is_split: bool = False) -> None:
         self.machine, self.index_type = machine, DType.INT64 if wide else DType.INT32
+        self.is_split = is_split
         self.warps, self.contracts = 4, False
         self.counters: dict[Symbol, str] = {}  # symbols that the kernel's own loops set
         self.private: dict[Buffer, str] = {}  # buffers of which each program has its own
@@ -113,10 +121,19 @@ class Writer:
         self._scopes[-1].lines += [f"{header}:", *(f"    {line}" for line in body)]
 
     @contextmanager
-    def loop(self, hint: str, stop: str, step: int = 1) -> Iterator[str]:
+    def loop(self, hint: str, *bounds: str) -> Iterator[str]:
+        """`bounds` are those of `range`."""
         name = self._new_name(hint, len(self._scopes))
-        with self.block(f"for {name} in range({stop if step == 1 else f'0, {stop}, {step}'})"):
+        with self.block(f"for {name} in range({', '.join(bounds)})"):
             yield name
+
+    @contextmanager
+    def sweep(self, size: Dim, length: int) -> Iterator[str]:
+        """Goes through the blocks of a sum that are this program's to add, and gives the number of each."""
+        count = self.size(dims.ceil_div(size, length), "rounds")
+        bounds = (self.size(PART), count, self.size(PARTS, "parts")) if self.is_split else (count,)
+        with self.loop("round", *bounds) as block:
+            yield block
 
     @contextmanager
     def programs(self, *counts: Dim) -> Iterator[list[str]]:
@@ -125,10 +142,12 @@ class Writer:
         Inside another such grid, one program does it all, and its stores are visible to it afterwards.
         """
         if self._programs is None:
-            self._programs = dims.product(counts)
-            # Even a count of 1 is an argument, so that it makes for no kernel of its own.
-            inner = [self._parameter("blocks", n, self.index_type, 1, at) for at, n in enumerate(counts[1:])]
-            yield self._split("block", self.let("program", self.index("tl.program_id(0)")), inner)
+            grid = (PARTS, *counts) if self.is_split else counts
+            self._programs = dims.product(grid)
+            position = self.unravel("block", self.let("program", self.index("tl.program_id(0)")), grid)
+            if self.is_split:
+                self.counters[PART] = position.pop(0)
+            yield position
             return
         with self.loop("unit", self.size(dims.product(counts), "units")) as unit:
             yield self.unravel("block", unit, counts)
@@ -145,8 +164,17 @@ class Writer:
         return f"tl.cast({text}, tl.{self.index_type})"
 
     def size(self, dim: Dim, hint: str = "size", owner: Hashable = None) -> str:
-        """Sizes that are equal by chance have different owners, and so are different arguments."""
-        if isinstance(dim, int) and abs(dim) <= _LARGEST_LITERAL:
+        """A fixed size is a constant, so that dividing by it costs only a multiplication."""
+        if isinstance(dim, int) and _SMALL < abs(dim) < NARROW_LIMIT:
+            return str(dim) if self.index_type is DType.INT32 else self.let(hint, self.index(str(dim)))
+        return self.argument(dim, hint, owner)
+
+    def argument(self, dim: Dim, hint: str, owner: Hashable = None) -> str:
+        """A number that kernels may differ in and still share their code. Triton is told what divides it.
+
+        Numbers that are equal by chance have different owners, and so are different arguments.
+        """
+        if isinstance(dim, int) and abs(dim) <= _SMALL:
             return str(dim)
         if dims.symbols_of(dim).isdisjoint(self.counters):
             divisor = math.gcd(_ALIGNMENT, *dims.terms_of(dim).values())
@@ -170,7 +198,7 @@ class Writer:
         parameters = tuple(self._parameters.values())
         sizes = [x.name for x in parameters if not x.is_pointer and self.index_type is DType.INT64]
         # The interpreter gives each argument the narrowest type that holds its value.
-        body = [*(f"{size} = {self.index(size)}" for size in sizes), *self._scopes[0].lines]
+        body = _needed([*(f"{size} = {self.index(size)}" for size in sizes), *self._scopes[0].lines])
         functions = [_define(called, "a, b", [f"return {text}"]) for text, called in self._functions.items()]
         text = "\n\n".join([*functions, _define(name, ", ".join(x.name for x in parameters), body)])
         source = KernelSource(name, text, parameters, self.warps, self.contracts)
@@ -215,6 +243,20 @@ class Writer:
             factors[counted] = factors.get(counted, 0) + coefficient * rest
         terms = (atoms if atoms and factor == 1 else (*atoms, factor) for atoms, factor in factors.items())
         return " + ".join(" * ".join(map(self.size, term)) for term in terms)
+
+
+def _needed(lines: Sequence[str]) -> list[str]:
+    """Without the values that nothing reads, whose constants would tell equal kernels apart."""
+    uses = Counter(_NAME.findall("\n".join(lines)))
+    kept: list[str] = []
+    for line in reversed(lines):
+        name, _, value = line.strip().partition(" = ")
+        ends_block = line.startswith(" ") and not (kept and kept[-1].startswith(line[: line.index(name)]))
+        if uses[name] == 1 and not ends_block:
+            uses.subtract(_NAME.findall(value))
+        else:
+            kept.append(line)
+    return kept[::-1]
 
 
 def _define(name: str, parameters: str, body: Sequence[str]) -> str:

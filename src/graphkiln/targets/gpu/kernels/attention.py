@@ -5,17 +5,19 @@ each program takes one head and a block of queries; for each block of keys:
     weights = exp(scores - peak);  shrink the total and the sums to match the new peak
     sums += weights @ values;  total += sum(weights)
 result = sums / total
+
+Where queries are too few for the GPU, several programs share the blocks of keys, and are then joined.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from graphkiln.ir import DType, Node, dims
+from graphkiln.ir import Dim, DType, Node, dims
 from graphkiln.ops import Attention
-from graphkiln.schedule.expressions import Result
+from graphkiln.schedule.expressions import Buffer, Result
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler, is_trivial
 from graphkiln.schedule.steps import Kernel, with_epilogue
@@ -23,63 +25,121 @@ from graphkiln.schedule.strides import nominal
 from graphkiln.targets.gpu.conversions import literal
 from graphkiln.targets.gpu.kernels.product import dot
 from graphkiln.targets.gpu.machine import Machine
-from graphkiln.targets.gpu.policy import GpuRoutine, Measure, Tiling, lowers, power_of_two
+from graphkiln.targets.gpu.policy import GpuRoutine, Measure, Tiling, lowers, power_of_two, shared_out
 from graphkiln.targets.gpu.tile import Side, Tile
-from graphkiln.targets.gpu.writer import Writer
+from graphkiln.targets.gpu.writer import PART, PARTS, Writer
 
 _MAX_FEATURES = 256
 _LEAST_SIDE = 16  # of a tile that `tl.dot` takes
-_KEY_TILE_BYTES = 8 << 10
-_SCORE_ROW_BYTES = 128
+_FEWEST_SPLIT_KEYS = 256  # fewer are done before a second kernel could start
+_LEAST_SHARE = 64  # of keys, for each part
+_SUMS = DType.FLOAT32
+
+# Queries by keys, largest first, by the most features that each list serves. Queries that are no deeper than
+# the tile stay in registers. Deeper ones are read again, a piece at a time, for each block of keys.
+_HALF_TILINGS = {
+    128: (Tiling(128, 64, 128, 8), Tiling(64, 64, 128), Tiling(16, 64, 128)),
+    256: (Tiling(64, 32, 256), Tiling(16, 32, 256)),
+}
+_FLOAT32_TILINGS = {
+    64: (Tiling(64, 32, 16), Tiling(16, 32, 32)),
+    256: (Tiling(32, 16, 32, 8), Tiling(16, 16, 32)),
+}
+_RDNA_HALF_TILINGS = {
+    64: (Tiling(128, 32, 64, 8), Tiling(16, 32, 64)),
+    256: (Tiling(128, 16, 32, 8, features=128), Tiling(16, 32, 32, features=128)),
+}
+_RDNA_FLOAT32_TILINGS = {
+    64: (Tiling(64, 16, 16, 8), Tiling(16, 16, 16)),
+    256: (Tiling(32, 16, 16, 8), Tiling(16, 16, 16, 8)),
+}
 
 
 @dataclass
 class FlashAttention(GpuRoutine):
-    """Operands: queries, keys, values, and the adjusted scores as a formula of `Result`."""
+    """Operands: queries, keys, values, and the adjusted scores as a formula of `Result`.
+
+    The results of a part are its sums, its peak and its total.
+    """
 
     zero_nan: bool
     fuses_along = -1
 
     def tilings(self, kernel: Kernel, machine: Machine) -> Sequence[Tiling]:
         q, _, values, _ = kernel.operands
-        itemsize = 2 if q.dtype in machine.half_types else 4
-        key_bytes = itemsize * max(_width(q), _width(values))
-        keys = min(max(_KEY_TILE_BYTES // key_bytes, _LEAST_SIDE), _SCORE_ROW_BYTES // itemsize)
-        return Tiling(keys, keys), Tiling(_LEAST_SIDE, keys)
+        if q.dtype in machine.half_types:
+            table = _RDNA_HALF_TILINGS if machine.is_rdna else _HALF_TILINGS
+        else:
+            table = _RDNA_FLOAT32_TILINGS if machine.is_rdna else _FLOAT32_TILINGS
+        return next(tilings for most, tilings in table.items() if max(_width(q), _width(values)) <= most)
 
     def choose(self, kernel: Kernel, machine: Machine, measure: Measure) -> Tiling:
-        many, few = self.tilings(kernel, machine)
-        *heads, queries, _ = map(measure, kernel.results[0].shape)
-        is_busy = math.prod(heads) * -(-queries // many.rows) >= machine.processors
-        return many if is_busy and queries > few.rows else few
+        """The largest tile that is more than half full and leaves no processor idle."""
+        *larger, smallest = self.tilings(kernel, machine)
+        heads, rows = _extent(kernel, measure)
+        for tiling in larger:
+            if 2 * rows > tiling.rows and heads * -(-rows // tiling.rows) >= machine.processors:
+                return tiling
+        return self.filling(kernel, machine, measure, smallest)
+
+    def filling(self, kernel: Kernel, machine: Machine, measure: Measure, tiling: Tiling) -> Tiling:
+        (heads, rows), keys = _extent(kernel, measure), measure(kernel.operands[1].shape[-2])
+        most = keys // _LEAST_SHARE if keys >= _FEWEST_SPLIT_KEYS else 1
+        return shared_out(tiling, machine, heads * -(-rows // tiling.rows), most)
+
+    def lighter(self, tiling: Tiling) -> Iterator[Tiling]:
+        yield (tiling := tiling._replace(columns=max(tiling.columns // 2, _LEAST_SIDE)))
+        yield (tiling := tiling._replace(depth=min(tiling.depth, 2 * _LEAST_SIDE)))
+        yield from (tiling._replace(features=min(tiling.features, most)) for most in (128, 64))
+
+    def split(self, kernel: Kernel) -> tuple[Kernel, Kernel]:
+        *rows, features = kernel.results[0].shape
+        stacks = [Formula.of(Buffer(_SUMS, (PARTS, *rows, width))) for width in (features, 1, 1)]
+        share = replace(kernel, results=tuple(x.item(PART) for x in stacks), epilogue=None)
+        by_row = tuple(x.transposed((*range(1, len(rows) + 1), 0, len(rows) + 1)) for x in stacks)
+        join = JoinAttention(self.zero_nan, kernel.operands[1].shape[-2])
+        return share, replace(kernel, routine=join, operands=by_row)
 
     def write(self, k: Writer, kernel: Kernel, tiling: Tiling) -> None:
         q, keys, values, scores = kernel.operands
-        *heads, query_count, key_count = scores.shape
-        outer, inner, wide = len(heads), len(heads) + 1, DType.FLOAT32
+        first_row_axis, outer, inner = _first_row_axis(kernel), q.rank - 2, q.rank - 1
+        heads, heights, key_count = q.shape[:first_row_axis], q.shape[first_row_axis:-1], keys.shape[-2]
         is_half = q.dtype in k.machine.half_types
+        width = min(_width(values), tiling.features)
+        blocks = dims.ceil_div(dims.product(heights), tiling.rows), dims.ceil_div(values.shape[-1], width)
         k.contracts = True
 
-        with k.programs(*heads, dims.ceil_div(query_count, tiling.rows)) as (*head, block):
+        with k.programs(*heads, *blocks) as (*head, row_block, feature_block):
 
             def read(x: Formula, *sides: Side) -> str:
                 tile = Tile(k, *sides, leading=head)
                 return tile.filled_as_stored(x) if is_half else tile.filled(x, 0)
 
-            rows = Side.block(k, "query", outer, [query_count], block, tiling.rows)
-            depth = Side.of(k, "depth", inner, q.shape[-1:], "0", _width(q))
-            features = Side.of(k, "feature", inner, values.shape[-1:], "0", _width(values))
-            queries = read(q, rows, depth)
-            peak = k.variable("peak", literal(-math.inf, wide, (rows.length,)))
-            total = k.variable("total", literal(0, wide, (rows.length,)))
-            mixed = k.variable("mixed", literal(0, wide, (rows.length, features.length)))
-            with k.loop("start", k.size(key_count, "key_count"), tiling.columns) as start:
-                some = Side.of(k, "key", outer, [key_count], start, tiling.columns)
-                products = k.let("products", dot(k, queries, read(keys, depth, some)))
-                adjusted = Tile(k, rows, some.along(inner), leading=head).filled(scores, -math.inf, products)
+            def multiply(some: Side) -> str:
+                if held:
+                    return k.let("products", dot(k, held, read(keys, depth, some)))
+                products = k.variable("products", literal(0, _SUMS, (rows.length, some.length)))
+                # With a constant count, the loop would be unrolled and all the queries held after all.
+                with k.loop(
+                    "piece", k.argument(dims.ceil_div(q.shape[-1], tiling.depth), "pieces")
+                ) as number:
+                    piece = Side.block(k, "depth", inner, q.shape[-1:], number, tiling.depth)
+                    k.line(f"{products} = {dot(k, read(q, rows, piece), read(keys, piece, some), products)}")
+                return products
+
+            rows = Side.block(k, "query", first_row_axis, heights, row_block, tiling.rows)
+            depth = Side.block(k, "depth", inner, q.shape[-1:], "0", _width(q))
+            features = Side.block(k, "feature", inner, values.shape[-1:], feature_block, width)
+            held = read(q, rows, depth) if depth.length <= tiling.depth else None
+            peak = k.variable("peak", literal(-math.inf, _SUMS, (rows.length,)))
+            total = k.variable("total", literal(0, _SUMS, (rows.length,)))
+            mixed = k.variable("mixed", literal(0, _SUMS, (rows.length, features.length)))
+            with k.sweep(key_count, tiling.columns) as block:
+                some = Side.block(k, "key", outer, [key_count], block, tiling.columns)
+                pairs = Tile(k, rows, some.along(inner), leading=head)
+                adjusted = pairs.filled(scores, -math.inf, multiply(some))
                 highest = k.let("highest", f"tl.maximum({peak}, tl.max({adjusted}, 1))")
-                # While every key so far is masked, there is nothing to subtract.
-                shift = k.let("shift", f'tl.where({highest} == float("-inf"), 0.0, {highest})')
+                shift = _shift(k, highest)
                 weights = k.let("weights", f"tl.exp({adjusted} - {shift}[:, None])")
                 fading = k.let("fading", f"tl.exp({peak} - {shift})")
                 k.line(f"{total} = {total} * {fading} + tl.sum({weights}, 1)")
@@ -87,11 +147,72 @@ class FlashAttention(GpuRoutine):
                 faded = f"{mixed} * {fading}[:, None]"
                 k.line(f"{mixed} = {dot(k, narrowed, read(values, some, features), faded)}")
                 k.line(f"{peak} = {highest}")
-            has_keys = f"{k.size(key_count, 'key_count')} > 0"
-            is_weighed = f"({total} > 0)[:, None]" if self.zero_nan else has_keys
-            result = k.let("result", f"tl.where({is_weighed}, {mixed} / {total}[:, None], 0.0)")
+            result = mixed
+            if k.is_split:
+                for destination, vector in zip(kernel.results[1:], (peak, total), strict=True):
+                    Tile(k, rows, leading=head).put(destination, vector)
+            else:
+                result = _normalised(k, mixed, f"{total}[:, None]", key_count, self.zero_nan)
             destination, epilogue = with_epilogue(kernel)
             Tile(k, rows, features, leading=head).store(destination, epilogue, result)
+
+
+@dataclass
+class JoinAttention(GpuRoutine):
+    """Operands: sums, peaks and totals, as `[..., queries, parts, features]`. A program takes one query."""
+
+    zero_nan: bool
+    key_count: Dim
+
+    def write(self, k: Writer, kernel: Kernel, tiling: Tiling) -> None:
+        sums, peaks, totals = kernel.operands
+        axis, width = sums.rank - 2, _width(sums)
+        with k.programs(*sums.shape[:axis]) as position:
+            highest = k.variable("highest", literal(-math.inf, _SUMS, (_LEAST_SIDE,)))
+            with k.sweep(PARTS, _LEAST_SIDE) as block:
+                parts = Side.block(k, "part", axis, [PARTS], block, _LEAST_SIDE)
+                peak = Tile(k, parts, leading=position).filled(peaks, -math.inf)
+                k.line(f"{highest} = tl.maximum({highest}, {peak})")
+            shift = _shift(k, k.let("highest", f"tl.max({highest}[None, :], 1)"))
+            features = Side.block(k, "feature", axis + 1, sums.shape[-1:], "0", width)
+            total = k.variable("total", literal(0, _SUMS, (_LEAST_SIDE,)))
+            mixed = k.variable("mixed", literal(0, _SUMS, (_LEAST_SIDE, width)))
+            with k.sweep(PARTS, _LEAST_SIDE) as block:
+                parts = Side.block(k, "part", axis, [PARTS], block, _LEAST_SIDE)
+                each = Tile(k, parts, leading=position)
+                fading = k.let("fading", f"tl.exp({each.filled(peaks, -math.inf)} - {shift})")
+                k.line(f"{total} += {each.filled(totals, 0)} * {fading}")
+                terms = Tile(k, parts, features, leading=position).filled(sums, 0)
+                k.line(f"{mixed} += {terms} * {fading}[:, None]")
+            joined = k.let("mixed", f"tl.sum({mixed}, 0)"), k.let("total", f"tl.sum({total}[None, :], 1)")
+            result = _normalised(k, *joined, self.key_count, self.zero_nan)
+            destination, epilogue = with_epilogue(kernel)
+            Tile(k, features.along(axis), leading=position).store(destination, epilogue, result)
+
+
+def _shift(k: Writer, peak: str) -> str:
+    """While every key so far is masked, there is nothing to subtract."""
+    return k.let("shift", f'tl.where({peak} == float("-inf"), 0.0, {peak})')
+
+
+def _normalised(k: Writer, sums: str, total: str, key_count: Dim, zero_nan: bool) -> str:
+    is_weighed = f"{total} > 0" if zero_nan else f"{k.size(key_count, 'key_count')} > 0"
+    return k.let("result", f"tl.where({is_weighed}, {sums} / {total}, 0.0)")
+
+
+def _first_row_axis(kernel: Kernel) -> int:
+    """Heads that share their keys and values count as further rows, so that a tile reads those only once."""
+    _, keys, values, _ = kernel.operands
+    axis = keys.rank - 2
+    while axis and keys.strides[axis - 1] == values.strides[axis - 1] == 0:
+        axis -= 1
+    return axis
+
+
+def _extent(kernel: Kernel, measure: Measure) -> tuple[int, int]:
+    """The number of heads that have keys of their own, and the rows of each."""
+    sizes, axis = [*map(measure, kernel.operands[0].shape[:-1])], _first_row_axis(kernel)
+    return math.prod(sizes[:axis]), math.prod(sizes[axis:])
 
 
 def _width(x: Formula) -> int:

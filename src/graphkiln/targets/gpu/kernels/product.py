@@ -3,12 +3,16 @@
 each program takes one tile of the result; for each block of depth:
     sums += left[rows, block] @ right[block, columns]
 result[rows, columns] = epilogue(sums)
+
+Where tiles are too few for the GPU, several programs share the blocks of each, and their sums are then added.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from graphkiln.ir import Dim, DType, Node, Value, dims
 from graphkiln.ops import MatMul
@@ -17,17 +21,42 @@ from graphkiln.schedule.formulas import Formula, coalesced
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.targets.gpu.conversions import literal, register
-from graphkiln.targets.gpu.kernels.rows import extended
+from graphkiln.targets.gpu.kernels.rows import extended, split_total
 from graphkiln.targets.gpu.machine import Machine
-from graphkiln.targets.gpu.policy import GpuRoutine, Measure, Tiling, lowers
+from graphkiln.targets.gpu.policy import GpuRoutine, Measure, Tiling, lowers, power_of_two, shared_out
 from graphkiln.targets.gpu.tile import Side, Tile
 from graphkiln.targets.gpu.writer import Writer
 
 # Largest first. Those for few rows, and for types that `tl.dot` lacks, multiply element by element.
-_HALF_TILINGS = (Tiling(128, 128, 32, 8), Tiling(64, 64, 64), Tiling(16, 32, 128))
-_FLOAT32_TILINGS = (Tiling(128, 128, 16, 8), Tiling(64, 64, 16), Tiling(16, 32, 32))
+_HALF_TILINGS = (Tiling(128, 128, 32, 8), Tiling(64, 64, 64), Tiling(64, 32, 64), Tiling(16, 32, 128))
+_FLOAT32_TILINGS = (Tiling(128, 128, 16, 8), Tiling(64, 64, 16), Tiling(64, 32, 16), Tiling(16, 32, 32))
 _PLAIN_TILINGS = (Tiling(4, 128, 16, 8), Tiling(1, 128, 32), Tiling(1, 16, 128))
 FEW_ROWS = _PLAIN_TILINGS[0].rows
+
+_LEAST_DOT_DEPTH = 32  # that a tile is cut down to
+_LEAST_SHARE = 128  # of depth, for each part
+# A second launch pays only for a sum that is this deep, or that reads this many weights.
+_LEAST_SPLIT_DEPTH, _LEAST_SPLIT_WEIGHTS = 1024, 1 << 19
+
+
+class Extent(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+    @staticmethod
+    def of(kernel: Kernel, measure: Measure) -> Extent:
+        shape = kernel.operands[0].shape
+        return Extent(*(math.prod(measure(shape[axis]) for axis in axes) for axes in _roles(kernel)))
+
+    def programs(self, tiling: Tiling) -> int:
+        return self.batch * -(-self.rows // tiling.rows) * -(-self.columns // tiling.columns) * tiling.parts
+
+    def fills(self, tiling: Tiling, smallest: Tiling) -> bool:
+        """Whether each side of the tile is more than half full, or cannot be shorter."""
+        sides = zip((self.rows, self.columns), tiling, smallest, strict=False)
+        return all(2 * size > length or length == least for size, length, least in sides)
 
 
 @dataclass
@@ -46,15 +75,29 @@ class Product(GpuRoutine):
         return (*self._dot_tilings(kernel, machine), *_PLAIN_TILINGS)
 
     def choose(self, kernel: Kernel, machine: Machine, measure: Measure) -> Tiling:
-        """The largest tile that is more than half full and leaves no processor idle."""
-        shape = kernel.results[0].shape
-        batch, rows, columns = (measure(dims.product(shape[axis] for axis in x)) for x in _roles(kernel)[:3])
-        table = (rows > FEW_ROWS and self._dot_tilings(kernel, machine)) or _PLAIN_TILINGS
-        for tiling in table:
-            programs = batch * -(-rows // tiling.rows) * -(-columns // tiling.columns)
-            if 2 * rows > tiling.rows and 2 * columns > tiling.columns and programs >= machine.processors:
-                return tiling
-        return table[-1]
+        """The largest tile that is full enough and leaves no processor idle, whole if it can be."""
+        extent = Extent.of(kernel, measure)
+        table = (extent.rows > FEW_ROWS and self._dot_tilings(kernel, machine)) or _PLAIN_TILINGS
+        full = [tiling for tiling in table if extent.fills(tiling, table[-1])]
+        split = [self.filling(kernel, machine, measure, tiling) for tiling in full]
+        return next((x for x in (*full[:-1], *split) if extent.programs(x) >= machine.processors), split[-1])
+
+    def filling(self, kernel: Kernel, machine: Machine, measure: Measure, tiling: Tiling) -> Tiling:
+        extent = Extent.of(kernel, measure)
+        if extent.depth < _LEAST_SPLIT_DEPTH and extent.depth * extent.columns < _LEAST_SPLIT_WEIGHTS:
+            return tiling
+        # A part should read several times the bytes that it stores.
+        share = max(8 * tiling.rows * tiling.columns // (tiling.rows + tiling.columns), _LEAST_SHARE)
+        return shared_out(tiling, machine, extent.programs(tiling), -(-extent.depth // share))
+
+    def lighter(self, tiling: Tiling) -> Iterator[Tiling]:
+        yield (tiling := tiling._replace(depth=min(tiling.depth, max(tiling.depth // 2, _LEAST_DOT_DEPTH))))
+        yield (tiling := tiling._replace(warps=8))
+        if tiling.rows >= 64:
+            yield tiling._replace(rows=tiling.rows // 2)
+
+    def split(self, kernel: Kernel) -> tuple[Kernel, Kernel]:
+        return split_total(kernel, "add", self.dtype)
 
     def write(self, k: Writer, kernel: Kernel, tiling: Tiling) -> None:
         results = [extended(formula, kernel.operands[0].shape) for formula in with_epilogue(kernel)]
@@ -68,7 +111,7 @@ class Product(GpuRoutine):
             dims.ceil_div(dims.product(heights), tiling.rows),
             dims.ceil_div(shape[column_axis], tiling.columns),
         )
-        is_plain = tiling in _PLAIN_TILINGS
+        is_plain = tiling.rows <= FEW_ROWS
         k.contracts = True
 
         def operand(tile: Tile, x: Formula) -> str:
@@ -82,8 +125,8 @@ class Product(GpuRoutine):
             columns = Side.block(k, "column", column_axis, [shape[column_axis]], column_block, tiling.columns)
             held = (tiling.rows, tiling.depth, tiling.columns) if is_plain else (tiling.rows, tiling.columns)
             total = k.variable("total", literal(0, wide, held))
-            with k.loop("start", k.size(dims.product(depths), "depth_count"), tiling.depth) as start:
-                depth = Side.of(k, "depth", depth_axis, depths, start, tiling.depth)
+            with k.sweep(dims.product(depths), tiling.depth) as block:
+                depth = Side.stretch(k, "depth", depth_axis, depths, block, tiling.depth)
                 a = operand(Tile(k, rows, depth, leading=batch).within(positions, self.limits), left)
                 b = operand(Tile(k, depth, columns, leading=batch), right)
                 if is_plain:
@@ -101,7 +144,14 @@ class Product(GpuRoutine):
     def _dot_tilings(self, kernel: Kernel, machine: Machine) -> Sequence[Tiling]:
         if self.dtype is not DType.FLOAT32:
             return ()
-        return _HALF_TILINGS if self._is_half(kernel, machine) else _FLOAT32_TILINGS
+        table = _HALF_TILINGS if self._is_half(kernel, machine) else _FLOAT32_TILINGS
+        innermost = kernel.operands[0].shape[-1]
+        if not isinstance(innermost, int):
+            return table
+        # A round stays within one tap of a window, and does not go far past the end of a short sum.
+        is_tapped = kernel.operands[0].rank > kernel.results[0].rank + 1
+        most = max(innermost & -innermost if is_tapped else power_of_two(innermost), _LEAST_DOT_DEPTH)
+        return [tiling._replace(depth=min(tiling.depth, most)) for tiling in table]
 
 
 def dot(k: Writer, a: str, b: str, total: str | None = None) -> str:

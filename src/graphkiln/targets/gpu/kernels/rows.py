@@ -5,24 +5,29 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from graphkiln.ir import Dim, Node, dims
+from graphkiln.ir import Dim, DType, Node, dims
 from graphkiln.ops import Cumulative, Normalize, Reduce, Softmax
 from graphkiln.ops.reductions import Combiner, identity_of
+from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.formulas import Formula, coalesced
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.schedule.strides import inverse, nominal
 from graphkiln.targets.gpu import functions
 from graphkiln.targets.gpu.conversions import literal, register
-from graphkiln.targets.gpu.policy import GpuRoutine, Tiling, lowers, power_of_two
+from graphkiln.targets.gpu.machine import Machine
+from graphkiln.targets.gpu.policy import GpuRoutine, Measure, Tiling, lowers, power_of_two, shared_out
 from graphkiln.targets.gpu.tile import Side, Tile
-from graphkiln.targets.gpu.writer import Writer
+from graphkiln.targets.gpu.writer import PART, PARTS, Writer
 
 _TILE_ELEMENTS = 1024  # for each program: 8 for each thread of four warps
 _LONGEST_HELD_ROW = 4096  # a row up to this length stays in registers between sweeps
 _SHORT_COLUMN = 32
+_LONG_ROW_TILING = Tiling(1, _TILE_ELEMENTS)
+_FEWEST_SPLIT_ROUNDS = 16  # a shorter sweep is over before a second kernel could start
+_LEAST_SHARE = 4  # of rounds, for each part
 
 
 class Rows:
@@ -38,7 +43,7 @@ class Rows:
         self.dtype, self.length = self.x.dtype, dims.product(self.x.shape[self._split :])
 
     @contextmanager
-    def shared_out(self) -> Iterator[None]:
+    def in_blocks(self) -> Iterator[None]:
         sizes, count = self.x.shape[: self._split], self._tiling.rows
         with self.k.programs(dims.ceil_div(dims.product(sizes), count)) as (block,):
             self.side = Side.block(self.k, "row", 0, sizes, block, count)
@@ -46,16 +51,17 @@ class Rows:
 
     def sweep(self) -> Iterator[Tile]:
         k, width = self.k, self._tiling.columns
+        sizes = self.x.shape[self._split :]
 
-        def tile(start: str) -> Tile:
-            columns = Side.of(k, "column", self._split, self.x.shape[self._split :], start, width)
+        def tile(block: str) -> Tile:
+            columns = Side.block(k, "column", self._split, sizes, block, width)
             return Tile(k, self.side, columns).within(self._positions, self._limits)
 
-        if isinstance(self.length, int) and 0 < self.length <= width:
+        if isinstance(self.length, int) and 0 < self.length <= width and not k.is_split:
             yield tile("0")
             return
-        with k.loop("start", k.size(self.length, "column_count"), width) as start:
-            yield tile(start)
+        with k.sweep(self.length, width) as block:
+            yield tile(block)
 
     def reduce(self, combine: Combiner, term: Callable[[Tile], str] | None = None) -> str:
         """A vector with a value for each row. By default the terms are the operand's elements."""
@@ -86,18 +92,23 @@ class RowRoutine(GpuRoutine):
     limits: Sequence[Dim]
     fuses_along = -1
 
-    def tilings(self, kernel: Kernel, machine: object) -> Sequence[Tiling]:
+    def tilings(self, kernel: Kernel, machine: Machine) -> Sequence[Tiling]:
         x = kernel.operands[0]
         length = dims.product(x.shape[axis] for axis in self.axes)
         moving = [axis for axis in x.order() if x.shape[axis] != 1]
         if moving and moving[-1] not in self.axes:  # neighbours in memory are in different rows
             return (Tiling(512, 1) if nominal(length) <= _SHORT_COLUMN else Tiling(32, 32),)
         width = min(power_of_two(nominal(length)), _LONGEST_HELD_ROW)
-        return (Tiling(max(_TILE_ELEMENTS // width, 1), width, warps=4 if width <= _TILE_ELEMENTS else 8),)
+        usual = Tiling(max(_TILE_ELEMENTS // width, 1), width, warps=4 if width <= _TILE_ELEMENTS else 8)
+        return (usual,) if isinstance(length, int) or width >= _TILE_ELEMENTS else (usual, _LONG_ROW_TILING)
+
+    def choose(self, kernel: Kernel, machine: Machine, measure: Measure) -> Tiling:
+        is_long = math.prod(measure(kernel.operands[0].shape[axis]) for axis in self.axes) >= _TILE_ELEMENTS
+        return self.filling(kernel, machine, measure, self.tilings(kernel, machine)[-1 if is_long else 0])
 
     def write(self, k: Writer, kernel: Kernel, tiling: Tiling) -> None:
         rows = Rows(k, self, kernel, tiling)
-        with rows.shared_out():
+        with rows.in_blocks():
             self.write_rows(k, rows)
 
     def write_rows(self, k: Writer, rows: Rows) -> None:
@@ -108,8 +119,32 @@ class RowRoutine(GpuRoutine):
 class Reduction(RowRoutine):
     combine: Combiner
 
+    def filling(self, kernel: Kernel, machine: Machine, measure: Measure, tiling: Tiling) -> Tiling:
+        length = math.prod(measure(kernel.operands[0].shape[axis]) for axis in self.axes)
+        rounds, rows = -(-length // tiling.columns), math.prod(map(measure, kernel.results[0].shape))
+        most = rounds // _LEAST_SHARE if rounds >= _FEWEST_SPLIT_ROUNDS else 1
+        return shared_out(tiling, machine, -(-rows // tiling.rows), most)
+
+    def split(self, kernel: Kernel) -> tuple[Kernel, Kernel]:
+        return split_total(kernel, self.combine, kernel.operands[0].dtype.wide)
+
     def write_rows(self, k: Writer, rows: Rows) -> None:
         rows.finish(Tile(k, rows.side), rows.reduce(self.combine))
+
+
+class JoinParts(Reduction):
+    def tilings(self, kernel: Kernel, machine: Machine) -> Sequence[Tiling]:
+        is_few = dims.known_le(dims.product(kernel.results[0].shape), 8)
+        return (Tiling(8, 128) if is_few else Tiling(128, 8),)
+
+
+def split_total(kernel: Kernel, combine: Combiner, dtype: DType) -> tuple[Kernel, Kernel]:
+    """For a kernel whose result, before its epilogue, is a total of type `dtype` over its sweep."""
+    rank = kernel.results[0].rank
+    totals = Formula.of(Buffer(dtype, (PARTS, *kernel.results[0].shape)))
+    share = replace(kernel, results=(totals.item(PART),), epilogue=None)
+    parts_last = totals.transposed((*range(1, rank + 1), 0))
+    return share, replace(kernel, routine=JoinParts([rank], (), combine), operands=(parts_last,))
 
 
 @dataclass
@@ -127,8 +162,10 @@ class RunningTotal(RowRoutine):
                 scan = f"tl.associative_scan({terms}, 1, {functions.combiner(k, self.combine, dtype)})"
             totals = functions.apply(k, self.combine, dtype, f"{before}[:, None]", k.let("scan", scan))
             rows.finish(tile, totals)
-            total = functions.fold(k, self.combine, dtype, terms)
-            k.line(f"{before} = {functions.apply(k, self.combine, dtype, before, total)}")
+            # Adding up the terms again would be a pattern that Triton 3.7 fails to compile.
+            is_last = f"(tl.arange(0, {tile.shape[1]}) == {tile.shape[1] - 1})[None, :]"
+            last = k.let("last", f"tl.where({is_last}, {totals}, {literal(identity, dtype)})")
+            k.line(f"{before} = {functions.fold(k, self.combine, dtype, last)}")
 
 
 class RowSoftmax(RowRoutine):

@@ -1,0 +1,50 @@
+"""Given an architecture and the names of some cases, pickles what each of their kernels takes."""
+
+import os
+import pickle
+import sys
+from functools import cache
+
+from graphkiln.targets.gpu import device_schedules
+from graphkiln.targets.gpu.compilation import compile_kernel
+from graphkiln.targets.gpu.launches import plan_launches
+from graphkiln.targets.gpu.machine import ARCHITECTURES
+from graphkiln.targets.gpu.resources import resources_of
+from tests.targets.gpu.cases import CASES, SPLIT_CASES
+
+IS_THOROUGH = os.environ.get("GPU_ARCHITECTURES") == "all"
+
+
+@cache
+def take(source, machine):
+    print(source.text, file=sys.stderr, flush=True)
+    kernel = compile_kernel(source, machine)
+    assert "cvt.rpi.ftz" not in kernel.asm.get("ptx", ""), "`ceil` takes the tiniest numbers for 0"
+    return resources_of(kernel)
+
+
+def codes(name, launch, machine):
+    if name in SPLIT_CASES and launch.can_split:
+        tilings = [launch.tilings[-1]._replace(parts=2)]
+    else:
+        tilings = (
+            launch.tilings if IS_THOROUGH and ("layer" in name or "attention" in name) else launch.tilings[:1]
+        )
+    for tiling in tilings:
+        yield launch.code(launch.fitted(tiling, lambda source: take(source, machine).spills))
+    if IS_THOROUGH or name in ("gather", "convolution"):
+        yield launch.code(launch.tilings[-1], wide=True)
+
+
+def main(architecture, *names):
+    machine, taken = ARCHITECTURES[architecture], []
+    for name in names:
+        (schedule,) = device_schedules((CASES | SPLIT_CASES)[name].module)
+        for launch in plan_launches(schedule, machine).values():
+            kernels = (kernel for code in codes(name, launch, machine) for kernel in code.kernels)
+            taken += [(name, take(kernel.source, machine)) for kernel in kernels]
+    pickle.dump(taken, sys.stdout.buffer)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
