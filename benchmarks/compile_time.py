@@ -8,6 +8,7 @@ Each graph is compiled at a tenth of its size, and whole. The growth is in proce
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -83,6 +84,7 @@ def main() -> int:
     parser.add_argument("nodes", type=int, nargs="?", default=50_000)
     large = parser.parse_args().nodes
     small, worst = large // 10, 0.0
+    os.environ["GRAPHKILN_CACHE"] = os.devnull  # no cache
     seconds_to_compile(at_top_level, LAYER_NODES)  # imports the compiler
     print(f"{'':14}{small:>10,} nodes{large:>10,} nodes{'growth':>8}")
     for arrange in (at_top_level, in_a_branch, in_a_loop):

@@ -1,4 +1,6 @@
 import contextlib
+import shutil
+import tempfile
 
 import pytest
 
@@ -29,8 +31,18 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GRAPHKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("GRAPHKILN_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(private_cache):
+    """So that no test runs code which another compiled, perhaps with a part of the compiler replaced."""
+    folder = tempfile.mkdtemp(dir=private_cache)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRAPHKILN_CACHE", folder)
         yield
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True, scope="session")

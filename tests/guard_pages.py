@@ -6,6 +6,7 @@ Each intermediate and output gets a block of its own, full of NaN, through the c
 import contextlib
 import ctypes
 import mmap
+import os
 from unittest import mock
 
 import numpy as np
@@ -26,10 +27,16 @@ _WORDS = ctypes.POINTER(ctypes.c_int64)
 _RESERVE = ctypes.CFUNCTYPE(ctypes.c_int64, _WORDS, _WORDS, ctypes.c_int64, ctypes.c_int64)
 
 
+def no_cache():
+    """For code from a compiler that a test has changed, which the cache's key knows nothing of."""
+    return mock.patch.dict(os.environ, GRAPHKILN_CACHE=os.devnull)
+
+
 @contextlib.contextmanager
 def guard_pages(side):
     """The unreadable page touches this side of each tensor, in programs that are compiled meanwhile."""
     with (
+        no_cache(),
         mock.patch.object(driver, "plan_storage", _unshared_storage),
         mock.patch.object(driver, "Frame", type("Frame", (_SpacedFrame,), {"side": side})),
         mock.patch.object(cpu, "gather_weights", _weights_with_fences),

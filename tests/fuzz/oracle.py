@@ -1,7 +1,6 @@
 """Judges a case: `ref` against ONNX Runtime's results, and `cpu` against `ref`."""
 
 import random
-from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
@@ -12,7 +11,7 @@ from graphkiln.runtime.processor import runnable_cpus
 from graphkiln.targets.cpu.isa.machine import MACHINES
 from tests.fuzz.rounding import gaps
 from tests.fuzz.values import Value, as_fed
-from tests.guard_pages import SIDES, guard_pages
+from tests.guard_pages import SIDES, guard_pages, no_cache
 
 _MARGIN = 4  # a value's error is an estimate
 _TINY_CACHE = 1 << 14  # so that small tensors are cut into bands and blocks too
@@ -28,7 +27,7 @@ def check(case, seed):
     machine = choose([machine, replace(machine, vendor="amd", has_addition_pipes=True)])
     proto = case.model()
     reference = graphkiln.compile(proto, "ref")
-    with guard_pages(side) if side else nullcontext(), mock.patch.dict(MACHINES, {cpu: machine}):
+    with guard_pages(side) if side else no_cache(), mock.patch.dict(MACHINES, {cpu: machine}):
         program = graphkiln.compile(proto, "cpu", threads, cpu=cpu, winograd=case.winograd)
         for run, is_wild, feeds in case.runs():
             expected, actual = reference.run(feeds), program.run(feeds)

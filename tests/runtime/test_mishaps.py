@@ -17,7 +17,7 @@ import sys, time, graphkiln
 from graphkiln.runtime import cache
 
 def write_half(file, entry):
-    file.write(entry.artifact.weights.data)
+    file.write(entry.usual.weights.data)
     file.flush()
     print("halfway", flush=True)
     time.sleep(120)

@@ -4,8 +4,9 @@
     recipe.py         what a program was made from, which it keeps in order to be saved or compiled again
     onnx_recipe.py    the recipe for an ONNX model
     saved_recipe.py   the recipe for a `.kiln` file
+    caching.py        takes the code from the disk cache, if that knows the model's files
+    building.py       takes it from there if it knows the graph, and else has it made and kept
     variants.py       has a target generate the code
-    caching.py        avoids that, if the disk cache has the code
     saving.py         a program as a file
     pickling.py       a program as bytes
 
@@ -19,7 +20,7 @@ from typing import IO, TYPE_CHECKING
 
 from graphkiln.compilation.caching import cache_slot, compile_cached
 from graphkiln.compilation.onnx_recipe import OnnxRecipe, Shapes
-from graphkiln.compilation.sources import resolved
+from graphkiln.compilation.sources import resolved, unchanging
 from graphkiln.errors import ModelError
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Program
@@ -43,8 +44,8 @@ def compile(
     """Compile an ONNX model, or load what an earlier call compiled from the cache.
 
     Args:
-        model: A file's path, an `hf://owner/repo/file.onnx` address, an open binary file, or its bytes.
-            Or a `ModelProto`, which is not cached.
+        model: A file's path, an `hf://owner/repo/file.onnx` address, an open binary file, its bytes,
+            or a `ModelProto`.
         target: "cpu" for native code, "gpu" for Triton kernels, or "ref" for the NumPy reference.
         threads: How many threads a run may use. By default, one for each core that the process may use.
         shapes: Pins dynamic axes, as in `{"input_ids": (1, 128)}`. The axes that are left work at any size.
@@ -55,10 +56,10 @@ def compile(
         skip_padding: Makes outputs 0 where the attention mask hides a position, which is then not computed.
     """
     options = Options(target, threads, cpu, winograd, bool(tf32), precision, bool(skip_padding)).checked()
-    model = resolved(model)
-    slot = cache_slot(model, shapes, options)  # first, so that it notices any later change to the file
+    lasting = unchanging(model := resolved(model))
+    slot = cache_slot(lasting, shapes, options)  # first, so that it notices any later change to the file
     program = compile_cached(recipe := OnnxRecipe(model, shapes, options), slot)
-    recipe.detach(slot.data_files if slot else {})
+    recipe.detach(slot.data_files if slot else {}, lasting)
     return program
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from graphkiln.compilation.recipe import Fingerprint, Recipe
+from graphkiln.compilation.sources import unchanging
 from graphkiln.errors import ModelError
 from graphkiln.runtime.options import Options
 from graphkiln.support.files import map_file
@@ -46,20 +46,15 @@ class OnnxRecipe(Recipe):
             else:
                 self._data[location] = Fingerprint(path)
 
-    def detach(self, data_files: Mapping[str, str]) -> None:
+    def detach(self, data_files: Mapping[str, str], contents: object = None) -> None:
         """Once it is compiled, lets go of what the caller may change: `shapes`, and a model in memory.
 
         The cache supplies `data_files`, since a model whose code came from there has not been read.
+        `contents` is the `unchanging` form of a model in memory, if the caller has it already.
         """
         self._watch({location: path for location, path in data_files.items() if location not in self._data})
         self._shapes = self._shapes and {name: _plain(shape) for name, shape in self._shapes.items()}
-        if isinstance(self._model, bytearray | memoryview):
-            self._model = bytes(self._model)
-        elif not isinstance(self._model, bytes | _ModelFile):
-            from google.protobuf.message import EncodeError
-
-            with suppress(EncodeError, ValueError):  # over 2 GB
-                self._model = self._model.SerializeToString()
+        self._model = contents if isinstance(contents, bytes) else unchanging(self._model)
 
     def bundle(self) -> Bundle:
         from graphkiln.runtime.saved import Bundle

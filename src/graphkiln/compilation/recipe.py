@@ -7,11 +7,14 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from graphkiln.compilation.building import Builder
 from graphkiln.errors import ModelError
+from graphkiln.runtime.artifact import Artifact
 from graphkiln.runtime.cache import cache_folder
 from graphkiln.runtime.digests import file_digest, identity
 from graphkiln.runtime.entries import Entry
@@ -51,29 +54,31 @@ class Recipe:
         """The source with all its files, as a `.kiln` file or a pickle holds it."""
         raise NotImplementedError
 
-    @refusing_without_memory()
-    def compile(self, source: Lowerable | None = None) -> Program:
-        """`source` is what `read` gives, if the caller has it already."""
-        from graphkiln.compilation.variants import build_usual
+    @cached_property
+    def builder(self) -> Builder:
+        return Builder(self.options)
 
-        source = source or self.read()
-        usual = build_usual(source, self.options)
+    @refusing_without_memory()
+    def compile(self) -> Program:
+        usual = self.builder.build_usual(source := self.read())
         outputs, on_device = usual.outputs if usual else source.outputs, self.options.target == "gpu"
         return Program(source.inputs, outputs, usual, self.variant, self, on_device=on_device)
 
     def program_with(self, entry: Entry) -> Program:
         """From code that was compiled earlier."""
-        code = NativeExecutable(entry.artifact, self.options.threads)
-        return Program(entry.declared_inputs, code.outputs, code, self.variant, self)
+        usual = entry.usual and self.builder.executable(entry.usual)
+        return Program(entry.inputs, entry.outputs, usual, self.variant, self)
+
+    def stored_variants(self) -> Iterator[Executable]:
+        return self.builder.stored_variants()
 
     @refusing_without_memory()
     def variant(self, example: Tensors) -> Executable:
-        from graphkiln.compilation.variants import build
-
-        return build(self.read().lower(example), self.options)
+        source = self.read()
+        return self.builder.build_cached(source.lower(example), is_listed=source.cacheable)
 
     def save(self, program: Program, path: str | os.PathLike[str]) -> None:
-        self._contents(entry_of(program)).save(path)
+        self._contents(self.code_of(program)).save(path)
 
     def save_for_another_cpu(self, path: str | os.PathLike[str]) -> None:
         """This machine cannot run the code, so there is no program to save."""
@@ -83,12 +88,15 @@ class Recipe:
         source = self.read()
         module = cpu.prepare_native(as_asked(source.lower(), self.options))
         artifact = cpu.build_artifact(module, self.options)
-        self._contents(Entry(artifact, source.inputs)).save(path)
+        self._contents(Entry(artifact, source.inputs, artifact.outputs)).save(path)
 
     def pickled(self, program: Program) -> tuple[Any, ...]:
         from graphkiln.compilation.pickling import pickled
 
-        return pickled(self._contents(entry_of(program)))
+        return pickled(self._contents(self.code_of(program)))
+
+    def code_of(self, program: Program) -> Entry | None:
+        return entry_of(program)
 
     def _contents(self, code: Entry | None) -> Contents:
         from graphkiln.compilation.saving import Contents
@@ -106,10 +114,26 @@ def source_of(program: Program) -> Lowerable:
     return program._keeper.read()
 
 
-def entry_of(program: Program) -> Entry | None:
+def entry_of(program: Program, unused_variants: Iterable[Artifact] = ()) -> Entry | None:
     """Its code in the form that is stored. Only code that is wholly native has one."""
     code = program._usual
-    return Entry(code.artifact, program._inputs) if isinstance(code, NativeExecutable) else None
+    if code and not isinstance(code, NativeExecutable):
+        return None
+    usual = code.artifact if isinstance(code, NativeExecutable) else None
+    used = [variant.artifact for variant in program._variants[::-1] if isinstance(variant, NativeExecutable)]
+    kept: dict[object, Artifact] = {}
+
+    def keep(artifact: Artifact | None) -> None:
+        if artifact:
+            keep(artifact.lender)
+            weights = artifact.weights_digest, artifact.lender and artifact.lender.weights_digest
+            ports = *artifact.inputs.items(), *artifact.outputs.items()
+            kept.setdefault((artifact.program.code, weights, ports), artifact)
+
+    for artifact in (usual, *unused_variants, *used):
+        keep(artifact)
+    variants = tuple(artifact for artifact in kept.values() if artifact is not usual)
+    return Entry(usual, program._inputs, program._outputs, variants) if kept else None
 
 
 class Fingerprint:

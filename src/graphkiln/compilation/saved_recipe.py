@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from graphkiln.compilation.building import Builder
 from graphkiln.compilation.caching import cache_slot, compile_cached
-from graphkiln.compilation.recipe import BUNDLE_READERS, Recipe
+from graphkiln.compilation.recipe import BUNDLE_READERS, Recipe, entry_of
 from graphkiln.errors import GraphkilnError, ModelError
+from graphkiln.runtime.artifact import Artifact
+from graphkiln.runtime.entries import Entry
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.processor import can_run
 from graphkiln.runtime.program import Executable, Program, Tensors
@@ -28,21 +32,34 @@ class SavedRecipe(Recipe):
             known["cpu"] = None
         self.options = Options(**known)._replace(threads=threads).checked()
         self._has_usable_code = not recompile and saved.obstacle is None
+        self._saved_variants: tuple[Artifact, ...] = ()
+        if self._has_usable_code and saved.cpu != self.options.chosen_cpu:
+            # New variants may be saved beside that code, and so must ask no more of a CPU.
+            self.builder = Builder(self.options._replace(cpu=saved.cpu))
 
     def open(self, path: str | None = None) -> Program:
         """What has to be compiled again is cached, if it came from a file at `path`."""
         if self._has_usable_code:
-            return self.program_with(self._saved.entry())
+            entry = self._saved.entry()
+            self._saved_variants = entry.variants
+            return self.program_with(entry)
         self._require_permission(self._saved.obstacle)
         return compile_cached(self, cache_slot(path, None, self.options))
 
-    def compile(self, source: Lowerable | None = None) -> Program:
+    def compile(self) -> Program:
         if not self._recompile:
             import logging  # slow to import
 
             saved = self._saved
             logging.getLogger("graphkiln").warning("recompiling %s: %s", saved.name, saved.obstacle)
-        return super().compile(source)
+        return super().compile()
+
+    def stored_variants(self) -> Iterator[Executable]:
+        yield from map(self.builder.executable, self._saved_variants)
+        yield from super().stored_variants()
+
+    def code_of(self, program: Program) -> Entry | None:
+        return entry_of(program, self._saved_variants)
 
     def variant(self, example: Tensors) -> Executable:
         self._require_permission("these inputs need other code")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +18,18 @@ def resolved(model: Any) -> Any:
 
         return download(model)
     return _path_of(model) or _rest_of(model) if hasattr(model, "read") else model
+
+
+def unchanging(model: Any) -> Any:
+    """Bytes in place of a `ModelProto` or a buffer, which its owner may change."""
+    if isinstance(model, bytearray | memoryview):
+        return bytes(model)
+    if (onnx := sys.modules.get("onnx")) and isinstance(model, onnx.ModelProto):
+        from google.protobuf.message import EncodeError
+
+        with suppress(EncodeError, ValueError):  # over 2 GB
+            return model.SerializeToString()
+    return model
 
 
 def _path_of(file: Any) -> str | None:

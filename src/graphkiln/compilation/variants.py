@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from graphkiln.errors import NeedsExample
 from graphkiln.ir import Module
 from graphkiln.passes.skipping import with_zeroed_padding
 from graphkiln.runtime.options import Options
@@ -34,11 +33,3 @@ def as_asked(module: Module, options: Options) -> Module:
 def build(module: Module, options: Options) -> Executable:
     with showing_progress("compiling"):
         return target_named(options.target).build(as_asked(module, options), options)
-
-
-def build_usual(source: Lowerable, options: Options) -> Executable | None:
-    """None if there can be no code until a run's inputs are seen."""
-    try:
-        return build(source.lower(), options)
-    except NeedsExample:
-        return None

@@ -35,6 +35,7 @@ class Status(IntEnum):
 
 class Context(IntEnum):
     WEIGHTS = 0
+    BORROWED = auto()  # the weights that a variant shares with earlier code
     POOL = auto()
     THREADS = auto()
     PARALLEL = auto()  # parallel(pool, job, scratch): runs a job on the pool, or alone if the pool is taken
@@ -44,7 +45,7 @@ class Context(IntEnum):
     PROFILE = auto()  # totals of clock ticks, operations and bytes for each kernel; may be null
     STATUS = auto()
     DETAILS = auto()  # the numbers that an error's message shows
-    SCRATCH = 2 * CACHE_LINE_WORDS
+    SCRATCH = 2 * CACHE_LINE_WORDS + 1
     SCRATCH_BYTES = auto()  # for each thread
     LAST_POLL = auto()
     NEXT_IDLE = auto()

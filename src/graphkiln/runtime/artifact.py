@@ -36,6 +36,9 @@ class Artifact(NamedTuple):
     program: Image
     support: Image  # the thread pool and the bridge from Python, of which a process loads one copy
     weights: np.ndarray[Any, np.dtype[np.uint8]]
+    weights_digest: str
+    constants: list[tuple[int, int]]  # the offset and size of each large one in `weights`
+    lender: Artifact | None  # earlier code for the same model, whose `weights` this reads too
     inputs: dict[str, Spec]
     outputs: dict[str, Spec]
     late_outputs: list[bool]

@@ -7,15 +7,26 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 _SETTLING_NANOSECONDS = 2 * 10**9  # a newer file could change again without its timestamps showing it
 
 
 def digest_of(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def weights_digest(pieces: Iterable[Any]) -> str:
+    """Of bytes that graphkiln has packed itself. It is many times quicker, but does not resist forgery."""
+    import xxhash  # a start from the cache has no use for it
+
+    total = xxhash.xxh3_128()
+    for piece in pieces:
+        total.update(piece)
+    return total.hexdigest()
 
 
 def identity(path: str | os.PathLike[str]) -> str:

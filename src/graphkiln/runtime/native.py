@@ -105,6 +105,7 @@ class _Bound:
                 words[Binding.PORTS + index * Port.WORDS + offset] = value
         fields: dict[int, int] = {
             Context.WEIGHTS: artifact.weights.ctypes.data,
+            Context.BORROWED: artifact.lender.weights.ctypes.data if artifact.lender else 0,
             Context.POOL: self._pool.address,
             Context.THREADS: threads,
             Context.PARALLEL: support["parallel"],

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import _thread
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -72,6 +73,9 @@ class Executable:
 
 class Keeper(Protocol):
     """Knows a program's source, and so can store it."""
+
+    def stored_variants(self) -> Iterator[Executable]:
+        """Those that were compiled earlier, by any process."""
 
     def save(self, program: Program, path: str | os.PathLike[str]) -> None: ...
 
@@ -177,22 +181,34 @@ class Program:
                 except GuardFailed as failure:
                     reason = str(failure)
                 reasons.append(reason)
+            for code in self._keeper.stored_variants() if self._keeper else ():
+                with suppress(GuardFailed):
+                    if conflict(code.inputs, inputs) is None:
+                        result = call(code, inputs)
+                        self._keep_variant(code)
+                        return result
+            inform = _informer()
             with _compiling:
                 if self._all_code() != tried:
                     continue  # another thread has just made a variant, which may fit
-                code = self._new_variant(inputs, reasons[0] if reasons else "the code depends on the inputs")
+                inform("compiling a variant: %s", reasons[0] if reasons else "the code depends on the inputs")
+                code = self._compile_variant({name: to_numpy(value) for name, value in inputs.items()})
+                self._keep_variant(code)
             return call(code, inputs)
 
-    def _new_variant(self, inputs: Tensors, reason: str) -> Executable:
-        import logging  # slow to import, and a cached start has no other use for it
-
-        logging.getLogger("graphkiln").info("compiling a variant: %s", reason)
-        code = self._compile_variant({name: to_numpy(value) for name, value in inputs.items()})
+    def _keep_variant(self, code: Executable) -> None:
         self._variants = [code, *self._variants][:MAX_VARIANTS]
-        return code
 
     def __repr__(self) -> str:
         return f"<Program {self.inputs} -> {self.outputs}>"
+
+
+def _informer() -> Callable[..., None]:
+    """Takes logging's lock now, not under `_compiling`: a fork may hold the one and wait for the other."""
+    import logging  # slow to import, and a cached start has no other use for it
+
+    logger = logging.getLogger("graphkiln")
+    return logger.info if logger.isEnabledFor(logging.INFO) else lambda *_: None
 
 
 def _run_into(out: Mapping[str, Any], code: Executable, inputs: Tensors) -> Tensors:

@@ -53,7 +53,7 @@ def write_saved(
     files = {name: [pad(_CACHE_LINE), file.write(contents)] for name, contents in source.files.items()}
     code = None
     if entry:
-        start = pad(_HUGE_PAGE if entry.artifact.weights.size >= _HUGE_PAGE else _CACHE_LINE)
+        start = pad(_HUGE_PAGE if entry.weight_bytes >= _HUGE_PAGE else _CACHE_LINE)
         write_entry(file, entry)
         span = [start, file.tell() - start]
         code = {"build": own_code_digest(), "system": sys.platform, "cpu": cpu, "span": span}

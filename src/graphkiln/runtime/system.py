@@ -8,7 +8,9 @@ import importlib
 import mmap
 import os
 import sys
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import IO, Any
 
@@ -20,6 +22,7 @@ if sys.platform == "win32":
     from graphkiln.runtime import windows
 
 NUMPY_CORE = importlib.import_module("numpy._core._multiarray_umath")
+_LOCK_POLL_SECONDS = 0.02
 
 
 @cache
@@ -92,6 +95,35 @@ def _mapped_copy(code: bytes) -> mmap.mmap:
 
     with tempfile.TemporaryFile() as file:
         return mapped(file)
+
+
+@contextmanager
+def file_lock(path: str, seconds: float) -> Iterator[None]:
+    """Raises `TimeoutError` if another process holds it for so long.
+
+    `filelock` suits only Windows: it stalls while a fork waits, and a fork waits for a compilation.
+    """
+    if sys.platform == "win32":
+        from filelock import FileLock
+
+        with FileLock(path, seconds):
+            yield
+        return
+    import fcntl
+
+    deadline = time.monotonic() + seconds
+    with open(path, "ab") as file:
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() > deadline:
+                raise TimeoutError(path)
+            time.sleep(_LOCK_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # a child that was forked meanwhile keeps the file open
 
 
 def open_to_map(path: str) -> IO[bytes]:

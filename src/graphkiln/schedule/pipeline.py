@@ -17,6 +17,9 @@ from graphkiln.runtime.program import Executable
 from graphkiln.schedule.interpreted import Interpreted
 from graphkiln.schedule.segments import Compiler, Splitter
 
+# Runs a graph in which some operators, whose names it is given, have no kernel.
+Mixed = Callable[[Module, Iterable[str]], Executable]
+
 
 @dataclass(frozen=True)
 class Pipeline:
@@ -27,18 +30,17 @@ class Pipeline:
         """The graph after the first `count` stages, or all of them."""
         return run_stages(graph, [*self.stages.values()][:count], log)
 
-    def build(
-        self,
-        module: Module,
-        compile_part: Compiler,
-        mixed: Callable[[Module, Iterable[str]], Executable] = Interpreted,
+    def build(self, module: Module, compile_part: Compiler, mixed: Mixed = Interpreted) -> Executable:
+        prepared = replace(module, graph=self.prepare(module.graph))
+        if self.splitter.is_native(prepared.graph):
+            return compile_part(prepared)
+        return self.build_in_parts(prepared, compile_part, mixed)
+
+    def build_in_parts(
+        self, prepared: Module, compile_part: Compiler, mixed: Mixed = Interpreted
     ) -> Executable:
-        """`mixed` runs a graph in which some operators, whose names it is given, have no kernel."""
-        graph = self.prepare(module.graph)
-        if self.splitter.is_native(graph):
-            return compile_part(replace(module, graph=graph))
-        split = self.splitter.split(graph, compile_part)
-        return mixed(replace(module, graph=split), self.splitter.interpreted_operators(graph))
+        split = self.splitter.split(prepared.graph, compile_part)
+        return mixed(replace(prepared, graph=split), self.splitter.interpreted_operators(prepared.graph))
 
     def native_parts(self, prepared: Graph) -> list[Graph]:
         """What `build` would generate code for. There are several if NumPy interprets operators between."""

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphkiln.compilation.variants import build
 from graphkiln.errors import GraphkilnError, InputError, ModelError
 from graphkiln.frontends.vespa.language.syntax import string_value
 from graphkiln.frontends.vespa.language.types import Type
@@ -34,6 +33,8 @@ def adapted(program: Program, lowered: Lowered) -> Program:
 
 def program_for(lowered: Lowered, options: Options) -> Program:
     """For just the inputs that it was lowered for, so it has no variant."""
+    from graphkiln.compilation.variants import build  # a start from the cache has no use for the passes
+
     code = build(lowered.module, options.checked())
     return adapted(Program(lowered.specs, code.outputs, code, lambda example: code), lowered)
 

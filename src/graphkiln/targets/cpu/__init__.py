@@ -13,6 +13,7 @@ from graphkiln.passes.pipeline import PORTABLE, Stage, expansion
 from graphkiln.passes.skipping import skip_unread_rows
 from graphkiln.runtime.abi import Context
 from graphkiln.runtime.artifact import Artifact, Growing
+from graphkiln.runtime.digests import weights_digest
 from graphkiln.runtime.native import NativeExecutable
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Executable
@@ -63,7 +64,7 @@ def prepare_native(module: Module) -> Module:
     return replace(module, graph=graph)
 
 
-def write_program(graph: Graph, options: Options) -> ProgramWriter:
+def write_program(graph: Graph, options: Options, lender: Artifact | None = None) -> ProgramWriter:
     """`graph` is prepared, and all of it is native. This machine need not be able to run the code."""
     if options.target != "cpu":
         raise GraphkilnError(f"only the cpu target has machine code to write, and {options.target} has none")
@@ -74,17 +75,22 @@ def write_program(graph: Graph, options: Options) -> ProgramWriter:
         graph, LOWERINGS, Target(machine, options.winograd, options.precision == "fast"), grows=True
     )
     chain(schedule, machine)
-    return ProgramWriter(schedule, graph.binds, machine)
+    return ProgramWriter(schedule, graph.binds, machine, lender)
 
 
-def build_artifact(module: Module, options: Options) -> Artifact:
-    program = write_program(module.graph, options)
+def build_artifact(module: Module, options: Options, lender: Artifact | None = None) -> Artifact:
+    """It holds no second copy of the weights that `lender` has."""
+    program = write_program(module.graph, options, lender)
     layout, schedule = program.layout, program.schedule
     names = dict(zip(schedule.inputs + schedule.outputs, [*module.inputs, *module.outputs], strict=True))
+    weights = gather_weights(layout.weight_offsets.items(), layout.weight_bytes)
     return Artifact(
         program=link(compile_object(program.unit, sys.platform)),
         support=support_image(program.unit.machine.architecture, sys.platform),
-        weights=gather_weights(layout.weight_offsets.items(), layout.weight_bytes),
+        weights=weights,
+        weights_digest=weights_digest([weights]),
+        constants=layout.lendable_constants(),
+        lender=lender if layout.borrowed_offsets else None,
         inputs=module.inputs,
         outputs=module.outputs,
         late_outputs=[buffer in layout.growing for buffer in schedule.outputs],

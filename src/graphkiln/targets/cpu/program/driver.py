@@ -9,7 +9,7 @@ from typing import NamedTuple
 from graphkiln.ir import Dim, DType, Symbol, dims
 from graphkiln.ir.graph import where
 from graphkiln.runtime.abi import Block, Context, Status
-from graphkiln.runtime.artifact import KernelInfo, Message
+from graphkiln.runtime.artifact import Artifact, KernelInfo, Message
 from graphkiln.schedule.expressions import Buffer, loads
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.growth import IN_PLACE
@@ -50,11 +50,13 @@ class _Written(NamedTuple):
 
 
 class ProgramWriter:
-    def __init__(self, schedule: Schedule, symbols: Sequence[Symbol], machine: Machine) -> None:
+    def __init__(
+        self, schedule: Schedule, symbols: Sequence[Symbol], machine: Machine, lender: Artifact | None = None
+    ) -> None:
         self.schedule, self.unit = schedule, Unit(machine)
         self.storage = plan_storage(schedule)
         self.sources = {growth.result: growth.source for growth in schedule.growths}
-        self.layout = Frame(self.storage, self.sources)
+        self.layout = Frame(self.storage, self.sources, lender)
         self.plan = Plan(self.unit, schedule, self.layout, symbols)
         self.messages: dict[Message, int] = {}
         self.kernels: list[KernelInfo] = []

@@ -10,14 +10,16 @@ import numpy as np
 
 from graphkiln.ir import Array, Dim
 from graphkiln.runtime.abi import Block
+from graphkiln.runtime.artifact import Artifact
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.storage import Storage
+from graphkiln.targets.cpu.program.borrowing import LEAST_BORROWED_BYTES, Borrower
 
 ALIGNMENT = 64
 _SAMPLED_ELEMENTS = 61  # that tell most constants apart before all their bytes are compared
 
 # The first words of every frame. Word 0 is always zero.
-ZERO, WEIGHTS, SCRATCH, ARENA = range(4)
+ZERO, WEIGHTS, BORROWED, SCRATCH, ARENA = range(5)
 FIRST_SLOT = ARENA + Block.WORDS  # the addresses of the arena's slots follow, one to a word
 
 
@@ -28,7 +30,9 @@ def aligned(size: int) -> int:
 class Frame:
     """Numbers the words that hold sizes and addresses."""
 
-    def __init__(self, storage: Storage, movable: Container[Buffer] = ()) -> None:
+    def __init__(
+        self, storage: Storage, movable: Container[Buffer] = (), lender: Artifact | None = None
+    ) -> None:
         """A `movable` buffer is not always in its block, so its address has a word of its own."""
         self.length = FIRST_SLOT
         self.planned = [(self._take(1), slot) for slot in storage.planned]
@@ -40,6 +44,8 @@ class Frame:
         self._words.update((x, word) for x, word in self.growing.items() if x not in movable)
         self.weight_offsets: dict[Buffer, int] = {}
         self.weight_bytes = 0
+        self.borrowed_offsets: dict[Buffer, int] = {}
+        self._borrower = lender and Borrower(lender)
         self._originals: dict[Buffer, Buffer] = {}
         self._by_sample: dict[Hashable, Buffer] = {}
 
@@ -55,9 +61,22 @@ class Frame:
         if buffer not in self._originals:
             self._originals[buffer] = self._first_like(buffer)
             if self._originals[buffer] is buffer:
-                self.weight_offsets[buffer] = self.weight_bytes
-                self.weight_bytes += aligned(buffer.contents.nbytes)
-        return WEIGHTS, self.weight_offsets[self._originals[buffer]]
+                self._add_constant(buffer, buffer.contents)
+        if (original := self._originals[buffer]) in self.borrowed_offsets:
+            return BORROWED, self.borrowed_offsets[original]
+        return WEIGHTS, self.weight_offsets[original]
+
+    def _add_constant(self, buffer: Buffer, contents: Array) -> None:
+        if self._borrower and (offset := self._borrower.find(contents)) is not None:
+            self.borrowed_offsets[buffer] = offset
+        else:
+            self.weight_offsets[buffer] = self.weight_bytes
+            self.weight_bytes += aligned(contents.nbytes)
+
+    def lendable_constants(self) -> list[tuple[int, int]]:
+        """The offset and size of each."""
+        spans = ((at, x.contents.nbytes) for x, at in self.weight_offsets.items() if x.contents is not None)
+        return [(offset, size) for offset, size in spans if size >= LEAST_BORROWED_BYTES]
 
     def _first_like(self, buffer: Buffer) -> Buffer:
         """Equal constants are kept once, such as the weights that both branches of an If have packed."""

@@ -12,7 +12,15 @@ from graphkiln.schedule.steps import Schedule
 from graphkiln.targets.cpu.emit import Function, Pointer, Unit
 from graphkiln.targets.cpu.kernels.writer import THREADS
 from graphkiln.targets.cpu.native.memory import fail
-from graphkiln.targets.cpu.program.frame import ALIGNMENT, ARENA, FIRST_SLOT, SCRATCH, WEIGHTS, Frame
+from graphkiln.targets.cpu.program.frame import (
+    ALIGNMENT,
+    ARENA,
+    BORROWED,
+    FIRST_SLOT,
+    SCRATCH,
+    WEIGHTS,
+    Frame,
+)
 from graphkiln.targets.cpu.program.sizes import SizeEvaluator
 
 _LINES_PER_FUNCTION = 1500  # LLVM's time grows faster than a function's length
@@ -50,6 +58,7 @@ class Plan:
         self._provided: set[Dim] = {THREADS, IN_PLACE, ROOM}
         main.context[Context.STATUS] = 0
         main.frame[WEIGHTS] = main.context[Context.WEIGHTS]
+        main.frame[BORROWED] = main.context[Context.BORROWED]
         main.frame[layout.word(THREADS)] = main.context[Context.THREADS]
         if schedule.growths:
             main.frame[layout.word(IN_PLACE)] = main.context[Context.IN_PLACE]
