@@ -29,7 +29,7 @@ def operand_orders(node: Node) -> list[tuple[Value, ...]]:
     return [node.inputs] if node.op.function in ("sub", "div", "pow") else either_order(node.inputs)
 
 
-def input_of(value: Value, kind: type) -> Value | None:
+def input_of(value: Value, kind: type | tuple[type, ...]) -> Value | None:
     """The first input of the value's producer, if that is of this kind."""
     return value.producer.inputs[0] if isinstance(value.producer.op, kind) else None
 

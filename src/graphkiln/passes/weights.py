@@ -23,7 +23,7 @@ class _Layer(NamedTuple):
 
 def per_channel(constant: Value, layer: Node) -> Array | None:
     """The elements of a constant that varies only with the output channel of a layer."""
-    channel = constant.rank - 1 if isinstance(layer.op, MatMul) else 1
+    channel = 1 if isinstance(layer.op, Conv | ConvTranspose) else constant.rank - 1
     fits = (1, layer.output.shape[channel])
     suits = all(dim in fits if axis == channel else dim == 1 for axis, dim in enumerate(constant.shape))
     return constant.data if suits else None

@@ -17,7 +17,7 @@ from graphkiln.ir import Dim, DType, Graph, Node, Op, Origin, Shape, Value, dims
 from graphkiln.ir.op import as_tuple
 from graphkiln.ops import Bitcast, Builder, Cast, Concat, Elementwise, Gather, View
 from graphkiln.ops.quantisation import Rescale
-from graphkiln.schedule.expressions import CHEAP_FUNCTIONS, Apply, Buffer, Load
+from graphkiln.schedule.expressions import CHEAP_FUNCTIONS, Apply, Buffer, Load, loads
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.growth import Growth
 from graphkiln.schedule.steps import Kernel, Map, Routine, Step
@@ -29,6 +29,7 @@ _MAX_FORMULA_PARTS = 40  # a longer formula is stored, so that no kernel's code 
 _MAX_SCALAR_PARTS = 8  # of a single number that is computed again wherever it is used
 _MAX_TRIVIAL_FUNCTIONS = 4  # about what a load from memory costs
 _MAX_CONCAT_NESTING = 64  # deeper parts are copied, which keeps scheduling linear
+_MAX_STEPS_BACK = 8  # enough for layers that stand side by side, and it keeps a result's life short
 _INLINED = (View, Elementwise, Cast, Bitcast, Gather, Rescale)
 
 
@@ -43,6 +44,7 @@ class Scheduler:
         self.homes: dict[Value, Formula] = {}  # where a value belongs, if it is stored
         self.growths: dict[Value, Growth] = {}  # the values that extend an input of the whole graph
         self.memo: dict[Hashable, Any] = {}  # for lowerings to share packed weights
+        self._repeated: set[Value] = set()
         self._parts: dict[Value, tuple[Node, Dim]] = {}  # the Concat that a value goes into, and where
 
     def __getitem__(self, value: Value) -> Formula:
@@ -55,8 +57,15 @@ class Scheduler:
         homes: Sequence[Formula | None] = (),
         *,
         lazy: bool = False,
+        repeated: Sequence[Formula] = (),
     ) -> list[Formula]:
-        """Schedule a graph, writing each output that has a home. If `lazy`, shared values are recomputed."""
+        """Schedule a graph, writing each output that has a home.
+
+        If `lazy`, shared values are recomputed. The inputs in `repeated` are, even where they broadcast.
+        """
+        self._repeated.update(
+            x for x, formula in zip(graph.inputs, inputs, strict=True) if formula in repeated
+        )
         self.formulas.update(zip(graph.inputs, inputs, strict=True))
         placed = [(value, home) for value, home in zip(graph.outputs, homes, strict=False) if home]
         self.homes.update(reversed(placed))
@@ -123,7 +132,11 @@ class Scheduler:
         """A value whose elements are each read many times."""
         formula = self[value]
         is_short_scalar = value.tensor.size == 1 and len(formula.parts) <= _MAX_SCALAR_PARTS
-        return formula if is_trivial(formula) or is_short_scalar else self.store(value)
+        return (
+            formula
+            if is_trivial(formula) or is_short_scalar or value in self._repeated
+            else self.store(value)
+        )
 
     def write(self, formula: Formula, destination: Formula) -> None:
         if formula.expression != destination.expression and 0 not in destination.shape:
@@ -133,6 +146,17 @@ class Scheduler:
 
     def launch(self, routine: Routine, operands: Sequence[Formula], *results: Formula) -> None:
         self.steps.append(Kernel(routine, tuple(operands), results, self.origin))
+
+    def launch_once(self, routine: Routine, operand: Formula, dtype: DType, shape: Shape) -> Formula:
+        """Its result, which is that of a recent step if that did the same to the same numbers."""
+        read = {load.buffer for load in loads(operand.expression)}
+        for step in self.steps[: -_MAX_STEPS_BACK - 1 : -1]:
+            if not isinstance(step, Kernel) or any(result.buffer in read for result in step.results):
+                break
+            if (step.routine, step.operands) == (routine, (operand,)):
+                return step.results[0]
+        self.launch(routine, [operand], result := self.allocate(dtype, shape))
+        return result
 
     def store(self, value: Value, order: Order = None) -> Formula:
         """The value in memory. `order` is only a preference."""

@@ -97,19 +97,20 @@ def test_keys_well_outside_a_sliding_window_are_not_read(queries, how):
     np.testing.assert_array_equal(run(code, q, k, v)[0], clean)
 
 
-def test_a_mask_that_layers_share_is_not_stored_if_it_is_made_of_rows_and_columns():
+@pytest.mark.parametrize("heads", [(), (3,)])
+def test_a_mask_that_layers_share_is_not_stored_if_it_is_made_of_rows_and_columns(heads):
     def build(g, x, live):
-        visible = (g.iota(x.shape[0])[None] <= g.iota(x.shape[0])[:, None]) & (live[None] > 0)
+        visible = (g.iota(live.shape[0])[None] <= g.iota(live.shape[0])[:, None]) & (live[None] > 0)
         bias = g.where(visible, g.constant(np.float32(0)), LOWEST)
         for _ in range(2):
             x = attend(g, x, x, x, lambda scores: scores + bias)
         return x
 
-    module = module_of(build, ("n", 8), ("n",))
+    module = module_of(build, (*heads, "n", 8), ("n",))
     steps = cpu_target.write_program(cpu_target.prepare(module.graph), Options()).schedule.steps
-    length = module.graph.inputs[0].shape[0]
+    length = module.graph.inputs[1].shape[0]
     assert not any(x.shape.count(length) > 1 for step in steps for x in step.writes)
-    agrees(build, ("n", 8), ("n",), sizes=[{"n": 1}, {"n": 150}])
+    agrees(build, (*heads, "n", 8), ("n",), sizes=[{"n": 1}, {"n": 150}])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -188,11 +188,11 @@ def test_weights_stay_narrow(cpu, dtype, depth, block, has_zeros):
     assert kinds(code).count("Map") == 2 * (depth in (100, 30, 600, 200))  # to pad the input
 
 
-def large_layer(dtype, block, has_zeros, depth=4224):
-    weights, blocks = integers(dtype, depth, 130), depth // block
-    zeros = integers(dtype, blocks, 130) if has_zeros else np.zeros((1, 1), dtype)
+def large_layer(dtype, block, has_zeros, depth=4224, columns=130):
+    weights, blocks = integers(dtype, depth, columns), depth // block
+    zeros = integers(dtype, blocks, columns) if has_zeros else np.zeros((1, 1), dtype)
     op = Dequantize(DType.FLOAT32, 0, block if blocks > 1 else 1)
-    return lambda g, x: x @ g.emit(op, *map(g.constant, (weights, normal(blocks, 130), zeros)))
+    return lambda g, x: x @ g.emit(op, *map(g.constant, (weights, normal(blocks, columns), zeros)))
 
 
 LARGE_LAYERS = [
@@ -207,7 +207,7 @@ LARGE_LAYERS = [
 def test_a_lone_row_in_digits_is_as_accurate_as_floats(cpu, dtype, block, has_zeros):
     module = module_of(large_layer(dtype, block, has_zeros), ("m", 4224))
     code, x, machine = compiled(module, cpu=cpu), normal(1, 4224), MACHINES[cpu]
-    in_digits = machine.dot_bytes or ("avx2" in machine.features and DType.of(dtype).bits == 4)
+    in_digits = machine.dot_bytes or "avx2" in machine.features
     assert ("Digits" in kinds(code)) == bool(in_digits)
     special = [np.where(np.arange(4224) == 77, value, x).astype("f") for value in (np.inf, np.nan, 1e4)]
     just_below_two = np.full_like(x, np.nextafter(np.float32(2), 0))
@@ -221,6 +221,24 @@ def test_a_lone_row_in_digits_is_as_accurate_as_floats(cpu, dtype, block, has_ze
         *special,
     ]:
         assert_close(run(code, row)[0], run_graph(module.graph, [row])[0], 4e-6)
+
+
+@pytest.mark.parametrize(("dtype", "block", "has_zeros"), LARGE_LAYERS)
+def test_a_lone_row_keeps_14_bits_when_fast(cpu, dtype, block, has_zeros):
+    build, just_below_two = large_layer(dtype, block, has_zeros), np.nextafter(np.float32(2), 0)
+    for row in normal(1, 4224), np.full((1, 4224), just_below_two), np.full((1, 4224), -just_below_two):
+        agrees(build, row, tolerance=2e-4, cpu=cpu, precision="fast")
+
+
+@pytest.mark.parametrize(("dtype", "block", "has_zeros"), LARGE_LAYERS[1:3])
+def test_layers_side_by_side_share_a_kernel_or_at_least_their_digits(dtype, block, has_zeros):
+    def build(g, x):
+        a, b, c = (large_layer(dtype, block, has_zeros, columns=n)(g, x) for n in (260, 270, 280))
+        return g.reduce("max", a, [1]), g.reduce("max", b, [1]), g.apply("tanh", c / 1e4)
+
+    code = agrees(build, ("m", 4224), sizes=[{"m": 1}, {"m": 7}])
+    assert kinds(code).count("Product") == 2
+    assert kinds(code).count("Digits") <= 1
 
 
 @needs_qemu

@@ -7,7 +7,7 @@ from graphkiln.runtime.options import Options
 from graphkiln.schedule.steps import Map
 from graphkiln.targets.cpu import prepare, write_program
 from graphkiln.targets.cpu.kernels.writer import THREADS
-from tests.graphs import agrees, kinds, module_of, normal
+from tests.graphs import agrees, assert_close, compiled, kinds, module_of, normal, run
 
 
 def window(x, kernel, stride=1, dilation=1, pad=0):
@@ -175,3 +175,12 @@ def test_one_small_image_has_work_for_64_cores(side, weights, groups):
     written = write_program(graph, Options(cpu="x86-64-v4")).written
     (work,) = (code.work for kernel, code in written.items() if not isinstance(kernel.routine, Map))
     assert dims.substitute(work.units, {THREADS: 64}) >= 49
+
+
+@pytest.mark.parametrize("columns", [70, 450, 1000])
+def test_a_lone_row_has_the_same_bits_however_its_panels_are_paired(cpu, columns):
+    weights, x = normal(2101, columns), normal(1, 2101)
+    module = module_of(lambda g, x: g.apply("max", x @ g.constant(weights), 0), ("m", 2101))
+    alone, shared = (run(compiled(module, cpu=cpu, threads=n), x)[0] for n in (1, 3))
+    np.testing.assert_array_equal(alone, shared)
+    assert_close(alone, np.maximum(x @ weights, 0))

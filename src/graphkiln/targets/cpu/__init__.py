@@ -8,7 +8,7 @@ from dataclasses import replace
 from graphkiln.errors import GraphkilnError, ModelError
 from graphkiln.ir import Graph, Module
 from graphkiln.ops.cache import AppendRows
-from graphkiln.passes import quantisation, requantisation
+from graphkiln.passes import quantisation, requantisation, siblings
 from graphkiln.passes.pipeline import PORTABLE, Stage, expansion
 from graphkiln.passes.skipping import skip_unread_rows
 from graphkiln.runtime.abi import Context
@@ -40,7 +40,9 @@ LOWERINGS[AppendRows] = lower_append_rows
 PIPELINE = Pipeline(
     {
         **PORTABLE,
-        "quantised": Stage([quantisation.RULES, requantisation.RULES], quantisation.is_quantised),
+        "quantised": Stage(
+            [quantisation.RULES, requantisation.RULES, siblings.RULES], quantisation.is_quantised
+        ),
         "packed": Stage([skip_unread_rows]),
         "expanded": expansion(keep=lambda node: type(node.op) in LOWERINGS),
     },

@@ -64,8 +64,12 @@ class Pointer:
         assert value.dtype is self.dtype
         if lanes is None or lanes.mask is None:
             self.f.emit(f"store {value.typed}, {self.typed}, align {self.dtype.itemsize}")
-        else:
-            self.f.run(f"llvm.masked.store.{value.suffix}.p0", value, self, self._store_mask(lanes.mask))
+            return
+        for is_whole in self.f.either(self.f.machine.has_slow_masked_stores and ~(~lanes.mask).any()):
+            if is_whole:
+                self.store(value)
+            else:
+                self.f.run(f"llvm.masked.store.{value.suffix}.p0", value, self, self._store_mask(lanes.mask))
 
     def gather(self, offsets: Val, lanes: Lanes) -> Val:
         if lanes.width == 1:

@@ -36,6 +36,11 @@ class Machine:
         """How many vectors wide a register tile can be."""
         return self.registers // 8
 
+    @property
+    def has_slow_masked_stores(self) -> bool:
+        """Without AVX-512 they take AMD's cores 20 cycles, and other cores do them a lane at a time."""
+        return self.vector_bytes < 64 and self.vendor != "intel"
+
     def triple(self, system: str) -> str:
         """Code is ELF on every system, since graphkiln loads it. Only the calling convention varies."""
         is_windows_x64 = (system, self.architecture) == ("win32", "x86_64")

@@ -23,13 +23,15 @@ class ByteDot(Microkernel):
         return in_words(matrix, self.elements)
 
     def add(self, total: Val, left: Val, right: Val) -> Val:
-        name, operands = f"x86.avx512.vpdpbusd.{32 * total.lanes}", (left, right)
-        if total.f.machine.architecture == "aarch64":
-            name, operands = (
-                "aarch64.neon.sdot.v4i32.v16i8",
-                (left.bits_as(DType.INT8), right.bits_as(DType.INT8)),
-            )
-        return total.f.call(f"llvm.{name}", total, *operands, returns=DType.INT32, lanes=total.lanes)
+        return add_fours(total, left, right)
+
+
+def add_fours(total: Val, left: Val, right: Val) -> Val:
+    name, operands = f"x86.avx512.vpdpbusd.{32 * total.lanes}", (left, right)
+    if total.f.machine.architecture == "aarch64":
+        name = "aarch64.neon.sdot.v4i32.v16i8"
+        operands = left.bits_as(DType.INT8), right.bits_as(DType.INT8)
+    return total.f.call(f"llvm.{name}", total, *operands, returns=DType.INT32, lanes=total.lanes)
 
 
 def byte_weights(operands: Operands) -> Array | None:

@@ -21,11 +21,19 @@ class SaturatingByteDot(ByteDot):
     cost, may_saturate = 3 / 4, True
 
     def add(self, total: Val, left: Val, right: Val) -> Val:
-        f, operands = total.f, (left.bits_as(DType.INT8), right.bits_as(DType.INT8))
-        pairs = f.call(
-            f"llvm.x86.{_PMADDUBSW[total.lanes]}", *operands, returns=DType.INT16, lanes=2 * total.lanes
-        )
-        return add_pairs(total, pairs, f.reloaded(f.number(1, DType.INT16).spread(pairs.lanes)))
+        return widened_sum(total, byte_pairs(left, right))
+
+
+def byte_pairs(unsigned: Val, signed: Val) -> Val:
+    """From words of four bytes: an int16 for each two neighbouring products."""
+    operands, lanes = (unsigned.bits_as(DType.INT8), signed.bits_as(DType.INT8)), signed.lanes
+    return signed.f.call(f"llvm.x86.{_PMADDUBSW[lanes]}", *operands, returns=DType.INT16, lanes=2 * lanes)
+
+
+def widened_sum(total: Val, pairs: Val) -> Val:
+    """Add both int16 of each lane."""
+    f = total.f
+    return add_pairs(total, pairs, f.reloaded(f.number(1, DType.INT16).spread(pairs.lanes)))
 
 
 def _could_saturate(weights: Array) -> bool:

@@ -31,7 +31,9 @@ from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer
 FEW_QUERIES = 3  # more than this fill enough of a vector's lanes to go as a panel
 _KEYS_IN_PART = 256  # at least: enough to repay a thread's start and the join
 _MOST_PARTS = 16  # with a few heads, enough for 64 cores
-_BLOCK = 32  # keys: so few that a block's values, prefetched with its keys, are still near when needed
+_BLOCK = 16  # keys: so few that both keys and values are read almost without a pause
+_MOST_KEYS_TOGETHER = 4  # each needs a register for its address
+_MOST_VECTORS_TOGETHER = 8
 _PEAK, _TOTAL = -2, -1  # where a part keeps them, counting back from the end of its sums
 
 
@@ -48,6 +50,7 @@ class FewQueries:
         shares_keys = scores.batch and scores.keys.strides[-3] == scores.values.strides[-3] == 0
         sharers = scores.batch[-1] if shares_keys and isinstance(scores.batch[-1], int) else 1
         self.heads = max(n for n in range(1, scores.microkernel.rows + 1) if sharers % n == 0)
+        self.sums_per_head = self.k.machine.registers // (self.heads + 1)  # each has an operand too
         self.pitch = -(-scores.features // self.lanes) * self.lanes
         self.weights, self.sums = (self.k.scratch(self.heads * n, scores.dtype) for n in (_BLOCK, self.pitch))
         self.softmax = self.k.scratch(self.heads * 2, scores.dtype)  # each head's peak and total
@@ -105,13 +108,12 @@ class FewQueries:
     def _multiply_keys(self, queries: Sequence[Pointer], start: Sequence[Int], count: Int) -> None:
         """Several keys at once, which share the work of summing their lanes."""
         k, scores, (*head, first) = self.k, self.scores, start
-        together = min(scores.microkernel.vectors, self.lanes)
+        together = min(_MOST_KEYS_TOGETHER, self.lanes, 1 << self.sums_per_head.bit_length() - 1)
         for key in k.range(0, count, together):
             places = [[*head, first + k.minimum(key + n, count - 1)] for n in range(together)]
             rows = [k.address(scores.keys, place) for place in places]
             sums = [[k.variable(0, scores.dtype, self.lanes) for _ in rows] for _ in queries]
-            for place in places:
-                self._prefetch(scores.values, place)
+            self._prefetch(start, key // together, 0, _BLOCK // together)
             for index, lanes in k.sweep(0, scores.depth, self.lanes):
                 vectors = [(row + index).load(lanes) for row in rows]
                 for query, totals in zip(queries, sums, strict=True):
@@ -121,10 +123,16 @@ class FewQueries:
             for number, totals in enumerate(sums):
                 (self.weights + number * _BLOCK + key).store(sum_of_each([x.value for x in totals]))
 
-    def _prefetch(self, tensor: Formula, position: Sequence[Int]) -> None:
-        row = self.k.address(tensor, position)
-        for element in range(0, nominal(tensor.shape[-1]), CACHE_LINE // tensor.dtype.itemsize):
-            (row + element).prefetch()
+    def _prefetch(self, start: Sequence[Int], trip: Int, half: int, trips: int) -> None:
+        """One trip's share of half the next block. Memory gives its full speed only to steady runs."""
+        *head, first = start
+        for tensor in (self.scores.keys, self.scores.values):
+            elements = CACHE_LINE // tensor.dtype.itemsize
+            in_row = -(-nominal(tensor.shape[-1]) // elements)
+            count = -(-in_row * _BLOCK // (2 * trips))
+            for line in (trip * count + n for n in range(count)):
+                key = first + _BLOCK + half * _BLOCK // 2 + line // in_row
+                (self.k.address(tensor, [*head, key]) + line % in_row * elements).prefetch()
 
     def _soften(self, number: Int, position: Sequence[Int], start: Int, count: Int) -> None:
         """Turn one head's scores into weights, and shrink its earlier sums to match."""
@@ -145,16 +153,15 @@ class FewQueries:
 
     def _add_values(self, start: Sequence[Int], count: Int) -> None:
         k, scores, (*head, first) = self.k, self.scores, start
-        width = scores.microkernel.width
-        for feature in range(0, scores.features, width):
+        width = min(self.sums_per_head, _MOST_VECTORS_TOGETHER) * self.lanes
+        for feature in (passes := range(0, scores.features, width)):
             pieces = range(feature, min(feature + width, scores.features), self.lanes)
             cells = [
                 [self.sums + (number * self.pitch + at) for at in pieces] for number in range(self.heads)
             ]
             sums = [[k.variable(cell.load(Lanes(self.lanes))) for cell in row] for row in cells]
             for key in k.range(count):
-                if not feature:
-                    self._prefetch(scores.keys, [*head, first + key + _BLOCK])
+                self._prefetch(start, feature // width * _BLOCK + key, 1, len(passes) * _BLOCK)
                 row = k.address(scores.values, [*head, first + key])
                 vectors = [(row + at).load(k.first_lanes(scores.features - at, self.lanes)) for at in pieces]
                 for number, totals in enumerate(sums):

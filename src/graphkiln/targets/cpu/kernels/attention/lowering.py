@@ -14,6 +14,7 @@ from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel
 from graphkiln.schedule.strides import nominal
+from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.isa.microkernels.int16_pairs import pair_cost
 from graphkiln.targets.cpu.kernels.attention.few_queries import (
     FEW_QUERIES,
@@ -28,6 +29,7 @@ from graphkiln.targets.cpu.kernels.attention.scores import PackedScores, Scores
 from graphkiln.targets.cpu.kernels.lowerings import lowers
 from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer
 
+_PANELS_TO_REPAY_A_COPY = 3
 _LEAST_INT16_FEATURES, _FEWEST_INT16_QUERIES = 64, 96  # below these, converting a key costs what it saves
 
 
@@ -107,6 +109,8 @@ def _lower_attention(s: Scheduler, node: Node) -> Formula | list[Formula]:
     scores, is_few = _scores(s, node, node.inputs[3:]), _is_few(output.shape[-2])
     if _suits_int16(s, node):
         stored += converted_operands(s, stored[1], stored[2], 1 - is_few)
+    else:
+        stored[2] = _dense_if_reread(s, stored[2], output.shape[-2])
     q, keys, values, *converted = (x.broadcast((*output.shape[:-2], *x.shape[-2:])) for x in stored)
     return _launch(s, node, FlashAttention(node.op.zero_nan), [q, keys, values, *scores, *converted], is_few)
 
@@ -115,6 +119,7 @@ def _lower_attention(s: Scheduler, node: Node) -> Formula | list[Formula]:
 def _lower_packed_attention(s: Scheduler, node: Node) -> Formula:
     (spans, *tensors), op, output = node.inputs[:4], node.op, node.output
     q, keys, values = (s.contiguous(x, -1, output.dtype.wide) for x in tensors)
+    values = _dense_if_reread(s, values, output.shape[-2])
     operands = [
         q.broadcast((*output.shape[:-2], *q.shape[-2:])),
         *(x.broadcast((1, *output.shape[1:-2], *x.shape[-2:])) for x in (keys, values)),
@@ -125,11 +130,21 @@ def _lower_packed_attention(s: Scheduler, node: Node) -> Formula:
     return _launch(s, node, PackedFlashAttention(op.zero_nan, op.packs_queries), operands, is_few)
 
 
+def _dense_if_reread(s: Scheduler, values: Formula, queries: Dim) -> Formula:
+    """Each panel of queries goes down the values' columns. Rows far apart would share few cache sets."""
+    keys, features = values.shape[-2:]
+    is_many = dims.known_le(
+        _PANELS_TO_REPAY_A_COPY * Microkernel.on(s.target.machine, values.dtype).width, queries
+    )
+    may_be_many = queries == keys and not isinstance(keys, int)  # or else the copy is tiny
+    return s.copy(values) if values.strides[-2] != features and (is_many or may_be_many) else values
+
+
 def _scores(s: Scheduler, node: Node, operands: Sequence[Value]) -> list[Formula]:
     """The adjusted scores, and where they are hidden."""
     scores, masks = node.op.adjust.inputs[0], [mask_formula(s, x) for x in operands]
     raw = Formula(scores.shape, Result(scores.dtype))
-    (adjusted,) = s.add_graph(node.op.adjust, [raw, *masks], lazy=True)
+    (adjusted,) = s.add_graph(node.op.adjust, [raw, *masks], lazy=True, repeated=masks)
     return [adjusted, hidden_scores(adjusted)]
 
 

@@ -31,11 +31,16 @@ def _transpose(f: Function, dtype: DType) -> None:
         height = (rows - top).at_most(side)
         for left in f.range(0, columns, side):
             width = (columns - left).at_most(side)
-            along, down = f.first_lanes(width, side), f.first_lanes(height, side)
-            corner = source + top * source_pitch + left
-            vectors = [(corner + (height - 1).at_most(row) * source_pitch).load(along) for row in range(side)]
-            for row, vector in enumerate(transposed(vectors)):
-                (block + row * side).store(vector)
-            for line in f.range(width):
-                vector = (block + line * side).load(Lanes(side))
-                (destination + (left + line) * pitch + top).store(vector, down)
+            corner, out = source + top * source_pitch + left, destination + left * pitch + top
+            for is_whole in f.either(width.eq(side) & height.eq(side)):
+                if is_whole:
+                    vectors = [(corner + row * source_pitch).load(Lanes(side)) for row in range(side)]
+                    for row, vector in enumerate(transposed(vectors)):
+                        (out + row * pitch).store(vector)
+                    continue
+                along, down = f.first_lanes(width, side), f.first_lanes(height, side)
+                starts = (corner + (height - 1).at_most(row) * source_pitch for row in range(side))
+                for row, vector in enumerate(transposed([start.load(along) for start in starts])):
+                    (block + row * side).store(vector)
+                for line in f.range(width):
+                    (out + line * pitch).store((block + line * side).load(Lanes(side)), down)

@@ -11,7 +11,7 @@ from graphkiln.ops.quantisation import DequantizingMatMul, shifts
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.targets.cpu.isa.microkernels.codes_to_int16 import CodesToInt16
-from graphkiln.targets.cpu.isa.microkernels.row_as_bytes import for_one_row
+from graphkiln.targets.cpu.isa.microkernels.row_in_digits import for_one_row
 from graphkiln.targets.cpu.isa.microkernels.scaled_codes import ScaledCodes
 from graphkiln.targets.cpu.isa.microkernels.scaled_int16 import is_worthwhile
 from graphkiln.targets.cpu.kernels.lowerings import lowers
@@ -37,7 +37,11 @@ def _lower_dequantizing_matmul(s: Scheduler, node: Node) -> Formula:
     # Weights that stay in cache gain too little to repay converting a row.
     is_large = weights.size * form.bits // 8 > machine.l2_bytes // 4
     may_be_lone = dims.equal(dims.product(shape[:-1]), 1) != 0
-    lone = for_one_row(machine, form) if is_large and may_be_lone else None
+    lone = (
+        for_one_row(machine, form, s.target.is_fast or node.op.may_round)
+        if is_large and may_be_lone
+        else None
+    )
 
     if _may_round(s, node, form):
         form = CodesToInt16.like(form, len(weights))

@@ -23,6 +23,7 @@ from graphkiln.targets.cpu.emit import Function, Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.formula_vectors import Output, prefetch_row
 from graphkiln.targets.cpu.kernels.maps.elementwise import cycles_per_vector
+from graphkiln.targets.cpu.kernels.matmul.lone_row import multiply_lone_row
 from graphkiln.targets.cpu.kernels.matmul.plan import MOST_NARROW_ROWS, plan_product
 from graphkiln.targets.cpu.kernels.matmul.row_table import RowTable, TapAxis
 from graphkiln.targets.cpu.kernels.matmul.tile import (
@@ -31,6 +32,7 @@ from graphkiln.targets.cpu.kernels.matmul.tile import (
     Accumulators,
     Left,
     Prefetch,
+    add_products,
     by_height,
     multiply,
 )
@@ -64,8 +66,8 @@ class _Place(NamedTuple):
 
     group: Int
     row: Int
-    height: Val
-    column: Val
+    height: Int
+    column: Int
 
 
 class _ProductWriter:
@@ -117,7 +119,34 @@ class _ProductWriter:
         self.wide_slab = k.scratch((wide_rows or 0) * tile.width, tile.dtype)
 
     def write(self) -> Work:
-        k, plan, tile = self.k, self.plan, self.tile
+        plan, tile = self.plan, self.tile
+        for is_streamed in self.k.either(self._is_streamed()):
+            if is_streamed:
+                self._write_lone_row()
+            else:
+                self._write_blocks()
+        depth = self.taps * self.depth
+        tile_cycles = depth * tile.words * tile.vectors * dims.clamp(self.rows, 2, tile.rows)
+        epilogue_cycles = dims.minimum(self.rows, tile.rows) * tile.vectors * cycles_per_vector(self.epilogue)
+        operations = 2 * self.groups * self.rows * depth * tile.elements * self.columns
+        return Work(self.groups * plan.tiles * plan.panels, tile_cycles + epilogue_cycles, operations)
+
+    def _is_streamed(self) -> Val | bool:
+        """Whether the whole product is one row against weights that are not in cache."""
+        if self.routine.lone:
+            return self.k.start_of(self.converted_row)[0].ne(0)
+        is_simple = self.groups == 1 and not self.routine.window and self.plan.prefetches
+        return is_simple and self.k.holds(dims.equal(self.routine.all_rows, 1))
+
+    def _write_lone_row(self) -> None:
+        k, lone, tile = self.k, self.routine.lone, self.tile
+        row = k.start_of(self.converted_row) + 1 if lone else k.start_of(self.table.left)
+        weights, steps = k.start_of(self.panels), k.opaque(self.depth)
+        for panel, sums in multiply_lone_row(k, lone or tile, row, weights, steps):
+            self._write_results(_Place(0, 0, 1, panel * tile.width), sums)
+
+    def _write_blocks(self) -> None:
+        k, plan = self.k, self.plan
         tiles, panel_count = k.opaque(plan.tiles), k.opaque(plan.panels)
         block_tiles = k.opaque(dims.ceil_div(plan.tiles, dims.ceil_div(plan.tiles, plan.block_tiles)))
         unit = k.variable(k.first)
@@ -130,11 +159,6 @@ class _ProductWriter:
             end = (begin + k.last - unit.value).at_most(in_block)
             unit.value += end - begin
             self._write_run(group, panel, block_start, begin, end, in_block)
-        depth = self.taps * self.depth
-        tile_cycles = depth * tile.words * tile.vectors * dims.clamp(self.rows, 2, tile.rows)
-        epilogue_cycles = dims.minimum(self.rows, tile.rows) * tile.vectors * cycles_per_vector(self.epilogue)
-        operations = 2 * self.groups * self.rows * depth * tile.elements * self.columns
-        return Work(self.groups * plan.tiles * plan.panels, tile_cycles + epilogue_cycles, operations)
 
     def _write_run(
         self, group: Int, panel: Val, block_start: Val, begin: Val, end: Val, in_block: Val
@@ -191,23 +215,17 @@ class _ProductWriter:
         self, height: Val, left: Left, slab: Pointer, sums: Pointer, first_step: Int, ahead: Prefetch | None
     ) -> None:
         """Only a lone row may round differently, so that no result depends on the tile that it falls in."""
-        k, lone = self.k, self.routine.lone
+        k = self.k
         tallest = replace(self.tile, rows=MOST_NARROW_ROWS) if self.plan.wide else self.tile
         for tile in by_height(k, tallest, height, self.rows):
             # Prefetching every line, or in bursts, gets in the way of the hardware's own.
             is_in_the_way = tile.rows == 1 and tile.panel_dtype.itemsize < 4
             prefetch = None if is_in_the_way else ahead
             for is_lone in k.either(tile.rows == 1 and self._has_lone_row()):
-                if is_lone and lone:
-                    self.table.start[0] = (k.start_of(self.converted_row) + 1).address
-                    multiply(k, lone, left._replace(skip=first_step * lone.words), slab, sums, first_step)
-                else:
-                    multiply(k, replace(tile, splits_sums=is_lone), left, slab, sums, first_step, prefetch)
+                multiply(k, replace(tile, splits_sums=is_lone), left, slab, sums, first_step, prefetch)
 
     def _has_lone_row(self) -> Val | bool:
         """Whether the whole product has one row, and a tile that is quicker for it."""
-        if self.routine.lone:
-            return self.k.start_of(self.converted_row)[0].ne(0)
         sums_would_wait = self.tile.vectors < MIN_ACCUMULATORS and self.tile.panel_rows == 1
         return sums_would_wait and self.k.holds(dims.equal(self.routine.all_rows, 1))
 
@@ -247,7 +265,7 @@ class _ProductWriter:
         totals = Accumulators(k, self.tile)
         for tap in k.range(self.taps):
             rows = [self.table.start.pointer(tap * TABLE_WIDTH + n, tile.dtype) for n in range(tile.rows)]
-            totals.add_product(rows, weights + tap * depth * (tile.width * tile.panel_rows), depth)
+            add_products([totals], [rows], [weights + tap * depth * (tile.width * tile.panel_rows)], depth)
         outer = k.unravel(place.group, self.result.shape[: self.result_group_rank])
         for row in range(tile.rows):
             position = [*outer, place.row + row, 0]

@@ -21,11 +21,8 @@ def converted_rows(s: Scheduler, left: Formula, microkernel: Microkernel, is_nee
     """`left` has its depth innermost. Nothing is done in a run where `is_needed` is 0."""
     if not microkernel.converts_rows:
         return left
-    result = s.allocate(
-        microkernel.dtype, (*left.shape[:-1], converted_length(microkernel, nominal(left.shape[-1])))
-    )
-    s.launch(ConvertRows(microkernel, is_needed), [left], result)
-    return result
+    shape = (*left.shape[:-1], converted_length(microkernel, nominal(left.shape[-1])))
+    return s.launch_once(ConvertRows(microkernel, is_needed), left, microkernel.dtype, shape)
 
 
 def converted_length(microkernel: Microkernel, depth: int) -> int:
@@ -66,9 +63,8 @@ class ConvertRows(CpuRoutine):
 
 def converted_lone_row(s: Scheduler, left: Formula, rows: Dim, microkernel: Microkernel) -> Formula:
     """A flag, and the steps. The flag is 0 unless `left` is one row, whose numbers suit the microkernel."""
-    result = s.allocate(DType.INT32, (1 + converted_length(microkernel, nominal(left.shape[-1])),))
-    s.launch(Digits(microkernel, rows), [left], result)
-    return result
+    words = 1 + converted_length(microkernel, nominal(left.shape[-1]))
+    return s.launch_once(Digits(microkernel, rows), left, DType.INT32, (words,))
 
 
 @dataclass

@@ -90,58 +90,66 @@ def by_height(f: Function, tile: Microkernel, height: Int, rows: Dim | None = No
 class Accumulators:
     """A tile's sums, in registers."""
 
-    def __init__(self, f: Function, tile: Microkernel, prefetch: Prefetch | None = None) -> None:
-        self._f, self._tile, self._lanes = f, tile, Lanes(tile.lanes)
+    def __init__(
+        self, f: Function, tile: Microkernel, prefetch: Prefetch | None = None, lines_per_fetch: int = 2
+    ) -> None:
+        """Tiles share the work of prefetching, so by default each asks for at most every other line."""
+        self._fetched_bytes = lines_per_fetch * CACHE_LINE
+        self._f, self.tile, self._lanes = f, tile, Lanes(tile.lanes)
         chains = -(-MIN_ACCUMULATORS // (tile.rows * tile.vectors)) if tile.splits_sums else 1
 
         def new_row() -> list[Variable]:
             return [f.variable(0, tile.dtype, self._lanes.width) for _ in range(tile.vectors)]
 
-        self._chains = [[new_row() for _ in range(tile.rows)] for _ in range(chains)]
+        self.chains = [[new_row() for _ in range(tile.rows)] for _ in range(chains)]
         self._prefetch = prefetch and (f.variable(prefetch.start.address), prefetch.step)
 
     def load(self, sums: Pointer) -> None:
-        for index, total in enumerate(total for row in self._chains[0] for total in row):
+        for index, total in enumerate(total for row in self.chains[0] for total in row):
             total.value = (sums + index * self._lanes.width).load(self._lanes)
 
     def store(self, sums: Pointer) -> None:
-        for index, total in enumerate(total for row in range(self._tile.rows) for total in self.row(row)):
+        for index, total in enumerate(total for row in range(self.tile.rows) for total in self.row(row)):
             (sums + index * self._lanes.width).store(total)
 
     def row(self, row: int) -> list[Val]:
-        columns = zip(*(chain[row] for chain in self._chains), strict=True)
+        columns = zip(*(chain[row] for chain in self.chains), strict=True)
         return [reduce(Val.__add__, (part.value for part in parts)) for parts in columns]
 
-    def add_product(self, rows: Sequence[Pointer], panel: Pointer, depth: Int) -> None:
-        f, tile = self._f, self._tile
-        is_quick = (
-            f.machine.vector_bytes == 32 and type(tile) is Microkernel and tile.rows == Microkernel.rows
-        )
-        unrolled = _AVX2_UNROLLING if is_quick else len(self._chains)
-        pitch = tile.width * tile.panel_rows
-        bulk = depth - depth % unrolled
-        tile.rearrange(self._chains[0])
-        for index in f.range(0, bulk, unrolled):
-            if tile.panel_rows == 1:
-                self._fetch_ahead(unrolled)
-            moved, weights = [row + index * tile.words for row in rows], panel + index * pitch
-            for part in range(unrolled):
-                self.add_step([row + part * tile.words for row in moved], weights + part * pitch, part)
-        for index in f.range(bulk, depth) if unrolled > 1 else ():
-            self.add_step([row + index * tile.words for row in rows], panel + index * pitch)
-        tile.rearrange(self._chains[0])
-
     def add_step(self, elements: Sequence[Pointer], weights: Pointer, chain: int = 0) -> None:
-        self._tile.step(elements, weights, self._chains[chain % len(self._chains)], self._fetch_ahead)
+        self.tile.step(elements, weights, self.chains[chain % len(self.chains)], self.fetch_ahead)
 
-    def _fetch_ahead(self, rows: int) -> None:
-        """At most every other line of these rows of a panel, since tiles share the work."""
+    def fetch_ahead(self, rows: int) -> None:
         if self._prefetch:
             ahead, pace = self._prefetch
-            count = max(1, rows * self._tile.width * self._tile.panel_dtype.itemsize // (2 * CACHE_LINE))
+            count = max(1, rows * self.tile.width * self.tile.panel_dtype.itemsize // self._fetched_bytes)
             for _ in range(count):
                 self._f.pointer(ahead.value).prefetch()
                 ahead.value += pace * rows // count
+
+
+def add_products(
+    totals: Sequence[Accumulators], lefts: Sequence[Sequence[Pointer]], panels: Sequence[Pointer], depth: Int
+) -> None:
+    """Some rows times a panel for each of `totals`, in step with each other."""
+    f, tile = panels[0].f, totals[0].tile
+    is_quick = f.machine.vector_bytes == 32 and type(tile) is Microkernel and tile.rows == Microkernel.rows
+    unrolled = _AVX2_UNROLLING if is_quick else len(totals[0].chains)
+    pitch, bulk = tile.width * tile.panel_rows, depth - depth % unrolled
+    for total in totals:
+        tile.rearrange(total.chains[0])
+    for index in f.range(0, bulk, unrolled):
+        for total, rows, panel in zip(totals, lefts, panels, strict=True):
+            if tile.panel_rows == 1:
+                total.fetch_ahead(unrolled)
+            moved, weights = [row + index * tile.words for row in rows], panel + index * pitch
+            for part in range(unrolled):
+                total.add_step([row + part * tile.words for row in moved], weights + part * pitch, part)
+    for index in f.range(bulk, depth) if unrolled > 1 else ():
+        for total, rows, panel in zip(totals, lefts, panels, strict=True):
+            total.add_step([row + index * tile.words for row in rows], panel + index * pitch)
+    for total in totals:
+        tile.rearrange(total.chains[0])
 
 
 def _tile(f: Function, tile: Microkernel, prefetches: bool) -> None:
@@ -155,7 +163,7 @@ def _tile(f: Function, tile: Microkernel, prefetches: bool) -> None:
         totals.load(sums)
     for tap in f.range(taps):
         rows = [table.pointer(tap * TABLE_WIDTH + row, tile.dtype) + skip for row in range(tile.rows)]
-        totals.add_product(rows, panel + tap * depth * (tile.width * tile.panel_rows), depth)
+        add_products([totals], [rows], [panel + tap * depth * (tile.width * tile.panel_rows)], depth)
     totals.store(sums)
 
 
@@ -168,10 +176,15 @@ def _transposed_tile(f: Function, tile: Microkernel) -> None:
     totals = Accumulators(f, tile)
     with f.if_(accumulates.ne(0)):
         totals.load(sums)
-    for index in f.range(depth):
-        (ahead + index * pace).prefetch()
-        column = left + index * pitch
-        totals.add_step([column + row for row in range(tile.rows)], panel + index * tile.width)
+    unrolled = 2 if f.machine.vector_bytes == 32 else 1
+    bulk = depth - depth % unrolled
+    loops: list[tuple[Int, Int, int]] = [(0, bulk, unrolled), (bulk, depth, 1)]
+    for start, stop, count in loops[:unrolled]:
+        for first in f.range(start, stop, count):
+            for index in (first + part for part in range(count)):
+                (ahead + index * pace).prefetch()
+                column = left + index * pitch
+                totals.add_step([column + row for row in range(tile.rows)], panel + index * tile.width)
     totals.store(sums)
 
 

@@ -25,7 +25,7 @@ from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.formula_vectors import Line
 from graphkiln.targets.cpu.kernels.lowerings import lowers
 from graphkiln.targets.cpu.kernels.matmul.packing import pack
-from graphkiln.targets.cpu.kernels.matmul.tile import Accumulators
+from graphkiln.targets.cpu.kernels.matmul.tile import Accumulators, add_products
 from graphkiln.targets.cpu.kernels.segments.bounds import mean_length, segment_bounds
 from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer
 
@@ -56,7 +56,7 @@ class BestProduct(CpuRoutine):
                 for panel in k.range(k.size(panels.shape[0])):
                     sums = Accumulators(k, tile)
                     rows = [scratch + row * depth for row in range(tile.rows)]
-                    sums.add_product(rows, k.address(panels, [panel]), depth)
+                    add_products([sums], [rows], [k.address(panels, [panel])], depth)
                     for vector, totals in enumerate(zip(*map(sums.row, range(tile.rows)), strict=True)):
                         column = panel * tile.width + vector * tile.lanes
                         lanes = k.first_lanes(k.size(columns) - column, tile.lanes)
