@@ -8,7 +8,7 @@ import graphkiln
 from graphkiln.diagnostics import datasets
 from graphkiln.diagnostics.comparison import Tolerance
 from graphkiln.passes import quantisation
-from tests.onnx_models import model, node, random, tensor
+from tests.onnx_models import const, model, node, node_model, random, tensor
 
 
 @pytest.fixture(params=["ref", "onnxruntime"])
@@ -20,6 +20,14 @@ def engine(request):
 
 def test_a_right_model_passes(kiln, engine):
     assert kiln(f"verify m.onnx --against {engine}").endswith(f"cpu agrees with {engine}.\n")
+
+
+def test_a_model_that_allows_rounding_to_bytes_is_judged_by_that(kiln):
+    weights = np.random.default_rng(0).integers(256, size=(64, 4, 16)).astype(np.uint8)
+    attributes = {"K": 128, "N": 64, "block_size": 32, "accuracy_level": 4}
+    operands = [random(5, 128), const(weights), const(random(256))]
+    onnx.save(node_model("MatMulNBits", operands, domain="com.microsoft", **attributes)[0], "bytes.onnx")
+    assert kiln("verify bytes.onnx").endswith("cpu agrees with ref.\n")
 
 
 def test_rms_tol_decides(kiln, planted):

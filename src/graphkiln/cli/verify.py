@@ -46,6 +46,7 @@ def verify(
     """Check a model's answers. On a difference, name the first node that is wrong, and exit with 1."""
     from graphkiln.diagnostics import datasets
     from graphkiln.diagnostics.comparison import Tolerance
+    from graphkiln.diagnostics.roundings import may_round_to_bytes
     from graphkiln.diagnostics.trials import Trials, reference_outputs
 
     is_engine = against in ("ref", *PEERS)
@@ -54,7 +55,9 @@ def verify(
     if model.skip_padding and against in PEERS:
         raise GraphkilnError(f"{against} does not make padding 0, so verify --skip-padding against ref")
     model.check_outputs(reduce and reduce / "model.onnx")
-    program, tolerance = model.compile(), Tolerance(atol, rtol, model.precision, rms_tol)
+    program = model.compile()
+    in_bytes = not model.is_saved and may_round_to_bytes(model.path)
+    tolerance = Tolerance(atol, rtol, model.precision, rms_tol, in_bytes)
     if is_engine:
         inputs = feeds.for_program(program)
         actual = program.run(inputs)

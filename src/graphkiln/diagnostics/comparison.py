@@ -25,6 +25,7 @@ class Tolerance(NamedTuple):
     rtol: float = 1e-3
     precision: str = "full"
     rms: float | None = None
+    rounds_to_bytes: bool = False  # the model allows it
 
     def compare(self, actual: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, Outcome]:
         outcomes = {}
@@ -51,6 +52,7 @@ class Tolerance(NamedTuple):
     def _tensors(self, have: Any, want: Any) -> Outcome:
         if "float" in want.dtype.name:
             share = 1e-2 if want.dtype.itemsize <= 2 else 5e-3 if self.precision == "fast" else 1e-3
+            share = 5e-2 if self.rounds_to_bytes else share
             have, want = have.astype(np.float64), want.astype(np.float64)
             scale = np.abs(want[np.isfinite(want)]).max(initial=0)
             atol = share * scale + 1e-6 if self.atol is None else self.atol

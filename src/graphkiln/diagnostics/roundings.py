@@ -23,7 +23,8 @@ import graphkiln
 from graphkiln.diagnostics.comparison import Tolerance
 from graphkiln.diagnostics.surgery import Surgeon, declaration, label_of
 from graphkiln.errors import GraphkilnError
-from graphkiln.quantizer.protos import attribute
+from graphkiln.frontends.onnx.loading import load_file
+from graphkiln.quantizer.protos import all_graphs, attribute
 from graphkiln.runtime.program import Tensors
 
 Engine = Callable[[onnx.ModelProto, Tensors], Tensors]
@@ -121,3 +122,9 @@ def _is_chance(
 
 def _largest(x: Any) -> float:
     return float(np.abs(x[np.isfinite(x)]).max(initial=0))
+
+
+def may_round_to_bytes(path: str) -> bool:
+    """Whether the model leaves an engine free to round a product's rows to 8 bits, or not to."""
+    nodes = (node for graph in all_graphs(load_file(path).graph) for node in graph.node)
+    return any(attribute(node, "accuracy_level", 0) == 4 for node in nodes)

@@ -26,7 +26,7 @@ class GroupedMatMul(Composite):
 
     bits: int = 0
     block: int = 0
-    may_round: bool = False  # as for `DequantizingMatMul`
+    operand_bits: int = 32  # as for `DequantizingMatMul`
 
     def infer(self, a: TensorType, edges: TensorType, weights: TensorType, *_: TensorType) -> TensorType:
         if a.rank != 2 or weights.rank != 3 or edges.shape != (weights.shape[0] + 1,):
@@ -39,7 +39,7 @@ class GroupedMatMul(Composite):
             return g.matmul(rows, transposed(g, weights), rows.dtype.wide)
         codes = unpacked(g, weights, self.bits, rows.shape[1])
         operands = [transposed(g, x) for x in (codes, *parameters)]
-        op = DequantizingMatMul(self.block, self.may_round)
+        op = DequantizingMatMul(self.block, self.operand_bits)
         is_constant = all(x.data is not None for x in operands)  # the only form that targets keep whole
         return g.emit(op, rows, *operands) if is_constant else op.decompose(g, rows, *operands)
 

@@ -52,7 +52,7 @@ class Dequantize(Composite):
     dtype: DType
     axis: int = 0
     block: int = 1
-    may_round: bool = False  # the model lets a product with these round its operands to 16 bits
+    operand_bits: int = 32  # how few the model lets a product with these round its other operand to
 
     folds = False  # even small weights must stay narrow, for their layer to be recognised
 
@@ -71,7 +71,7 @@ class DequantizingMatMul(Composite):
     """Floats times a matrix of integers, with a scale and a zero point for each `block` of a column."""
 
     block: int
-    may_round: bool = False  # as for `Dequantize`
+    operand_bits: int = 32  # as for `Dequantize`
 
     def infer(self, a: TensorType, b: TensorType, scale: TensorType, zero_point: TensorType) -> TensorType:
         return TensorType(DType.FLOAT32, (*a.shape[:-1], b.shape[-1]))

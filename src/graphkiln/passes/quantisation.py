@@ -125,7 +125,7 @@ def keep_weights_narrow(g: Builder, node: Node) -> Value | None:
     else:
         return None
     matrices = (g.reshape(part, part.shape[-2:]) for part in (b.x, b.scale, b.zero))
-    return g.cast(g.emit(DequantizingMatMul(block, b.op.may_round), a, *matrices), node.output.dtype)
+    return g.cast(g.emit(DequantizingMatMul(block, b.op.operand_bits), a, *matrices), node.output.dtype)
 
 
 @rewrite(Conv)

@@ -270,6 +270,50 @@ def test_a_model_may_itself_allow_its_rows_to_be_rounded(level):
     assert ("ConvertRows" in [kernel.kind for kernel in kernels]) == (level >= 2)
 
 
+def in_bytes(dtype, block, has_zeros, depth):
+    """A layer that may round its rows to bytes, and a function that rounds them so."""
+    blocks = -(-depth // block)
+    zeros = integers(dtype, blocks, 70) if has_zeros else np.zeros((1, 1), dtype)
+    parts = integers(dtype, depth, 70), normal(blocks, 70), zeros
+    op = Dequantize(DType.FLOAT32, 0, block, operand_bits=8)
+
+    def rounded(x):
+        pieces = np.pad(x, [(0, 0), (0, -depth % block)]).reshape(len(x), blocks, block)
+        steps = np.maximum(abs(pieces).max(-1, keepdims=True), 1e-30) / np.float32(127)
+        return (np.rint(pieces * (1 / steps)) * steps).reshape(len(x), -1)[:, :depth]
+
+    return (lambda g, x: x @ g.emit(op, *map(g.constant, parts))), rounded
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block", "has_zeros", "depth"),
+    [(ml_dtypes.int4, 32, False, 4100), (ml_dtypes.uint4, 128, True, 256), (np.uint8, 16, True, 96)],
+)
+def test_rows_are_rounded_to_bytes_where_the_model_allows_it(cpu, dtype, block, has_zeros, depth):
+    machine = MACHINES[cpu]
+    if not (machine.dot_bytes or ("avx2" in machine.features and DType.of(dtype).bits == 4)):
+        pytest.skip("it has no byte instruction for these weights")
+    build, rounded = in_bytes(dtype, block, has_zeros, depth)
+    module, x = module_of(build, ("m", depth)), normal(11, depth)
+    x[2], x[3], x[4] = 0, -5, x[4] * 1e20
+    code = compiled(module, cpu=cpu)
+    (y,), (expected,) = run(code, x), run_graph(module.graph, [rounded(x)])
+    for row in range(len(x)):
+        assert_close(y[row], expected[row])
+    np.testing.assert_array_equal(run(code, x[6:7])[0], y[6:7])
+    x[5, 7] = np.nan
+    np.testing.assert_array_equal(run(code, x)[0], np.where(np.arange(11)[:, None] == 5, np.nan, y))
+
+
+@needs_qemu
+@pytest.mark.parametrize("dtype", [ml_dtypes.uint4, np.uint8])
+def test_rows_of_bytes_on_arm(dtype, tmp_path):
+    (build, rounded), x = in_bytes(dtype, 32, True, 96), normal(7, 96)
+    module = module_of(build, x)
+    (expected,) = run_graph(module.graph, [rounded(x)])
+    assert_close(run_on_arm(module, "armv8.2-a-dotprod", x, expected, tmp_path), expected)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_large_half_precision_weights_give_the_same_bits_widened_or_not(dtype):
     weights, x = normal(1500, 200, dtype=dtype), normal(15, 1500)

@@ -96,7 +96,14 @@ def test_convolution_at_any_image_size(cpu, channels, weights, options, kind):
     def build(g, x):
         return conv(g, x, normal(*weights), **options) + normal(weights[0], 1, 1)
 
-    assert kind in kinds(agrees(build, ("n", channels, "h", "w"), sizes=IMAGES, cpu=cpu))
+    found = kinds(agrees(build, ("n", channels, "h", "w"), sizes=IMAGES, cpu=cpu))
+    if kind == "Sliding" and "Planar" in found:  # it reads the planes in place; after a layer there are none
+        found = kinds(
+            agrees(
+                lambda g, x: build(g, g.move_axis(x, -1, 1)), ("n", "h", "w", channels), sizes=IMAGES, cpu=cpu
+            )
+        )
+    assert kind in found
 
 
 @pytest.mark.parametrize(("taps", "dilation", "outputs"), [(3, 1, 128), (7, 3, 150), (11, 2, 128)])

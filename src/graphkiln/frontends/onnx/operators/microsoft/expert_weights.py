@@ -44,7 +44,7 @@ class Quantised:
     kind: str
     block: int  # 0 if it is not given
     is_prepacked: bool
-    may_round: bool
+    operand_bits: int
 
     def layer(
         self,
@@ -80,7 +80,7 @@ class Quantised:
             weights, bits, zeros = self._float4_as_bytes(g, weights, shape), 8, None
         weights = g.reshape(weights, (experts, columns, depth * bits // 8))
         stacks = weights, scales, _zero_points(g, zeros, bits, (experts, columns, depth // block))
-        return Layer(GroupedMatMul(bits, block, self.may_round), stacks, _checked_bias(g, bias, shape))
+        return Layer(GroupedMatMul(bits, block, self.operand_bits), stacks, _checked_bias(g, bias, shape))
 
     def _float4_as_bytes(self, g: Builder, weights: Value, shape: LayerShape) -> Value:
         """Two that share a byte are neighbours in depth if they are prepacked, and else in their columns."""

@@ -182,7 +182,7 @@ def quantised_mixture_of_experts(
         for bits in (fc1_expert_weight_bits, fc2_expert_weight_bits, fc3_expert_weight_bits)
     )
     experts, outer, inner = _sizes(g, x, weights2, 8 // bits2)
-    form = Quantised(quant_type, block_size, weights_prepacked == 1, may_round=accuracy_level == 4)
+    form = Quantised(quant_type, block_size, weights_prepacked == 1, 8 if accuracy_level == 4 else 32)
     shape = experts, mixture.first_width(inner, weights3), outer
     layers = [
         form.layer(g, weights1, bias1, shape, bits1, scales1, zeros1, factors1),

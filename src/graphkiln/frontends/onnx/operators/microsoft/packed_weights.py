@@ -15,7 +15,7 @@ from graphkiln.ops.lowerings.operands import is_given, require_positive, require
 from graphkiln.ops.quantisation import Dequantize
 from graphkiln.ops.shape_rules import normal_axis, with_item
 
-_HALF_PRECISION = 2  # accuracy levels from this one on do not ask for float32
+_OPERAND_BITS = {2: 16, 3: 16, 4: 8}  # by accuracy level; the others ask for float32
 
 
 @microsoft("MatMulNBits")
@@ -51,8 +51,8 @@ def matmul_n_bits(
         owners, block_size = g.with_shape(groups, [K], "the length of g_idx and K"), 1
         scales, zeros = (g.gather(x, 1, owners) if x.rank else x for x in (scales, zeros))
     weights = dequantize(g, codes, g.widen(scales), zeros, axis=1, block_size=block_size)
-    if accuracy_level >= _HALF_PRECISION and isinstance(op := weights.producer.op, Dequantize):
-        weights = g.emit(replace(op, may_round=True), *weights.producer.inputs)
+    if accuracy_level in _OPERAND_BITS and isinstance(op := weights.producer.op, Dequantize):
+        weights = g.emit(replace(op, operand_bits=_OPERAND_BITS[accuracy_level]), *weights.producer.inputs)
     return g.cast(plus(g, g.matmul(a, transposed(g, weights), DType.FLOAT32), bias), a.dtype)
 
 

@@ -55,13 +55,18 @@ def add_pairs(total: Val, left: Val, right: Val) -> Val:
             lanes=total.lanes,
         )
     if f.machine.architecture == "x86_64":
-        return total + f.call(
-            f"llvm.x86.{_PMADDWD[total.lanes]}", left, right, returns=DType.INT32, lanes=total.lanes
-        )
+        name = f"llvm.x86.{_PMADDWD[total.lanes]}"
+        return added_in_turn(total, f.call(name, left, right, returns=DType.INT32, lanes=total.lanes))
     for half in (0, 1):
         column = right.shuffle(range(half, right.lanes, 2))
         total += left.shuffle([half] * total.lanes).to(DType.INT32) * column.to(DType.INT32)
     return total
+
+
+def added_in_turn(total: Val, term: Val) -> Val:
+    """For x86. LLVM would regroup a chain of integer additions, and run out of registers for the terms."""
+    text = f'call {total.type} asm sideeffect "", "=v,0"({(total + term).typed})'
+    return total.f.value(text, total.dtype, total.lanes)
 
 
 def rounded_pair(first: Val, second: Val) -> Val:

@@ -1,4 +1,4 @@
-"""One row of floats times narrow weights, on an integer instruction: a decoder's step.
+"""Floats times narrow weights, on an integer instruction. It is for one row, as in a decoder's step.
 
 Converting each weight to a float would take longer than reading it. So the row is converted instead. Each
 block of it becomes integers with one exponent, and these are cut into signed digits of 8 or 16 bits:
@@ -7,7 +7,8 @@ block of it becomes integers with one exponent, and these are cut into signed di
         sums[digit] = digit[block] @ codes[block]                  exactly
     total += (sums[0] + base * sums[1] + ...) * the block's step * the codes' scale
 
-An element is off by at most 2**-22 of its block's largest, or 2**-14 under `precision="fast"`.
+An element is off by at most 2**-22 of its block's largest, or 2**-14 under `precision="fast"`. A model
+may allow its rows a single byte, and then this is the quickest way for any number of them.
 """
 
 from __future__ import annotations
@@ -25,23 +26,25 @@ from graphkiln.targets.cpu.emit.conversions import nearest_int32
 from graphkiln.targets.cpu.isa.machine import Machine
 from graphkiln.targets.cpu.isa.microkernel import FetchAhead, Microkernel, Sums
 from graphkiln.targets.cpu.isa.microkernels.byte_dot import add_fours
-from graphkiln.targets.cpu.isa.microkernels.int16_pairs import add_pairs
+from graphkiln.targets.cpu.isa.microkernels.int16_pairs import add_pairs, added_in_turn
 from graphkiln.targets.cpu.isa.microkernels.saturating_byte_dot import byte_pairs, widened_sum
 from graphkiln.targets.cpu.isa.microkernels.scaled_codes import ScaledCodes
 
 _FLOAT, _INT = DType.FLOAT32, DType.INT32
 _EXPONENT = 0x7F800000  # the bits of a float32 that hold it
 _FULL_BITS, _FAST_BITS = 22, 14  # of a magnitude: three or two bytes, less a sign and a carry
+_BYTE_BITS = 7
+_BYTE_ROWS = 4  # their sums and the unpacked codes fill the registers
 _SMALLEST = 2.0**-100  # a block's step must stay a normal float
 _WORDS_IN_INT16 = 4  # of 4-bit codes: a lane then sums 16 products of at most 15 * 128
 
 
 class _Word(IntEnum):
-    """The layout of one block of a converted row. Each digit's elements follow the starts."""
+    """The layout of one block of a converted row. Each digit's elements follow the shifts."""
 
     STEP = 0  # what 1 in the lowest digit is worth
     SUM = 1  # of the floats
-    STARTS = 2  # for each digit, what its sums start from, to take the zero code out
+    SHIFTS = 2  # for each digit, what its sums are moved by, to take the zero code out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +55,12 @@ class RowInDigits(Microkernel):
     magnitude_bits: int
     is_signed: bool = False  # the instruction takes the codes as signed bytes
 
+    converts_rows = True
     digit_dtype: ClassVar[DType] = DType.INT8
 
     @property
     def digits(self) -> int:
-        return -(-(self.magnitude_bits + 2) // self.digit_dtype.bits)
+        return self.magnitude_bits // self.digit_dtype.bits + 1
 
     @property
     def words(self) -> int:
@@ -86,22 +90,29 @@ class RowInDigits(Microkernel):
         return self.digit_dtype.bits // self.blocks.bits
 
     def _first_word(self, digit: int) -> int:
-        return _Word.STARTS + self.digits + digit * self.blocks.block * self.digit_dtype.itemsize // 4
+        return _Word.SHIFTS + self.digits + digit * self.blocks.block * self.digit_dtype.itemsize // 4
 
     def step(self, rows: Sequence[Pointer], panel: Pointer, sums: Sums, fetch_ahead: FetchAhead) -> None:
-        (row,), (row_totals,), f = rows, sums, panel.f
+        f, digits = panel.f, range(self.digits)
         fetch_ahead(self.blocks.parameter_rows)
-        starts = (row.of(_INT)[_Word.STARTS + digit].spread(self.lanes) for digit in range(self.digits))
-        wholes = [[f.variable(start) for _ in range(self.vectors)] for start in starts]
+        lefts = [row.of(_INT) + self._first_word(digit) for row in rows for digit in digits]
+        wholes = [[f.variable(0, _INT, self.lanes) for _ in range(self.vectors)] for _ in lefts]
         count = self.blocks.block // self.blocks.codes_in_word
         together = math.gcd(count, _WORDS_IN_INT16)
         for first in f.range(0, count, together):
             fetch_ahead(together)
-            self._add_words(wholes, row.of(_INT), panel, [first + n for n in range(together)])
+            self._add_words(wholes, lefts, panel, [first + n for n in range(together)])
+        for number, (row, totals) in enumerate(zip(rows, sums, strict=True)):
+            self._add_scaled(totals, wholes[number * self.digits :][: self.digits], row, panel)
+
+    def _add_scaled(self, totals: Sequence[Variable], wholes: Sums, row: Pointer, panel: Pointer) -> None:
         scales, *zeros = (self.blocks.floats(panel, index) for index in range(self.blocks.parameter_rows))
-        for column, (total, scale) in enumerate(zip(row_totals, scales, strict=True)):
-            product, *lower = (digit[column].value.to(_FLOAT) for digit in reversed(wholes))
-            for digit in lower:
+        shifts = [row.of(_INT)[_Word.SHIFTS + digit] for digit in range(self.digits)]
+        for column, (total, scale) in enumerate(zip(totals, scales, strict=True)):
+            *lower, product = (
+                (x[column].value + shift).to(_FLOAT) for x, shift in zip(wholes, shifts, strict=True)
+            )
+            for digit in reversed(lower):
                 product = product.fma(2**self.digit_dtype.bits, digit)
             product *= row[_Word.STEP]
             if zeros:
@@ -109,14 +120,14 @@ class RowInDigits(Microkernel):
             total.value = product.fma(scale, total.value)
 
     def _add_words(
-        self, sums: Sequence[Sequence[Variable]], row: Pointer, panel: Pointer, indices: Sequence[Int]
+        self, sums: Sums, lefts: Sequence[Pointer], panel: Pointer, indices: Sequence[Int]
     ) -> None:
         for index in indices:
             packed = self.load(panel, self.blocks.parameter_rows + index)
             for part in range(self.parts):
                 codes = [self._part(word, part) for word in packed]
-                for digit, digit_sums in enumerate(sums):
-                    left = row[self._first_word(digit) + index * self.parts + part].spread(self.lanes)
+                for digit, digit_sums in zip(lefts, sums, strict=True):
+                    left = digit[index * self.parts + part].spread(self.lanes)
                     for total, right in zip(digit_sums, codes, strict=True):
                         total.value = self.add(total.value, left, right)
 
@@ -131,7 +142,7 @@ class RowInDigits(Microkernel):
         return add_fours(total, right, left)
 
     def convert_step(self, source: Pointer, count: int, out: Pointer) -> Val:
-        f, block = source.f, self.blocks.block
+        f, block, out = source.f, self.blocks.block, out.of(_INT)
         lanes = Lanes(math.gcd(block, 32))
         largest, total = (f.variable(0, _INT, lanes.width) for _ in range(2))
         for start in f.range(0, block, lanes.width):  # as integers, so that NaN is the largest
@@ -139,6 +150,8 @@ class RowInDigits(Microkernel):
         peak = largest.value.fold(Val.at_least)
         power = (peak & _EXPONENT).bits_as(_FLOAT)
         step = power.at_least(_SMALLEST) * 2.0 ** (1 - self.magnitude_bits)
+        if self.magnitude_bits == _BYTE_BITS:  # it has no bit to spare, so the step is no power of two
+            step = peak.bits_as(_FLOAT).at_least(_SMALLEST) / (2**_BYTE_BITS - 1)
 
         word = self.blocks.codes_in_word
         order = sorted(range(lanes.width), key=lambda n: (n // word, n % self.parts))
@@ -153,7 +166,7 @@ class RowInDigits(Microkernel):
         block_sum = total.value.fold(Val.__add__)
         out.of(_FLOAT)[_Word.STEP], out.of(_FLOAT)[_Word.SUM] = step, block_sum.to(_FLOAT) * step
         for place, digit in enumerate(self._digits_of(block_sum)):
-            out[_Word.STARTS + place] = digit * (self.flipped - self.centre)
+            out[_Word.SHIFTS + place] = digit * (self.flipped - self.centre)
         return peak.eq(0) | ((power >= _SMALLEST) & (power <= 1 / _SMALLEST))
 
     def _digits_of(self, x: Val) -> Iterator[Val]:
@@ -169,15 +182,15 @@ class _NibblesWithoutDot(RowInDigits):
     """With x86's `pmaddubsw`. Codes of 4 bits are so small that several words' products fit an int16."""
 
     def _add_words(
-        self, sums: Sequence[Sequence[Variable]], row: Pointer, panel: Pointer, indices: Sequence[Int]
+        self, sums: Sums, lefts: Sequence[Pointer], panel: Pointer, indices: Sequence[Int]
     ) -> None:
-        short = [[row.f.variable(0, DType.INT16, 2 * self.lanes) for _ in digit] for digit in sums]
-        super()._add_words(short, row, panel, indices)
+        short = [[panel.f.variable(0, DType.INT16, 2 * self.lanes) for _ in digit] for digit in sums]
+        super()._add_words(short, lefts, panel, indices)
         for total, part in zip(itertools.chain(*sums), itertools.chain(*short), strict=True):
             total.value = widened_sum(total.value, part.value)
 
     def add(self, total: Val, left: Val, right: Val) -> Val:
-        return total + byte_pairs(right, left)
+        return added_in_turn(total, byte_pairs(right, left))
 
 
 class _BytesWithoutDot(RowInDigits):
@@ -190,9 +203,18 @@ class _BytesWithoutDot(RowInDigits):
 
 
 def for_one_row(machine: Machine, blocks: ScaledCodes, is_fast: bool) -> RowInDigits | None:
+    return _offered(machine, blocks, _FAST_BITS if is_fast else _FULL_BITS, 1)
+
+
+def for_rows_of_bytes(machine: Machine, blocks: ScaledCodes) -> RowInDigits | None:
+    found = _offered(machine, blocks, _BYTE_BITS, _BYTE_ROWS)
+    return found if found and found.digit_dtype is DType.INT8 else None
+
+
+def _offered(machine: Machine, blocks: ScaledCodes, bits: int, rows: int) -> RowInDigits | None:
     if blocks.block % 16 or not (machine.dot_bytes or "avx2" in machine.features):
         return None
     kind = RowInDigits if machine.dot_bytes else _NibblesWithoutDot if blocks.bits == 4 else _BytesWithoutDot
-    bits, is_signed = _FAST_BITS if is_fast else _FULL_BITS, machine.dot_bytes is DType.INT8
-    like = kind.on(machine, _FLOAT, rows=1, blocks=blocks, magnitude_bits=bits, is_signed=is_signed)
+    is_signed = machine.dot_bytes is DType.INT8
+    like = kind.on(machine, _FLOAT, rows=rows, blocks=blocks, magnitude_bits=bits, is_signed=is_signed)
     return replace(like, vectors=blocks.vectors, panel_dtype=blocks.panel_dtype)

@@ -11,13 +11,14 @@ from graphkiln.ops.quantisation import DequantizingMatMul, shifts
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.targets.cpu.isa.microkernels.codes_to_int16 import CodesToInt16
-from graphkiln.targets.cpu.isa.microkernels.row_in_digits import for_one_row
+from graphkiln.targets.cpu.isa.microkernels.row_in_digits import for_one_row, for_rows_of_bytes
 from graphkiln.targets.cpu.isa.microkernels.scaled_codes import ScaledCodes
 from graphkiln.targets.cpu.isa.microkernels.scaled_int16 import is_worthwhile
 from graphkiln.targets.cpu.kernels.lowerings import lowers
 from graphkiln.targets.cpu.kernels.matmul.lowering import multiplied
 from graphkiln.targets.cpu.kernels.matmul.packing import Panels, lengthened, pack_plainly
 from graphkiln.targets.cpu.kernels.matmul.plan import MOST_NARROW_ROWS
+from graphkiln.targets.cpu.kernels.matmul.row_conversion import converted_rows
 
 _FLOAT = DType.FLOAT32
 _MAX_STEP = 128  # a longer block is cut into several that repeat its scale
@@ -38,14 +39,16 @@ def _lower_dequantizing_matmul(s: Scheduler, node: Node) -> Formula:
     is_large = weights.size * form.bits // 8 > machine.l2_bytes // 4
     may_be_lone = dims.equal(dims.product(shape[:-1]), 1) != 0
     lone = (
-        for_one_row(machine, form, s.target.is_fast or node.op.may_round)
+        for_one_row(machine, form, s.target.is_fast or node.op.operand_bits <= 16)
         if is_large and may_be_lone
         else None
     )
 
-    if _may_round(s, node, form):
+    in_bytes = for_rows_of_bytes(machine, form) if node.op.operand_bits <= 8 else None
+
+    if not in_bytes and _may_round(s, node, form):
         form = CodesToInt16.like(form, len(weights))
-    elif not lone and b.dtype is DType.INT8 and block == len(weights) and not shifts(zero):
+    elif not (in_bytes or lone) and b.dtype is DType.INT8 and block == len(weights) and not shifts(zero):
         plain = pack_plainly(s, s[b].viewed(added_axes + b.shape), _FLOAT)
         sums = multiplied(s, s.contiguous(a, -1, _FLOAT), plain, shape)
         return apply("mul", sums, s[scale].viewed(added_axes + scale.shape).cast(_FLOAT))
@@ -54,8 +57,10 @@ def _lower_dequantizing_matmul(s: Scheduler, node: Node) -> Formula:
         matrix = _with_parameters(weights, scales, zeros, block, form)
         s.memo[key] = Formula.constant(np.ascontiguousarray(form.packed(matrix)))
     left = s.contiguous(a, -1, _FLOAT) if len(weights) % form.block == 0 else s[a].cast(_FLOAT)
-    panels = Panels(s.memo[key].viewed(added_axes + s.memo[key].shape), form)
-    return multiplied(s, lengthened(s, left, -1, form.block), panels, shape, lone)
+    left, panels = lengthened(s, left, -1, form.block), s.memo[key].viewed(added_axes + s.memo[key].shape)
+    if in_bytes:
+        return multiplied(s, converted_rows(s, left, in_bytes), Panels(panels, in_bytes), shape)
+    return multiplied(s, left, Panels(panels, form), shape, lone)
 
 
 def _may_round(s: Scheduler, node: Node, form: ScaledCodes) -> bool:
@@ -65,7 +70,7 @@ def _may_round(s: Scheduler, node: Node, form: ScaledCodes) -> bool:
     sizes = np.abs(scale.data.astype(np.float32))
     is_tame = bool(((sizes == 0) | ((sizes > 1e-15) & (sizes < 1e12))).all())  # their squares stay in range
     is_many = not dims.known_le(dims.product(a.shape[:-1]), MOST_NARROW_ROWS)
-    is_allowed = s.target.is_fast or node.op.may_round
+    is_allowed = s.target.is_fast or node.op.operand_bits <= 16
     return (
         is_allowed and is_many and is_tame and form.block % 16 == 0 and is_worthwhile(machine, *b.data.shape)
     )
