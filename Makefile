@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WINDOWS ?= build/windows
+CLIENTS ?= build/clients
 
-.PHONY: demo test test-gpu test-windows fuzz lint clean
+.PHONY: demo test test-gpu test-windows test-clients fuzz lint clean
 
 demo: .venv/.runtime
 	$(BIN)/python examples/demo.py
@@ -20,6 +21,10 @@ test-gpu: .venv/.gpu
 test-windows: $(WINDOWS)/.ready
 	scripts/under_wine.sh $(WINDOWS) -m pytest -q tests/runtime tests/frontends/onnx/operators
 
+# Real libraries on the ONNX Runtime adapter. Their models, 1.3 GB, go in ~/.cache/graphkiln-clients.
+test-clients: $(CLIENTS)/.ready
+	$(CLIENTS)/bin/pytest -q tests/clients
+
 fuzz: .venv/.development
 	$(BIN)/python -m tests.fuzz 20000
 	$(BIN)/python -m tests.fuzz.files 100000
@@ -31,7 +36,7 @@ lint: .venv/.development
 	$(BIN)/lint-imports
 
 clean:
-	rm -rf .venv build/windows
+	rm -rf .venv build/windows build/clients
 
 .venv/.runtime: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -45,6 +50,11 @@ clean:
 # This is the Triton that the CUDA build of this torch requires.
 .venv/.gpu: .venv/.development
 	$(BIN)/pip install --quiet torch==2.13.0 triton==3.7.1 --editable ".[gpu]"
+	touch $@
+
+$(CLIENTS)/.ready: pyproject.toml benchmarks/clients/requirements.txt
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet --requirement benchmarks/clients/requirements.txt --editable .
 	touch $@
 
 # pip judges markers by this system, so colorama, which pytest needs only on Windows, is named.

@@ -4,6 +4,8 @@ import tempfile
 
 import pytest
 
+collect_ignore = ["clients"]  # `make test-clients` names it
+
 
 def pytest_addoption(parser):
     parser.addoption(
