@@ -131,10 +131,10 @@ class Port(IntEnum):
     ITEM_BYTES = auto()
     RANK = auto()
     FIRST_SIZE = auto()
-    IS_LATE = auto()
+    BLOCK = auto()  # of a late output: the word of the context where its `Block` starts. 0 for any other.
     AXIS = auto()  # that it grows along, or -1
     SOURCE = auto()  # of an output that grows: the number of its input's port
-    LENDER = auto()  # of the same: a Python function from a number of bytes to an array of them, or None
+    LENDER = auto()  # of an output: a Python function from a number of bytes to an array of them, or None
     WORDS = auto()
 
 

@@ -41,7 +41,7 @@ class Artifact(NamedTuple):
     lender: Artifact | None  # earlier code for the same model, whose `weights` this reads too
     inputs: dict[str, Spec]
     outputs: dict[str, Spec]
-    late_outputs: list[bool]
+    late_blocks: list[int]  # `Port.BLOCK` of each output
     context_words: int
     messages: list[Message]
     kernels: list[KernelInfo]

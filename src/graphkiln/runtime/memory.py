@@ -1,4 +1,4 @@
-"""Memory for outputs that grow from run to run. Each fresh page costs a fault, which a cache has many of."""
+"""Memory for outputs that are huge, or grow from run to run. Each fresh page would cost a fault."""
 
 from __future__ import annotations
 

@@ -82,14 +82,14 @@ class _Bound:
         self._words = words = (ctypes.c_int64 * (Binding.PORTS + Port.WORDS * len(specs)))()
         ranks = [len(spec.shape or ()) for _, spec in specs]
         first_sizes = list(accumulate(ranks, initial=0))
-        lateness = [False] * len(artifact.inputs) + artifact.late_outputs
+        blocks = [0] * len(artifact.inputs) + artifact.late_blocks
         sources = {name: index for index, name in enumerate(artifact.inputs)}
         results = {name: index for index, name in enumerate(artifact.outputs, len(sources))}
-        self._lenders = [Lender() for _ in artifact.growths]
+        self._lenders = {index: Lender() for index in results.values()}
         growing: dict[int, dict[Port, int]] = {}
-        for (input, output, axis), lender in zip(artifact.growths, self._lenders, strict=True):
+        for input, output, axis in artifact.growths:
             growing[sources[input]] = {Port.AXIS: axis}
-            growing[results[output]] = {Port.AXIS: axis, Port.SOURCE: sources[input], Port.LENDER: id(lender)}
+            growing[results[output]] = {Port.AXIS: axis, Port.SOURCE: sources[input]}
         for index, (name, dtype) in enumerate(self._ports):
             port = {
                 Port.NAME: id(name),
@@ -98,8 +98,9 @@ class _Bound:
                 Port.ITEM_BYTES: dtype.itemsize,
                 Port.RANK: ranks[index],
                 Port.FIRST_SIZE: first_sizes[index],
-                Port.IS_LATE: lateness[index],
+                Port.BLOCK: blocks[index],
                 Port.AXIS: -1,
+                Port.LENDER: id(self._lenders.get(index)),
             } | growing.get(index, {})
             for offset, value in port.items():
                 words[Binding.PORTS + index * Port.WORDS + offset] = value

@@ -95,7 +95,9 @@ def build_artifact(module: Module, options: Options, lender: Artifact | None = N
         lender=lender if layout.borrowed_offsets else None,
         inputs=module.inputs,
         outputs=module.outputs,
-        late_outputs=[buffer in layout.growing for buffer in schedule.outputs],
+        late_blocks=[
+            Context.FRAME + layout.growing[x] if x in layout.growing else 0 for x in schedule.outputs
+        ],
         context_words=Context.FRAME + layout.length,
         messages=list(program.messages),
         kernels=program.kernels,

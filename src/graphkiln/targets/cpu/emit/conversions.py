@@ -105,8 +105,17 @@ def _truncated(x: Val, dtype: DType) -> Val:
     """To a 64-bit integer, saturating."""
     whole = DType.UINT64 if dtype is DType.UINT64 else DType.INT64
     lowest, highest = whole.extremes
-    too_large = x >= float(highest)
-    return too_large.select(highest, (too_large | x.is_nan()).select(0, x.at_least(lowest)).to(whole))
+    # Only AVX-512 and Arm convert a vector to 64 bits. Elsewhere, ordinary numbers go through 32.
+    has_shortcut = x.lanes > 1 and x.f.machine.architecture == "x86_64" and x.f.machine.vector_bytes < 64
+    result = x.f.variable(0, whole, x.lanes)
+    for is_ordinary in x.f.either(has_shortcut and ~(~((x > max(lowest, -(2.0**31))) & (x < 2.0**31))).any()):
+        if is_ordinary:
+            result.value = x.to(DType.INT32).to(whole)
+        else:
+            too_large = x >= float(highest)
+            bounded = (too_large | x.is_nan()).select(0, x.at_least(lowest))
+            result.value = too_large.select(highest, bounded.to(whole))
+    return result.value
 
 
 def nearest_int32(x: Val) -> Val:

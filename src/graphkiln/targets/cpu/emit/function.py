@@ -169,8 +169,8 @@ class Function:
         """The first `count` of `width` lanes. `count` may be negative, or past `width`."""
         if isinstance(count, int) and count >= width:
             return Lanes(width)
-        bounded = self.number(self.minimum(self.maximum(count, 0), width)).to(DType.INT32)
-        return Lanes(width, self.lane_numbers(width, DType.INT32) < bounded)
+        used = self.minimum(self.maximum(count, 0), width)
+        return Lanes(width, self.lane_numbers(width, DType.INT32) < self.number(used).to(DType.INT32), used)
 
     # Calls
 

@@ -16,6 +16,7 @@ class Lanes(NamedTuple):
 
     width: int
     mask: Val | None = None
+    used: Int | None = None  # how many are on, where the mask is known to be the first few
 
 
 SCALAR = Lanes(1)
@@ -64,12 +65,25 @@ class Pointer:
         assert value.dtype is self.dtype
         if lanes is None or lanes.mask is None:
             self.f.emit(f"store {value.typed}, {self.typed}, align {self.dtype.itemsize}")
-            return
-        for is_whole in self.f.either(self.f.machine.has_slow_masked_stores and ~(~lanes.mask).any()):
+        elif lanes.used is not None and self.f.machine.has_slow_masked_stores:
+            self._store_first(value, lanes.used)
+        else:
+            self.f.run(f"llvm.masked.store.{value.suffix}.p0", value, self, self._store_mask(lanes.mask))
+
+    def _store_first(self, value: Val, count: Int) -> None:
+        """In pieces of half the vector, a quarter and so on, one for each bit of `count`."""
+        f, width = self.f, value.lanes
+        for is_whole in f.either(isinstance(count, Val) and count.eq(width)):
             if is_whole:
                 self.store(value)
-            else:
-                self.f.run(f"llvm.masked.store.{value.suffix}.p0", value, self, self._store_mask(lanes.mask))
+                continue
+            rest = f.variable(value)
+            for piece in (1 << bit for bit in reversed(range((width - 1).bit_length()))):
+                is_taken = (count & piece).ne(0) if isinstance(count, Val) else bool(count & piece)
+                for _ in filter(None, f.either(is_taken)):
+                    first = rest.value.shuffle(range(piece)) if piece > 1 else rest.value.lane(0)
+                    (self + (count & -2 * piece)).store(first)
+                    rest.value = rest.value.shuffle((n + piece) % width for n in range(width))
 
     def gather(self, offsets: Val, lanes: Lanes) -> Val:
         if lanes.width == 1:

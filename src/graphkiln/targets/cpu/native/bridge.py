@@ -14,6 +14,7 @@ from graphkiln.runtime.abi import (
     WRITEABLE,
     Array,
     Binding,
+    Block,
     Context,
     Pool,
     Port,
@@ -23,7 +24,9 @@ from graphkiln.targets.cpu.emit import Function, Int, Pointer, Val
 from graphkiln.targets.cpu.native.pool import pause
 
 _RAISED = -1  # in place of a status: a Python exception is set
-_LEAST_LENT_BYTES = 1 << 16  # `malloc` itself reuses smaller blocks
+_LEAST_LENT_BYTES = 1 << 16  # of an output that grows: `malloc` itself reuses smaller blocks
+_LEAST_MAPPED_BYTES = 30 << 20  # of any output: `malloc` gets fresh pages for this much, every time
+_LEAST_HANDED_BYTES = 2 << 20  # a smaller output is copied while it is still in cache
 
 
 class _Call:
@@ -89,7 +92,7 @@ class _Call:
         f = self.f
         for index, port in self.ports(self.inputs, self.count):
             item = f.call("PyDict_GetItem", offered, port[Port.NAME])
-            with f.if_(item.ne(0) & port[Port.IS_LATE].eq(0)):
+            with f.if_(item.ne(0) & port[Port.BLOCK].eq(0)):
                 array, rank = self.fields(item), port[Port.RANK]
                 fits = f.variable(_c_int(array + Array.RANK).eq(rank))
                 for axis in f.range(fits.value.select(rank, 0)):
@@ -102,7 +105,9 @@ class _Call:
     def make_outputs(self, *, late: bool) -> None:
         f = self.f
         for index, port in self.ports(self.inputs, self.count):
-            with f.if_(port[Port.IS_LATE].eq(late) & self.arrays[index].eq(0)):
+            for _ in filter(None, f.either(late and port[Port.BLOCK].ne(0))):
+                self._hand_over(index, port)
+            with f.if_(port[Port.BLOCK].ne(0).eq(late) & self.arrays[index].eq(0)):
                 for in_place in f.either(self.context[Context.IN_PLACE].ne(0) & (port[Port.AXIS] >= 0)):
                     if in_place:
                         self._make_view(index, port)
@@ -115,15 +120,15 @@ class _Call:
         source = self.arrays[port[Port.SOURCE]]
         owner = self.context[Context.ROOM].ne(0).select(self.fields(source)[Array.BASE], source)
         self.f.run("Py_IncRef", owner)
-        self._make_array(index, port, owner, self.fields(owner)[Array.STRIDES])
+        self._make_array(
+            index, port, owner, self.fields(owner)[Array.DATA], self.fields(owner)[Array.STRIDES]
+        )
 
     def _make_output(self, index: Int, port: Pointer, late: bool) -> None:
         f = self.f
-        size, owner = f.variable(port[Port.ITEM_BYTES]), f.variable(0)
-        for axis in f.range(port[Port.RANK]):
-            size.value *= self.sizes[port[Port.FIRST_SIZE] + axis]
-        with f.if_((port[Port.AXIS] >= 0) & (size.value >= _LEAST_LENT_BYTES)):
-            number = f.call("PyLong_FromLongLong", size.value)
+        size, owner, data = self._byte_count(port), f.variable(0), f.variable(0)
+        with f.if_(size >= (port[Port.AXIS] >= 0).select(_LEAST_LENT_BYTES, _LEAST_MAPPED_BYTES)):
+            number = f.call("PyLong_FromLongLong", size)
             self.return_if(number.eq(0), _RAISED)
             owner.value = f.call("PyObject_CallOneArg", port[Port.LENDER], number)
             f.run("Py_DecRef", number)
@@ -131,18 +136,35 @@ class _Call:
             with f.if_(owner.value.eq(self.binding[Binding.NONE]), rare=True):
                 f.run("Py_DecRef", owner.value)
                 owner.value = f.number(0)
-        self._make_array(index, port, owner.value, 0)
+            with f.if_(owner.value.ne(0)):
+                data.value = self.fields(owner.value)[Array.DATA]
+        self._make_array(index, port, owner.value, data.value, 0)
         if late:
-            f.call("memcpy", self.fields(self.arrays[index])[Array.DATA], self.buffers[index], size.value)
+            f.call("memcpy", self.fields(self.arrays[index])[Array.DATA], self.buffers[index], size)
 
-    def _make_array(self, index: Int, port: Pointer, owner: Val, strides: Int) -> None:
+    def _hand_over(self, index: Int, port: Pointer) -> None:
+        """A large late output takes its block with it, if it fills most of that. The next run gets a new one."""
+        f, block, size = self.f, self.context + port[Port.BLOCK], self._byte_count(port)
+        is_worthwhile = (size >= _LEAST_HANDED_BYTES) & (size >= block[Block.CAPACITY] >> 1)
+        with f.if_(is_worthwhile & block[Block.ADDRESS].eq(self.buffers[index]) & (port[Port.AXIS] < 0)):
+            owner = f.call("PyCapsule_New", block[Block.ALLOCATION], 0, f.symbol(f.unit.shared(_free_block)))
+            self.return_if(owner.eq(0), _RAISED)
+            for field in range(Block.WORDS):
+                block[field] = 0
+            self._make_array(index, port, owner, self.buffers[index], 0)
+
+    def _byte_count(self, port: Pointer) -> Val:
+        size = self.f.variable(port[Port.ITEM_BYTES])
+        for axis in self.f.range(port[Port.RANK]):
+            size.value *= self.sizes[port[Port.FIRST_SIZE] + axis]
+        return size.value
+
+    def _make_array(self, index: Int, port: Pointer, owner: Val, data: Val, strides: Int) -> None:
         """In the memory of `owner`, whose reference it takes over, or else in memory of its own."""
-        f, binding, data = self.f, self.binding, self.f.variable(0)
-        with f.if_(owner.ne(0)):
-            data.value = self.fields(owner)[Array.DATA]
+        f, binding = self.f, self.binding
         f.run("Py_IncRef", port[Port.DTYPE])
         rank, shape = port[Port.RANK].to(DType.INT32), self.sizes + port[Port.FIRST_SIZE]
-        layout = rank, shape, strides, data.value, owner.ne(0).select(WRITEABLE, 0).to(DType.INT32), 0
+        layout = rank, shape, strides, data, owner.ne(0).select(WRITEABLE, 0).to(DType.INT32), 0
         array = f.call(
             binding.pointer(Binding.NEW_ARRAY), binding[Binding.ARRAY_TYPE], port[Port.DTYPE], *layout
         )
@@ -152,6 +174,10 @@ class _Call:
             self.context[Context.DETAILS] = -1
             f.return_(Status.OUT_OF_MEMORY)
         self.arrays[index], self.fields(array)[Array.BASE] = array, owner
+
+
+def _free_block(f: Function) -> None:
+    f.run("free", f.call("PyCapsule_GetPointer", f.integer_parameter(), 0))
 
 
 def _c_int(field: Pointer) -> Val:

@@ -107,7 +107,10 @@ def _short_rows(k: Writer, result: Formula, formula: Formula) -> Work:
             if result.strides[-2:] == (length, 1):
                 owners = [n // length for n in range(width * length)]
                 mask = None if lanes.mask is None else lanes.mask.shuffle(owners)
-                k.address(result, [*position, index]).store(interleaved(columns), Lanes(width * length, mask))
+                used = None if lanes.used is None else lanes.used * length
+                k.address(result, [*position, index]).store(
+                    interleaved(columns), Lanes(width * length, mask, used)
+                )
             else:
                 for output, column in zip(outputs, columns, strict=True):
                     output.write(index, lanes, column)
