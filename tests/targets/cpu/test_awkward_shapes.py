@@ -33,9 +33,11 @@ def test_small_and_backward_strides_end_at_the_last_element(cpu, dtype):
 def test_a_reshape_that_must_copy_writes_straight_to_the_output():
     def build(g, x):
         rows, columns = x.shape
-        return g.reshape(g.broadcast(x[None, :, None], (2, rows, 3, columns)), (2 * rows, 3 * columns))
+        return g.reshape(g.broadcast(x[None, :, None], (35, rows, 3, columns)), (35 * rows, 3 * columns))
 
-    assert kinds(agrees(build, ("n", "m"), sizes=sizes("nm", (5, 30), (40, 1), (3, 0), (0, 3)))) == ["Map"]
+    assert kinds(
+        agrees(build, ("n", "m"), sizes=sizes("nm", (5, 30), (40, 1), (70, 200), (3, 0), (0, 3)))
+    ) == ["Map"]
 
 
 def test_thin_products_choose_by_their_real_sizes(cpu):

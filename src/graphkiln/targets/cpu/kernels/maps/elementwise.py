@@ -3,7 +3,7 @@
     for each row, and each vector along it:  result[row, vector] = formula(row, vector)
 
 Where rows are very short, vectors run across them instead. Where an operand lies crosswise, square blocks of
-it are first turned in registers.
+it are first turned in registers. A block that only repeats is copied.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from graphkiln.ir import Dim, dims
 from graphkiln.schedule.expressions import CHEAP_FUNCTIONS, Apply, Expression, Load, loads
 from graphkiln.schedule.formulas import Formula, coalesced
 from graphkiln.schedule.steps import Kernel
-from graphkiln.schedule.strides import nominal, order_of
+from graphkiln.schedule.strides import dense_strides, nominal, order_of
 from graphkiln.targets.cpu.emit import Lanes, Val
 from graphkiln.targets.cpu.emit.conversions import decode, memory_type
 from graphkiln.targets.cpu.emit.values import interleaved, transposed
@@ -24,6 +24,9 @@ from graphkiln.targets.cpu.kernels.writer import Work, Writer, is_multiple
 
 _CHUNK = 1024  # elements of a long row that make one unit: whole cache lines, and worth a thread's claim
 _MAX_INTERLEAVED = 4  # the longest row that a few shuffles put together from its columns
+_PIECE_BYTES = 64 << 10  # of a repeated block: long enough for `memcpy`'s best method, and it stays in cache
+_COPIES = 32  # of a piece in one unit, so that computing it is a small part of the work
+_BYTES_PER_CYCLE = 8  # that a core copies, roughly
 
 
 def cycles_per_vector(formula: Formula) -> int:
@@ -50,6 +53,8 @@ def write_map(k: Writer, kernel: Kernel) -> Work:
     length = result.shape[-1]
     if result.rank > 1 and isinstance(length, int) and length <= _MAX_INTERLEAVED < nominal(result.shape[-2]):
         return _short_rows(k, result, formula)
+    if _is_repetition(result, formula):
+        return _repeating(k, result, formula)
     # Rows of an open length may turn out to be one column, which is then taken as a row.
     is_column = dims.equal(length, 1) if result.rank > 1 else 0
     works: dict[bool, Work] = {}
@@ -115,6 +120,37 @@ def _short_rows(k: Writer, result: Formula, formula: Formula) -> Work:
                 for output, column in zip(outputs, columns, strict=True):
                     output.write(index, lanes, column)
     return Work(dims.product(outer) * chunks, _cycles(formula, dims.minimum(rows, _CHUNK) * length, width))
+
+
+def _is_repetition(result: Formula, formula: Formula) -> bool:
+    """Whether it lays one dense block after another, all alike, as a Tile does."""
+    is_dense = result.rank > 2 and result.strides == dense_strides(result.shape)
+    is_repeated = all(load.strides[0] == 0 for load in loads(formula.expression))
+    return is_dense and is_repeated and _transposed_axis(formula) is None
+
+
+def _repeating(k: Writer, result: Formula, formula: Formula) -> Work:
+    """A piece of the block is computed once, then copied: `memcpy` need not read what it overwrites."""
+    repeats, items, *middle, length = result.shape
+    item_bytes = result.strides[1] * result.dtype.itemsize
+    piece = dims.maximum(_PIECE_BYTES // dims.maximum(item_bytes, 1), 1)
+    grid, width = (
+        [dims.ceil_div(repeats, _COPIES), dims.ceil_div(items, piece)],
+        k.machine.lanes(result.dtype),
+    )
+    for group, part in k.units(grid):
+        first, top = group * _COPIES, part * k.size(piece)
+        count = k.minimum(k.size(items) - top, k.size(piece))
+        for item in k.range(top, top + count):
+            for position in k.positions(middle):
+                output = Output(k, result, formula, [first, item, *position, 0], result.rank - 1)
+                for index, lanes in k.sweep(0, k.size(length), width, whole=is_multiple(length, width)):
+                    output.write(index, lanes, output.compute(index, lanes))
+        for copy in k.range(first + 1, k.minimum(first + _COPIES, k.size(repeats))):
+            source, destination = (k.address(result, [at, top]).address for at in (first, copy))
+            k.call("memcpy", destination, source, count * k.size(item_bytes))
+    cycles = dims.minimum(repeats, _COPIES) * dims.minimum(items, piece) * item_bytes // _BYTES_PER_CYCLE
+    return Work(dims.product(grid), cycles).unless_empty(item_bytes)
 
 
 def _crosswise_loads(formula: Formula, axis: int) -> list[Load]:
