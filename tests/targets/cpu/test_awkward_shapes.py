@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+import graphkiln
 from graphkiln.ir import DType, dims
 from graphkiln.ops import Pool, Sort
 from graphkiln.ops.overlap_add import OverlapAdd
 from tests.graphs import agrees, compiled, kinds, module_of, normal, run
+from tests.onnx_models import parse
 from tests.targets.cpu.test_products import conv, window
 
 
@@ -135,3 +137,34 @@ def test_sorting_any_share_of_any_length(dtype):
         x[1], x[2] = np.sort(x[1]), rng.choice(x[2, :5], length)
         for descending, actual in enumerate(run(code, x, np.zeros(count, dtype))):
             np.testing.assert_array_equal(actual, Sort(1, count, bool(descending)).evaluate(x))
+
+
+def test_a_large_late_output_keeps_its_values_through_later_runs():
+    program = graphkiln.compile(parse("(float[n] x, int64[1] r) => (float[m] y) { y = Tile(x, r) }"))
+    rows = [normal(1000, seed=seed) for seed in range(4)]
+    counts = 900, 700, 3, 9000
+    results = [program.run({"x": x, "r": np.array([n])})["y"] for x, n in zip(rows, counts, strict=True)]
+    assert [y.flags.owndata for y in results] == [False, False, True, False]
+    del program
+    for y, x, count in zip(results, rows, counts, strict=True):
+        y += 1
+        np.testing.assert_array_equal(y, np.tile(x, count) + 1)
+
+
+def test_a_huge_output_reuses_memory_only_once_it_is_dropped():
+    program = graphkiln.compile(
+        parse("(float[1] x) => (float[m] y) { s = Constant<value_ints=[8000000]>() y = Expand(x, s) }")
+    )
+    first, second = (program.run({"x": np.float32([n])})["y"] for n in (1, 2))
+    view, address = first[-5:], second.ctypes.data
+    del first, second
+    third = program.run({"x": np.float32([3])})["y"]
+    assert third.ctypes.data == address
+    assert (view.tolist(), third.min(), third.max()) == ([1] * 5, 3, 3)
+
+
+@pytest.mark.parametrize("dtype", [DType.INT32, DType.INT64, DType.UINT8, DType.UINT64])
+def test_ordinary_floats_truncate_alike_beside_wild_ones(cpu, dtype):
+    x = np.tile(np.float32([0, -0.9, 1.9, -300.5, 2**31 - 128, -(2**31) + 128, 77, 256]), (8, 4))
+    x[1:, 20] = [np.nan, np.inf, -np.inf, 2**31, -(2**31), 1e12, -1e30]
+    agrees(lambda g, x: g.cast(x, dtype), x, cpu=cpu)
