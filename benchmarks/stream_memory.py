@@ -53,9 +53,7 @@ def main() -> int:
             )
             ratios.append(gained / cache)
             print(f"{length:6} {cache:11.1f} {gained:12.1f} {ratios[-1]:6.2f} {seconds * 1e3:9.1f}")
-    print(
-        f"worst memory over the cache: {max(ratios):.2f}; compilations after the first step: {len(log.buffer)}"
-    )
+    print(f"worst memory over the cache: {max(ratios):.2f}; later compilations: {len(log.buffer)}")
     return int(max(ratios) > LIMIT or bool(log.buffer))
 
 

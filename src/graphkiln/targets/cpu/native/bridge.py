@@ -143,7 +143,7 @@ class _Call:
             f.call("memcpy", self.fields(self.arrays[index])[Array.DATA], self.buffers[index], size)
 
     def _hand_over(self, index: Int, port: Pointer) -> None:
-        """A large late output takes its block with it, if it fills most of that. The next run gets a new one."""
+        """A large late output takes its block with it, if it fills most of that."""
         f, block, size = self.f, self.context + port[Port.BLOCK], self._byte_count(port)
         is_worthwhile = (size >= _LEAST_HANDED_BYTES) & (size >= block[Block.CAPACITY] >> 1)
         with f.if_(is_worthwhile & block[Block.ADDRESS].eq(self.buffers[index]) & (port[Port.AXIS] < 0)):
