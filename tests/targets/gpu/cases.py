@@ -19,6 +19,7 @@ from graphkiln.ops import (
     attend,
     recur,
 )
+from graphkiln.ops.detection import NonMaxSuppression
 from tests.graphs import module_of, normal
 from tests.targets.gpu.harness import Case
 
@@ -111,6 +112,19 @@ def regions(mode, samples, dtype=np.float32):
     )
 
 
+def suppression(shape, limit, floor):
+    """Scores tie, and some scores and corners are not finite. The last class of all keeps no box."""
+    batch, _, count = shape
+    low = np.round(normal(batch, count, 2) * 2)
+    boxes = np.concatenate([low, low + np.abs(np.round(normal(batch, count, 2, seed=1) * 4))], 2)
+    scores = np.round(normal(*shape) * 4) / 4
+    scores.flat[1:4], boxes.flat[9:10] = (np.nan, -np.inf, np.inf)[: scores.size], np.nan
+    if shape[1] > 1:
+        scores[-1, -1] = np.nan
+    inputs = [boxes, scores, np.array(limit), np.array(0.2, np.float32), np.array(floor, np.float32)]
+    return Case(lambda g, *x: g.emit(NonMaxSuppression(Symbol("count", late=True)), *x), inputs)
+
+
 def scatter(combine):
     indices = np.array([3, 0, -1, 3, 1, 3])
     return Case(lambda g, *x: g.emit(Scatter(1, combine), *x), [(2, 4, 3), (2, 6, 3), indices])
@@ -178,6 +192,8 @@ CASES = {
     "recurrence with large weights": recurrence(520, 1),
     "mean of regions": regions("avg", 0),
     "float16 maximum of regions": regions("max", 2, np.float16),
+    "suppression": suppression((2, 3, 12), 1 << 40, np.nan),
+    "suppression among many boxes": suppression((1, 1, 1100), 6, 0.5),
     "scatter": scatter(None),
     "scatter and add": scatter("add"),
     "scatter into a vector": Case(

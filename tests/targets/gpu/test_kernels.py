@@ -34,6 +34,7 @@ def test_a_kernel_agrees_with_the_interpreter(name):
         "float32 attention",
         "recurrence in one kernel",
         "mean of regions",
+        "suppression",
         "scatter",
         "ascending sort",
     ],

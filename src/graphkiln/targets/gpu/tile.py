@@ -130,9 +130,10 @@ class Tile:
 
     def store(self, destination: Formula, formula: Formula, result: str | None = None) -> None:
         raw = self._stored_form(formula.expression, result)
-        self.k.line(f"tl.store({self.address(destination)}, {raw.text}, mask={self.mask})")
+        self.k.line(f"tl.store({self.address(destination)}, {raw.text}, mask={self.mask or None})")
 
     def put(self, destination: Formula, value: str) -> None:
+        self._values.pop(Result(destination.dtype), None)  # it may stand for what was put before
         self.store(destination, Formula(destination.shape, Result(destination.dtype)), value)
 
     def _spread(self, value: Term) -> str:
