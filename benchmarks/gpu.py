@@ -23,6 +23,7 @@ from torch.nn import functional
 import graphkiln
 
 TOTAL_SECONDS = 540
+ROUNDS, CALLS = 8, 20
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2}  # as a share of an output's largest magnitude
 TORCH_RIVALS = ("torch eager", "torch.compile")
 BINS, SAMPLES = 7, 2
@@ -166,16 +167,24 @@ def roi_head(tiny):
 MODELS = {make.__name__: make for make in (resnet, bert, decoder_step, gru, roi_head)}
 
 
+def can_time():
+    return torch.cuda.is_available()
+
+
+def finished_at():
+    """The time, once the GPU has done all its work."""
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def milliseconds(run):
-    """The median of some rounds of calls. The GPU is waited for at the end of each round."""
+    """The median of some rounds of calls, the first aside."""
     rounds = []
-    for _ in range(8):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(20):
+    for _ in range(ROUNDS):
+        start = finished_at()
+        for _ in range(CALLS):
             run()
-        torch.cuda.synchronize()
-        rounds.append((time.perf_counter() - start) * 1000 / 20)
+        rounds.append((finished_at() - start) * 1000 / CALLS)
     return statistics.median(rounds[1:])
 
 
@@ -197,7 +206,7 @@ def onnxruntime_runner(exported, arrays):
 
 
 @torch.no_grad()
-def race(name, dtype, tiny, pipe):
+def race(name, dtype, tiny, tune, pipe):
     """Sends each figure as soon as it is known, since the time may run out."""
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
@@ -211,13 +220,13 @@ def race(name, dtype, tiny, pipe):
     exported, arrays = file.getvalue(), {key: x.cpu().numpy() for key, x in feeds.items()}
 
     expected = graphkiln.compile(exported, target="ref").run(arrays)
-    program, errors = graphkiln.compile(exported, target="gpu"), []
+    program, errors = graphkiln.compile(exported, target="gpu", tune=tune), []
     for _ in range(3):  # launched one by one, captured, and replayed
         for key, result in program.run(feeds).items():
             want = expected[key].astype(np.float64)
             errors.append(np.abs(result.cpu().numpy() - want).max() / np.abs(want).max())
     pipe.send(("error", np.max(errors)))
-    if device == "cpu":
+    if not can_time():
         return
     pipe.send(("graphkiln", milliseconds(lambda: program.run(feeds))))
     pipe.send(("torch eager", milliseconds(lambda: model(*inputs))))
@@ -227,11 +236,14 @@ def race(name, dtype, tiny, pipe):
         pipe.send(("onnxruntime", milliseconds(run)))
 
 
-def race_apart(name, dtype, tiny, seconds):
+def race_apart(name, dtype, tiny, tune, seconds):
     """In a process of its own, so that a crash or a slow compiler costs one row."""
     context, figures = multiprocessing.get_context("spawn"), {}
     reader, writer = context.Pipe(duplex=False)
-    process, end = context.Process(target=race, args=(name, dtype, tiny, writer)), time.monotonic() + seconds
+    process, end = (
+        context.Process(target=race, args=(name, dtype, tiny, tune, writer)),
+        time.monotonic() + seconds,
+    )
     process.start()
     writer.close()
     with suppress(EOFError):
@@ -242,12 +254,14 @@ def race_apart(name, dtype, tiny, seconds):
     return figures
 
 
-def main():
+def main(words=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--dtypes", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
     parser.add_argument("--tiny", action="store_true", help="small models, for the interpreter")
-    arguments = parser.parse_args()
+    parser.add_argument("--tune", action="store_true", help="time graphkiln's tilings first")
+    parser.add_argument("--seconds", type=float, default=TOTAL_SECONDS, help="for all the races together")
+    arguments = parser.parse_args(words)
     if not (torch.cuda.is_available() or arguments.tiny):
         parser.error("torch finds no GPU")
     print(
@@ -255,10 +269,10 @@ def main():
     )
 
     races = [(name, dtype) for name in arguments.models for dtype in arguments.dtypes]
-    end, speedups, wrong = time.monotonic() + TOTAL_SECONDS, [], 0
+    end, speedups, wrong = time.monotonic() + arguments.seconds, [], 0
     for done, (name, dtype) in enumerate(races):
         share = min(1.5 / (len(races) - done), 1)  # those that end early leave time to the rest
-        figures = race_apart(name, dtype, arguments.tiny, (end - time.monotonic()) * share)
+        figures = race_apart(name, dtype, arguments.tiny, arguments.tune, (end - time.monotonic()) * share)
         error = figures.pop("error", np.nan)
         wrong += not error <= TOLERANCES[dtype]
         cells = [f"error {error:.1e}" + ("" if error <= TOLERANCES[dtype] else " WRONG OR MISSING")]

@@ -56,6 +56,8 @@ def translate(arguments: Sequence[str]) -> list[str]:
                 result += [word, name]
         elif word == "--cpu" and not (rest and _names_a_cpu(rest[0])):
             result += ["--target", "cpu"]
+        elif word == "--exhaustive-tune":
+            result.append("--tune")
         elif word in ("--ref", "--gpu"):
             result += ["--target", word[2:]]
         elif word in _PRECISIONS:

@@ -53,7 +53,7 @@ def perf(
         _require_agreement(model, name, inputs, ours, engines[name]())
     timings = race(engines, iterations)
     profile = None
-    if trace or (kernels and model.target == "cpu" and not program.fallbacks):
+    if trace or (kernels and model.target != "ref" and not program.fallbacks):
         profile = program.profile(inputs, max(1, int(timings["graphkiln"]["runs"]) // 4))
     if trace and profile:
         write_file(trace, json_text.dumps({"traceEvents": trace_events(profile)}).encode())
@@ -67,7 +67,7 @@ def perf(
     _print_timings(timings)
     if rows:
         _print_kernels(rows, kernels)
-    elif program.fallbacks and model.target == "cpu":
+    elif program.fallbacks and model.target != "ref":
         typer.echo(f"\nNumPy interprets {', '.join(program.fallbacks)}, so there is no table of kernels.")
 
 

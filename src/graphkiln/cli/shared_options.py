@@ -45,6 +45,7 @@ class ModelOptions:
     threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None
     winograd: Annotated[bool, typer.Option(help="Allow Winograd's method in convolutions.")] = True
     tf32: Annotated[bool, typer.Option("--tf32", help="Let a GPU round float32 operands to 11 bits.")] = False
+    tune: Annotated[bool, typer.Option("--tune", help="On a GPU, time each kernel's tilings.")] = False
     precision: Annotated[str, typer.Option(help="full, or fast to round operands to 16 bits.")] = "full"
     skip_padding: Annotated[
         bool, typer.Option("--skip-padding", help="Make outputs 0 at masked positions, and skip those.")
@@ -103,7 +104,14 @@ class ModelOptions:
         from graphkiln.runtime.options import Options
 
         return Options(
-            self.target, self.threads, self.cpu, self.winograd, self.tf32, self.precision, self.skip_padding
+            self.target,
+            self.threads,
+            self.cpu,
+            self.winograd,
+            self.tf32,
+            self.precision,
+            self.skip_padding,
+            self.tune,
         )
 
     @property

@@ -40,6 +40,7 @@ def compile(
     tf32: bool = False,
     precision: str = "full",
     skip_padding: bool = False,
+    tune: bool = False,
 ) -> Program:
     """Compile an ONNX model, or load what an earlier call compiled from the cache.
 
@@ -54,8 +55,11 @@ def compile(
         tf32: Whether a GPU may round float32 operands to 11 bits, so that its tensor cores multiply them.
         precision: "fast" lets products round their operands to 16 bits, where that is quicker.
         skip_padding: Makes outputs 0 where the attention mask hides a position, which is then not computed.
+        tune: On a GPU, times each kernel's tilings in the first run of a size, and keeps the quickest.
     """
-    options = Options(target, threads, cpu, winograd, bool(tf32), precision, bool(skip_padding)).checked()
+    options = Options(
+        target, threads, cpu, winograd, bool(tf32), precision, bool(skip_padding), bool(tune)
+    ).checked()
     lasting = unchanging(model := resolved(model))
     slot = cache_slot(lasting, shapes, options)  # first, so that it notices any later change to the file
     program = compile_cached(recipe := OnnxRecipe(model, shapes, options), slot)

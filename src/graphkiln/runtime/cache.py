@@ -16,7 +16,7 @@ from graphkiln.runtime.entries import Entry, read_entry, stamp, write_entry
 MAX_BYTES = 10 * 2**30
 MAX_FILES = 2000
 _LONGEST_WAIT_SECONDS = 600  # then the other process is taken to be stuck, and this one compiles too
-_SUFFIXES = (".entry", ".files", ".variants", ".digest", ".lock", ".partial")
+_SUFFIXES = (".entry", ".files", ".variants", ".digest", ".lock", ".partial", ".tilings")
 
 
 def cache_folder() -> str:

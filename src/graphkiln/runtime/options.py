@@ -19,6 +19,7 @@ class Options(NamedTuple):
     tf32: bool = False
     precision: str = "full"
     skip_padding: bool = False
+    tune: bool = False
 
     @property
     def chosen_cpu(self) -> str:

@@ -42,7 +42,7 @@ class KernelProfile:
 class Profile:
     """`print` shows the totals of each kind of kernel, then the slowest. `kernels` has all, in running order.
 
-    The peaks are one core's, measured on this machine.
+    The peaks are one core's, or the whole GPU's, measured on this machine.
     """
 
     seconds: float
@@ -50,6 +50,7 @@ class Profile:
     threads: int
     peak_gflops: float
     peak_gbps: float  # from memory, which a kernel whose data is in cache can pass
+    gpu: str | None = None  # its name, if the kernels ran on one
 
     def share_of_peak(self, kernel: KernelProfile) -> float:
         """Against whichever limit it is nearer to. Data that moves faster than memory can is in a cache."""
@@ -73,7 +74,9 @@ class Profile:
         if rest := slowest[_SHOWN_KERNELS:]:
             lines.append(f"{_summed(rest).seconds * 1e3:9.4f} in {len(rest)} more")
         peaks = f"{self.peak_gflops:.0f} GFLOP/s and {self.peak_gbps:.0f} GB/s"
-        return "\n".join([*lines, "", f"{self.threads} thread(s), each with a peak of {peaks}"])
+        return "\n".join(
+            [*lines, "", f"{self.gpu or f'{self.threads} thread(s), each'} with a peak of {peaks}"]
+        )
 
     def _row(self, kernel: KernelProfile, note: str) -> str:
         share = kernel.seconds / self.seconds if self.seconds else 0.0

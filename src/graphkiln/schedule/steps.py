@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from graphkiln.ir import Dim, Origin, Require, Symbol
+from graphkiln.ir import Dim, Origin, Require, Symbol, dims
 from graphkiln.schedule.expressions import Buffer, Expression, Result, loads
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.growth import Growth
@@ -163,6 +163,18 @@ def with_epilogue(kernel: Kernel) -> list[Formula]:
     """The first result and its epilogue, as formulas of one shape, ready to be viewed alike."""
     result = kernel.results[0]
     return [result, Formula(result.shape, kernel.epilogue or Result(result.dtype))]
+
+
+def traffic(kernel: Kernel) -> Dim:
+    """The bytes that it must read and write."""
+    total: Dim = 0
+    for formula in (*kernel.sources, *kernel.results):
+        for load in loads(formula.expression):
+            if load.buffer:
+                axes = zip(formula.shape, load.strides, strict=True)
+                touched = dims.product(size for size, stride in axes if stride != 0 or load.lookups)
+                total = total + touched * load.dtype.itemsize
+    return total
 
 
 def flattened(steps: Sequence[Step]) -> Iterator[Step]:

@@ -1,6 +1,7 @@
 """A stand-in for `torch.cuda`. It lacks the calls that wait for the whole device."""
 
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,20 +11,34 @@ from tests.targets.gpu.harness import torch
 
 from graphkiln.targets.gpu import device  # isort: skip (it imports torch)
 
+TICK = 1e-9  # seconds between two readings of the clock, with no kernel between
+
 
 class Cuda:
     """Logs what is asked of it. The kernels are interpreted."""
 
     def __init__(self):
         self.log, self.sources, self.current, self.capturing = [], set(), self.Stream("first"), None
+        self.clock = 0.0
 
     def Stream(self, name="side"):
         return SimpleNamespace(
             name=name, cuda_stream=hash(name), wait_event=lambda _: self.log.append(f"{name} waits")
         )
 
-    def Event(self):
-        return SimpleNamespace(record=lambda stream: self.log.append(f"{stream.name} finishes"))
+    def Event(self, enable_timing=False):
+        def record(stream):
+            self.log.append(f"{stream.name} finishes")
+            event.time = self.clock
+            self.clock += TICK
+
+        def elapsed_time(end):
+            assert enable_timing and end.is_over
+            return (end.time - event.time) * 1000
+
+        event = SimpleNamespace(record=record, elapsed_time=elapsed_time, is_over=False)
+        event.synchronize = lambda: setattr(event, "is_over", True)
+        return event
 
     def CUDAGraph(self):
         def capture_begin(capture_error_mode):
@@ -67,15 +82,23 @@ class Cuda:
 
         class Kernel:
             def __getitem__(self, grid):
-                return lambda *arguments: cuda.launch(lambda: kernel[grid](*arguments))
+                return lambda *arguments: cuda.launch(partial(cuda.execute, source, kernel, grid, arguments))
 
         return Kernel()
 
     def spills(self, source):
         return 0
 
+    def seconds(self, source):
+        """What the clock says that a kernel takes."""
+        return 1.0
+
+    def execute(self, source, kernel, grid, arguments):
+        self.clock += self.seconds(source)
+        with np.errstate(all="ignore"):
+            kernel[grid](*arguments)
+
     def launch(self, run):
-        run = np.errstate(all="ignore")(run)
         if self.capturing:
             self.capturing.launches.append(run)
         else:
@@ -98,7 +121,7 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(device, "_compiled", fake.compiled)
     monkeypatch.setattr(device, "_spills", lambda source, *_: fake.spills(source))
     monkeypatch.setattr(
-        device, "open_device", lambda tf32: device.Gpu(device.INTERPRETER, torch.device("cpu"))
+        device, "open_device", lambda tf32: device.Gpu(device.INTERPRETER, torch.device("cpu"), "a stand-in")
     )
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, x: fake.log.append(f"{x.name} holds memory"))
     return fake

@@ -33,7 +33,7 @@ def test_parts_agree_with_the_interpreter(name, large_gpu, cuda):
 
 
 def test_parts_with_wide_offsets(large_gpu, monkeypatch):
-    monkeypatch.setattr("graphkiln.targets.gpu.walker.NARROW_LIMIT", 0)
+    monkeypatch.setattr("graphkiln.targets.gpu.binding.NARROW_LIMIT", 0)
     SPLIT_CASES["long float32 attention"].check()
 
 

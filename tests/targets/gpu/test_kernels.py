@@ -40,7 +40,7 @@ def test_a_kernel_agrees_with_the_interpreter(name):
     ],
 )
 def test_wide_offsets_give_the_same_results(name, monkeypatch):
-    monkeypatch.setattr("graphkiln.targets.gpu.walker.NARROW_LIMIT", 0)
+    monkeypatch.setattr("graphkiln.targets.gpu.binding.NARROW_LIMIT", 0)
     CASES[name].check()
 
 

@@ -62,7 +62,9 @@ class program:
         """Without `fast_math`, convolutions do not use Winograd's method. A loaded program stays as it is."""
         if self._module or self._model:
             source = self._source()
-            self._compiled = graphkiln.compile(source, t.name, shapes=self._pinned, winograd=fast_math)
+            self._compiled = graphkiln.compile(
+                source, t.name, shapes=self._pinned, winograd=fast_math, tune=exhaustive_tune
+            )
 
     def is_compiled(self) -> bool:
         return self._compiled is not None

@@ -34,7 +34,7 @@ def build(module: Module, options: Options) -> Executable:
     device = open_device(tf32=options.tf32 or options.precision == "fast")
 
     def on_device(part: Module) -> Executable:
-        return GpuExecutable(part, build_schedule(part.graph, LOWERINGS), device)
+        return GpuExecutable(part, build_schedule(part.graph, LOWERINGS), device, tune=options.tune)
 
     return PIPELINE.build(module, on_device, partial(PartlyOnHost, device=device))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -22,6 +23,7 @@ from graphkiln.targets.gpu.writer import KernelSource
 Action: TypeAlias = Callable[[], Any]
 
 _OLDEST_NVIDIA = 80
+_TRIALS = 3  # of a timing, since the first may include setting up
 _ONE_AT_A_TIME = threading.Lock()  # for the interpreter, and for capturing: both have process-wide state
 
 
@@ -37,8 +39,8 @@ class Turns:
 class Device:
     """The interpreter, whose memory is the host's."""
 
-    def __init__(self, machine: Machine, place: Any) -> None:
-        self.machine, self.place = machine, place
+    def __init__(self, machine: Machine, place: Any, name: str = "Triton's interpreter") -> None:
+        self.machine, self.place, self.name = machine, place, name
 
     def allocate(self, size: int) -> Any:
         try:
@@ -64,6 +66,20 @@ class Device:
     def captured(self, launches: Sequence[Action]) -> Action:
         """One action that repeats launches which have all run before."""
         return lambda: [launch() for launch in launches]
+
+    def seconds(self, launches: Sequence[Action], repeats: int) -> float:
+        """How long the launches take, as a mean of some repeats. It waits for the device."""
+        for launch in launches:
+            launch()
+        return self.shortest(self.captured([*launches] * repeats)) / repeats
+
+    def shortest(self, action: Action) -> float:
+        return min(self._elapsed(action) for _ in range(_TRIALS))
+
+    def _elapsed(self, action: Action) -> float:
+        start = time.perf_counter()
+        action()
+        return time.perf_counter() - start
 
     @contextmanager
     def turn(self, turns: Turns) -> Iterator[None]:
@@ -95,6 +111,15 @@ class Gpu(Device):
             finally:
                 graph.capture_end()
         return _Graph(graph, launches)
+
+    def _elapsed(self, action: Action) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        stream = torch.cuda.current_stream()
+        start.record(stream)
+        action()
+        end.record(stream)
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
 
     @contextmanager
     def turn(self, turns: Turns) -> Iterator[None]:
@@ -175,4 +200,4 @@ def open_device(*, tf32: bool) -> Device:
         limits["max_shared_mem"],
         limits["multiprocessor_count"],
     )
-    return Gpu(machine.allowing_tf32(tf32), torch.device("cuda", index))
+    return Gpu(machine.allowing_tf32(tf32), torch.device("cuda", index), torch.cuda.get_device_name(index))

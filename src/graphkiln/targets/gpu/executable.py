@@ -10,19 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphkiln.errors import GraphkilnError, GuardFailed
-from graphkiln.ir import Array, DType, Module, Symbol, dims
+from graphkiln.errors import GuardFailed
+from graphkiln.ir import DType, Module, Symbol, dims
 from graphkiln.ir.interpreter import bind_sizes
 from graphkiln.runtime.device_tensors import as_torch, is_foreign, to_numpy
 from graphkiln.runtime.profile import Profile
 from graphkiln.runtime.program import Executable, Tensors
 from graphkiln.schedule.interpreted import Interpreted
-from graphkiln.schedule.steps import Check, Read, Schedule, flattened
+from graphkiln.schedule.steps import Check, Read, Schedule, Step, flattened
+from graphkiln.targets.gpu.binding import Binder
 from graphkiln.targets.gpu.device import Action, Device, Turns
 from graphkiln.targets.gpu.faults import Faults
 from graphkiln.targets.gpu.launches import plan_launches
-from graphkiln.targets.gpu.memory import Memory, torch_type
-from graphkiln.targets.gpu.walker import Sizes, Walker
+from graphkiln.targets.gpu.memory import Memory, fetched
+from graphkiln.targets.gpu.policy import Measure
+from graphkiln.targets.gpu.profiling import Profiler
+from graphkiln.targets.gpu.tuning import Tuner
+from graphkiln.targets.gpu.walker import Prepare, Sizes, Walker
 
 MAX_RECORDINGS = 32
 _MAX_KEYED_ELEMENTS = 64
@@ -37,7 +41,7 @@ class _Recording:
 
 
 class GpuExecutable(Executable):
-    def __init__(self, module: Module, schedule: Schedule, device: Device) -> None:
+    def __init__(self, module: Module, schedule: Schedule, device: Device, *, tune: bool) -> None:
         self.inputs, self.outputs = module.inputs, module.outputs
         self._schedule, self._device = schedule, device
         self._bound = module.graph.binds, module.graph.inputs
@@ -46,6 +50,7 @@ class GpuExecutable(Executable):
         self._faults = faults = Faults(device, (fault for launch in launches for fault in launch.faults))
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
         self._memory = memory = Memory(device, schedule, on_moving=self._recordings.clear)
+        self._binder = (Tuner if tune else Binder)(device, memory, faults)
         self._turns = Turns(lambda: [*memory.allocations(), faults.words])
         # The values of a small input that sets sizes pick a recording, as shapes do.
         read = {step.source.buffer for step in flattened(schedule.steps) if isinstance(step, Read)}
@@ -57,18 +62,38 @@ class GpuExecutable(Executable):
 
     def run(self, inputs: Tensors) -> Tensors:
         given = [inputs[name] for name in self.inputs]
-        deliver = _cloned if any(map(self._device.holds, given)) else _fetched
+        deliver = _cloned if any(map(self._device.holds, given)) else fetched
         with torch.inference_mode(False), self._device.turn(self._turns):
             key = self._key_of(given)
             self._faults.clear()
-            outputs = self._replay(key, given) if key in self._recordings else self._walk(key, given)
+            outputs = (
+                self._replay(key, given) if key in self._recordings else self._walk(key, given, self._prepare)
+            )
             pairs = zip(outputs, self._schedule.outputs, strict=True)
             results = [deliver(tensor, buffer.dtype) for tensor, buffer in pairs]
             self._faults.raise_first()
         return dict(zip(self.outputs, results, strict=True))
 
     def profile(self, inputs: Tensors, runs: int) -> Profile:
-        raise GraphkilnError("the gpu target has no profile of its own; torch's profiler shows its kernels")
+        profiler = Profiler(self._device, self._memory, runs)
+
+        def prepare(step: Step, sizes: Measure) -> list[Action]:
+            actions = self._prepare(step, sizes)
+            profiler.time(self._launches[step], actions, sizes)
+            return actions
+
+        given = [inputs[name] for name in self.inputs]
+        with torch.inference_mode(False), self._device.turn(self._turns):
+            self._faults.clear()
+            self._walk(self._key_of(given), given, prepare)
+            self._faults.raise_first()
+            return profiler.finish()
+
+    def _prepare(self, step: Step, sizes: Measure) -> list[Action]:
+        launch = self._launches[step]
+        for buffer in launch.writes:
+            self._memory.reserve(buffer, sizes)
+        return self._binder.actions(launch, self._binder.tiling(launch, sizes), sizes)
 
     def _key_of(self, given: Sequence[Any]) -> Hashable:
         """All that decides which kernels a run launches, and with which arguments."""
@@ -86,7 +111,7 @@ class GpuExecutable(Executable):
             recording.replay()
         return recording.outputs
 
-    def _walk(self, key: Hashable, given: Sequence[Any]) -> list[Any]:
+    def _walk(self, key: Hashable, given: Sequence[Any], prepare: Prepare) -> list[Any]:
         schedule, memory, sizes = self._schedule, self._memory, self._measure(given)
         # A stretch of a split graph reads the symbols in its inputs' shapes only once it runs.
         pairs = (zip(x.shape, y.shape, strict=True) for x, y in zip(schedule.inputs, given, strict=True))
@@ -95,7 +120,7 @@ class GpuExecutable(Executable):
         version = memory.version
         inputs = [memory.tensor(buffer, shown.__getitem__) for buffer in schedule.inputs]
         _fill(inputs, given)
-        walker = Walker(self._device, memory, self._launches, self._faults, sizes, self._keyed)
+        walker = Walker(memory, prepare, self._faults, sizes, self._keyed)
         walker.walk(schedule.steps)
         outputs = [memory.tensor(buffer, sizes) for buffer in schedule.outputs]
         if walker.recorded is not None and memory.version == version:
@@ -150,10 +175,4 @@ def _shared_type(dtype: DType) -> Any:
 
 def _cloned(tensor: Any, dtype: DType) -> Any:
     shared = _shared_type(dtype)
-    return _fetched(tensor, dtype) if shared is None else tensor.view(shared).clone()
-
-
-def _fetched(tensor: Any, dtype: DType) -> Array:
-    array = np.empty(tensor.shape, dtype.numpy)
-    as_torch(array, torch_type(dtype)).copy_(tensor)
-    return array
+    return fetched(tensor, dtype) if shared is None else tensor.view(shared).clone()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from graphkiln.ir import Dim, dims
@@ -59,16 +59,31 @@ class Launch:
     def can_split(self) -> bool:
         return isinstance(self.step, Kernel) and _routine(self.step).split(self.step) is not None
 
+    @property
+    def operations(self) -> Dim:
+        return _routine(self.step).operations(self.step) if isinstance(self.step, Kernel) else 0
+
     def choose(self, measure: Measure) -> Tiling:
         if isinstance(self.step, Spread):
             return _SPREAD_TILING
         return _routine(self.step).choose(self.step, self._machine, measure)
 
+    def candidates(self, measure: Measure) -> list[Tiling]:
+        """For tuning. They include what `choose` gives."""
+        found, kernel = [self.choose(measure)], self.step
+        if isinstance(kernel, Kernel):
+            for tiling in _routine(kernel).worth_timing(kernel, self._machine, measure):
+                parts = _routine(kernel).filling(kernel, self._machine, measure, tiling).parts
+                found += [tiling._replace(parts=n) for n in ((1, parts, 2 * parts) if parts > 1 else (1,))]
+        return list(dict.fromkeys(found))
+
+    def lighter(self, tiling: Tiling) -> Iterator[Tiling]:
+        return (_routine(self.step) if isinstance(self.step, Kernel) else GpuRoutine()).lighter(tiling)
+
     def fitted(self, tiling: Tiling, spills: Callable[[KernelSource], int]) -> Tiling:
         """The tiling itself, or if its kernel spills registers, the first lighter one that does not."""
-        routine = _routine(self.step) if isinstance(self.step, Kernel) else GpuRoutine()
         tried: dict[Tiling, int] = {}
-        for option in (tiling, *routine.lighter(tiling)):
+        for option in (tiling, *self.lighter(tiling)):
             tried[option] = spills(self.code(option).kernels[0].source)
             if not tried[option]:
                 break

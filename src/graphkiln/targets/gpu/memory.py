@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
 from graphkiln.errors import InputError
-from graphkiln.ir import DType, dims
+from graphkiln.ir import Array, DType, dims
 from graphkiln.runtime.device_tensors import as_torch
 from graphkiln.schedule.expressions import Buffer
+from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.liveness import plan_storage
 from graphkiln.schedule.steps import Schedule, flattened
 from graphkiln.targets.gpu.conversions import memory_type
@@ -93,6 +95,18 @@ class Memory:
         shape = [measure(dim) for dim in buffer.shape]
         return self.elements(buffer)[: math.prod(shape)].view(shape)
 
+    def view(self, stored: Formula, measure: Measure) -> Any:
+        """For a formula whose strides are not negative."""
+        elements = self.elements(stored.buffer)[measure(stored.load.offset) :]
+        return elements.as_strided([*map(measure, stored.shape)], [*map(measure, stored.strides)])
+
+    @contextmanager
+    def restoring(self, buffers: Sequence[Buffer]) -> Iterator[None]:
+        saved = [(block, block.clone()) for block in map(self.elements, dict.fromkeys(buffers))]
+        yield
+        for block, contents in saved:
+            block.copy_(contents)
+
     def _announce_move(self) -> None:
         self.version += 1
         self._on_moving()
@@ -105,6 +119,12 @@ class Memory:
         self._places = self._constants
         for buffer, array in zip(constants, arrays, strict=True):
             self.elements(buffer)[: array.size].copy_(as_torch(array.reshape(-1), torch_type(buffer.dtype)))
+
+
+def fetched(tensor: Any, dtype: DType) -> Array:
+    array = np.empty(tensor.shape, dtype.numpy)
+    as_torch(array, torch_type(dtype)).copy_(tensor)
+    return array
 
 
 def _byte_count(buffer: Buffer, measure: Measure) -> int:

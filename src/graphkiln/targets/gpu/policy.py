@@ -45,6 +45,14 @@ class GpuRoutine(Routine):
         """In as many parts as keep every processor busy, if it can be split and that is worth a launch."""
         return tiling
 
+    def worth_timing(self, kernel: Kernel, machine: Machine, measure: Measure) -> Sequence[Tiling]:
+        """The tiles that tuning tries, each of them whole and in parts."""
+        return self.tilings(kernel, machine)
+
+    def operations(self, kernel: Kernel) -> Dim:
+        """The multiplications and additions of its products, for a profile."""
+        return 0
+
     def lighter(self, tiling: Tiling) -> Iterator[Tiling]:
         """What to try in turn, if a thread's share of a tile does not fit its registers."""
         yield tiling._replace(warps=min(2 * tiling.warps, _MOST_WARPS))

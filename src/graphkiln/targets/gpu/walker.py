@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 from graphkiln.errors import InputError
 from graphkiln.ir import Dim, Symbol, dims
@@ -20,14 +20,14 @@ from graphkiln.schedule.steps import (
     Step,
     Swap,
 )
-from graphkiln.targets.gpu.device import Action, Device
+from graphkiln.targets.gpu.device import Action
 from graphkiln.targets.gpu.faults import Faults
-from graphkiln.targets.gpu.launches import Code, Launch, with_parts
 from graphkiln.targets.gpu.memory import Memory
-from graphkiln.targets.gpu.policy import Measure, Tiling
-from graphkiln.targets.gpu.writer import NARROW_LIMIT, Argument, Fault, KernelSource
+from graphkiln.targets.gpu.policy import Measure
 
 MAX_RECORDED_LAUNCHES = 4096
+
+Prepare: TypeAlias = Callable[[Step, Measure], list[Action]]  # makes a kernel or a spread ready to run
 
 
 class Sizes:
@@ -62,15 +62,9 @@ class Walker:
     """
 
     def __init__(
-        self,
-        device: Device,
-        memory: Memory,
-        launches: Mapping[Step, Launch],
-        faults: Faults,
-        sizes: Sizes,
-        keyed: Sequence[Buffer],
+        self, memory: Memory, prepare: Prepare, faults: Faults, sizes: Sizes, keyed: Sequence[Buffer]
     ) -> None:
-        self._device, self._memory, self._launches, self._faults = device, memory, launches, faults
+        self._memory, self._prepare, self._faults = memory, prepare, faults
         self._sizes, self._keyed = sizes, keyed
         self.recorded: list[Action] | None = []
 
@@ -79,7 +73,7 @@ class Walker:
         for step in steps:
             match step:
                 case Kernel() | Spread():
-                    self._launch(self._launches[step])
+                    self._launch(step)
                 case Check():
                     sizes.check(step)
                 case Read():
@@ -98,41 +92,14 @@ class Walker:
                         index += 1
                         sizes.assign({step.index: index})
 
-    def _launch(self, launch: Launch) -> None:
-        for buffer in launch.writes:
-            self._memory.reserve(buffer, self._sizes)
-        actions = self._actions(launch, launch.fitted(launch.choose(self._sizes), self._device.spills))
+    def _launch(self, step: Step) -> None:
+        actions = self._prepare(step, self._sizes)
         for action in actions:
             action()
         if self.recorded is not None and len(self.recorded) + len(actions) <= MAX_RECORDED_LAUNCHES:
             self.recorded += actions
         else:
             self.recorded = None
-
-    def _actions(self, launch: Launch, tiling: Tiling) -> list[Action]:
-        measure = with_parts(self._sizes, tiling)
-        calls = self._calls(launch.code(tiling), measure)
-        if any(_needs_wide_offsets(argument) for *_, arguments in calls for argument in arguments):
-            calls = self._calls(launch.code(tiling, wide=True), measure)
-        return [self._device.launcher(*call) for call in calls]
-
-    def _calls(self, code: Code, measure: Measure) -> list[tuple[KernelSource, int, list[Any]]]:
-        grids = [(written, measure(written.programs)) for written in code.kernels]
-        for (source, _, _), programs in grids:
-            if programs > (limit := self._device.machine.most_programs(source.warps)):
-                raise InputError(
-                    f"the kernel {source.name} would need {programs} programs, and this GPU allows {limit}"
-                )
-        scratch = self._memory.scratch(code.scratch, measure)
-
-        def value(argument: Argument) -> Any:
-            if isinstance(argument, Buffer):
-                return scratch[argument] if argument in scratch else self._memory.elements(argument)
-            if isinstance(argument, Fault):
-                return self._faults.words_of(argument)
-            return (measure(argument) + (1 << 63)) % (1 << 64) - (1 << 63)  # as int64 arithmetic wraps
-
-        return [(x.source, programs, [*map(value, x.arguments)]) for x, programs in grids if programs > 0]
 
     def _read(self, step: Read) -> None:
         source = step.source
@@ -145,8 +112,3 @@ class Walker:
         values = self._memory.elements(source.buffer)[first : max(places, default=0) + 1].tolist()
         pairs = zip(step.symbols, places, strict=True)
         self._sizes.assign({x: min(max(values[place - first], x.low), x.high) for x, place in pairs})
-
-
-def _needs_wide_offsets(argument: Any) -> bool:
-    """An argument is a size or a vector."""
-    return (abs(argument) if isinstance(argument, int) else len(argument)) >= NARROW_LIMIT

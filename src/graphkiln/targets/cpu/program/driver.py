@@ -10,8 +10,7 @@ from graphkiln.ir import Dim, DType, Symbol, dims
 from graphkiln.ir.graph import where
 from graphkiln.runtime.abi import Block, Context, Status
 from graphkiln.runtime.artifact import Artifact, KernelInfo, Message
-from graphkiln.schedule.expressions import Buffer, loads
-from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.growth import IN_PLACE
 from graphkiln.schedule.liveness import plan_storage
 from graphkiln.schedule.steps import (
@@ -26,6 +25,7 @@ from graphkiln.schedule.steps import (
     Step,
     Swap,
     flattened,
+    traffic,
 )
 from graphkiln.targets.cpu.emit import Function, Pointer, Unit, Val
 from graphkiln.targets.cpu.emit.conversions import decode, memory_type
@@ -225,7 +225,7 @@ class _Steps:
     def _kernel(self, kernel: Kernel) -> None:
         self._reserve(kernel.writes)
         info = KernelInfo(type(kernel.routine).__name__, kernel.origin)
-        self._launch(self.program.written[kernel], info, _traffic(kernel))
+        self._launch(self.program.written[kernel], info, traffic(kernel))
 
     def _check(self, step: Check, is_outermost: bool) -> None:
         """What follows from the inputs' shapes is checked by the plan, before any kernel runs.
@@ -330,18 +330,3 @@ def _batches(steps: Sequence[Step]) -> Iterator[list[Step]]:
         batch.append(step)
         length += count
     yield batch
-
-
-def _traffic(kernel: Kernel) -> Dim:
-    """The bytes that it must read and write."""
-    total: Dim = 0
-    formulas = [*kernel.operands, *kernel.results]
-    if kernel.epilogue:
-        formulas.append(Formula(kernel.results[0].shape, kernel.epilogue))
-    for formula in formulas:
-        for load in loads(formula.expression):
-            if load.buffer:
-                axes = zip(formula.shape, load.strides, strict=True)
-                touched = dims.product(size for size, stride in axes if stride != 0 or load.lookups)
-                total = total + touched * load.dtype.itemsize
-    return total

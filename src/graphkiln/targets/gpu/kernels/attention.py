@@ -87,6 +87,15 @@ class FlashAttention(GpuRoutine):
         most = keys // _LEAST_SHARE if keys >= _FEWEST_SPLIT_KEYS else 1
         return shared_out(tiling, machine, heads * -(-rows // tiling.rows), most)
 
+    def worth_timing(self, kernel: Kernel, machine: Machine, measure: Measure) -> Sequence[Tiling]:
+        rows = max(2 * _extent(kernel, measure)[1] - 1, _LEAST_SIDE)
+        tiles = [tiling for tiling in self.tilings(kernel, machine) if tiling.rows <= rows]
+        return [*tiles, *(tiling._replace(columns=2 * tiling.columns) for tiling in tiles)]
+
+    def operations(self, kernel: Kernel) -> Dim:
+        q, _, values, scores = kernel.operands[:4]
+        return 2 * dims.product(scores.shape) * (q.shape[-1] + values.shape[-1])
+
     def lighter(self, tiling: Tiling) -> Iterator[Tiling]:
         yield (tiling := tiling._replace(columns=max(tiling.columns // 2, _LEAST_SIDE)))
         yield (tiling := tiling._replace(depth=min(tiling.depth, 2 * _LEAST_SIDE)))

@@ -56,7 +56,7 @@ class Extent(NamedTuple):
     def fills(self, tiling: Tiling, smallest: Tiling) -> bool:
         """Whether each side of the tile is more than half full, or cannot be shorter."""
         sides = zip((self.rows, self.columns), tiling, smallest, strict=False)
-        return all(2 * size > length or length == least for size, length, least in sides)
+        return all(2 * size > length or length <= least for size, length, least in sides)
 
 
 @dataclass
@@ -89,6 +89,18 @@ class Product(GpuRoutine):
         # A part should read several times the bytes that it stores.
         share = max(8 * tiling.rows * tiling.columns // (tiling.rows + tiling.columns), _LEAST_SHARE)
         return shared_out(tiling, machine, extent.programs(tiling), -(-extent.depth // share))
+
+    def worth_timing(self, kernel: Kernel, machine: Machine, measure: Measure) -> Sequence[Tiling]:
+        extent, dots = Extent.of(kernel, measure), self._dot_tilings(kernel, machine)
+        table = [*dots, *(_PLAIN_TILINGS if extent.rows <= FEW_ROWS or not dots else ())]
+        if dots:
+            large = dots[0]
+            table += [large._replace(depth=2 * large.depth), large._replace(columns=64, warps=4)]
+            table += [large._replace(columns=256)] * self._is_half(kernel, machine)
+        return [tiling for tiling in table if extent.fills(tiling, Tiling(16, 32))]
+
+    def operations(self, kernel: Kernel) -> Dim:
+        return 2 * dims.product(kernel.operands[0].shape)
 
     def lighter(self, tiling: Tiling) -> Iterator[Tiling]:
         yield (tiling := tiling._replace(depth=min(tiling.depth, max(tiling.depth // 2, _LEAST_DOT_DEPTH))))

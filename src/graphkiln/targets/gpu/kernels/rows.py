@@ -106,6 +106,10 @@ class RowRoutine(GpuRoutine):
         is_long = math.prod(measure(kernel.operands[0].shape[axis]) for axis in self.axes) >= _TILE_ELEMENTS
         return self.filling(kernel, machine, measure, self.tilings(kernel, machine)[-1 if is_long else 0])
 
+    def worth_timing(self, kernel: Kernel, machine: Machine, measure: Measure) -> Sequence[Tiling]:
+        usual = self.choose(kernel, machine, measure)._replace(parts=1)
+        return usual, usual._replace(rows=max(usual.rows // 4, 1)), usual._replace(warps=2 * usual.warps)
+
     def write(self, k: Writer, kernel: Kernel, tiling: Tiling) -> None:
         rows = Rows(k, self, kernel, tiling)
         with rows.in_blocks():

@@ -1,0 +1,52 @@
+"""Gives a launch's kernels their memory and sizes, so that they are ready to run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphkiln.errors import InputError
+from graphkiln.schedule.expressions import Buffer
+from graphkiln.targets.gpu.device import Action, Device
+from graphkiln.targets.gpu.faults import Faults
+from graphkiln.targets.gpu.launches import Code, Launch, with_parts
+from graphkiln.targets.gpu.memory import Memory
+from graphkiln.targets.gpu.policy import Measure, Tiling
+from graphkiln.targets.gpu.writer import NARROW_LIMIT, Argument, Fault, KernelSource
+
+
+class Binder:
+    def __init__(self, device: Device, memory: Memory, faults: Faults) -> None:
+        self.device, self.memory, self._faults = device, memory, faults
+
+    def tiling(self, launch: Launch, sizes: Measure) -> Tiling:
+        return launch.fitted(launch.choose(sizes), self.device.spills)
+
+    def actions(self, launch: Launch, tiling: Tiling, sizes: Measure) -> list[Action]:
+        measure = with_parts(sizes, tiling)
+        calls = self._calls(launch.code(tiling), measure)
+        if any(_needs_wide_offsets(argument) for *_, arguments in calls for argument in arguments):
+            calls = self._calls(launch.code(tiling, wide=True), measure)
+        return [self.device.launcher(*call) for call in calls]
+
+    def _calls(self, code: Code, measure: Measure) -> list[tuple[KernelSource, int, list[Any]]]:
+        grids = [(written, measure(written.programs)) for written in code.kernels]
+        for (source, _, _), programs in grids:
+            if programs > (limit := self.device.machine.most_programs(source.warps)):
+                raise InputError(
+                    f"the kernel {source.name} would need {programs} programs, and this GPU allows {limit}"
+                )
+        scratch = self.memory.scratch(code.scratch, measure)
+
+        def value(argument: Argument) -> Any:
+            if isinstance(argument, Buffer):
+                return scratch[argument] if argument in scratch else self.memory.elements(argument)
+            if isinstance(argument, Fault):
+                return self._faults.words_of(argument)
+            return (measure(argument) + (1 << 63)) % (1 << 64) - (1 << 63)  # as int64 arithmetic wraps
+
+        return [(x.source, programs, [*map(value, x.arguments)]) for x, programs in grids if programs > 0]
+
+
+def _needs_wide_offsets(argument: Any) -> bool:
+    """An argument is a size or a vector."""
+    return (abs(argument) if isinstance(argument, int) else len(argument)) >= NARROW_LIMIT
