@@ -11,6 +11,7 @@ import typer
 from graphkiln.cli import (
     cache,
     compile,
+    doctor,
     exec,
     generate,
     inspect,
@@ -36,6 +37,7 @@ for command in (inspect.inspect, run.run, verify.verify, perf.perf, compile.comp
 app.command()(generate.generate)
 app.command(context_settings=exec.SETTINGS)(exec.exec)
 app.command()(operators.onnx)
+app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")
 app.add_typer(vespa.app, name="vespa")
 

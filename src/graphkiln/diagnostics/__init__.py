@@ -6,5 +6,6 @@ verify    comparison.py says whether answers differ, from `ref` or from one of p
           the node and the rewrite at fault, and reduction.py can write a small model that shows it.
               roundings.py excuses a difference that comes from a rounding that fell the other way.
 perf      timing.py
+doctor    health.py, with the small models of specimens.py
 all       samples.py makes up inputs, with size_checks.py; datasets.py and outputs.py read and write files
 """

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import graphkiln
+from graphkiln.diagnostics import health
+from graphkiln.diagnostics.specimens import SPECIMENS
 from graphkiln.errors import GraphkilnError, InputError
 from tests.graphs import normal
 from tests.onnx_models import parse
@@ -201,3 +203,12 @@ def test_without_triton_the_error_names_the_extra():
     assert (
         b"GraphkilnError: the gpu target needs `pip install 'graphkiln[gpu]'`" in run_without("triton").stderr
     )
+
+
+def test_the_doctor_checks_the_gpu(large_gpu, cuda, monkeypatch):
+    monkeypatch.setattr(health, "_RUNS", 1)
+    facts, targets = health.survey()
+    assert "gpu" in targets
+    assert facts["GPU"].startswith("a stand-in, ") and "20 processors" in facts["GPU"]
+    assert not {kind: problem for kind in SPECIMENS if (problem := health.problem_with(kind, "gpu"))}
+    assert {"join_parts", "join_attention", "recurrence", "suppression"} <= {x.name for x in cuda.sources}

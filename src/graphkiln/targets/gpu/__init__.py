@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from graphkiln.errors import GraphkilnError
@@ -17,7 +19,7 @@ from graphkiln.targets.gpu import kernels
 from graphkiln.targets.gpu.conversions import NATIVE_TYPES
 from graphkiln.targets.gpu.policy import LOWERINGS
 
-__all__ = ["PIPELINE", "build", "device_schedules", "kernels"]
+__all__ = ["PIPELINE", "build", "describe_device", "device_schedules", "kernels"]
 
 PIPELINE = Pipeline(
     PORTABLE | {"expanded": expansion(keep=lambda node: type(node.op) in LOWERINGS)},
@@ -26,17 +28,30 @@ PIPELINE = Pipeline(
 
 
 def build(module: Module, options: Options) -> Executable:
-    try:
+    with _needing_the_extra():
         from graphkiln.targets.gpu.device import open_device
         from graphkiln.targets.gpu.executable import GpuExecutable, PartlyOnHost
-    except ImportError as error:
-        raise GraphkilnError(f"the gpu target needs `pip install 'graphkiln[gpu]'`: {error}") from None
     device = open_device(tf32=options.tf32 or options.precision == "fast")
 
     def on_device(part: Module) -> Executable:
         return GpuExecutable(part, build_schedule(part.graph, LOWERINGS), device, tune=options.tune)
 
     return PIPELINE.build(module, on_device, partial(PartlyOnHost, device=device))
+
+
+def describe_device() -> str:
+    """The GPU that `build` would use. If there is none, the error says why."""
+    with _needing_the_extra():
+        from graphkiln.targets.gpu.device import open_device
+    return open_device(tf32=False).description
+
+
+@contextmanager
+def _needing_the_extra() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, OSError) as error:  # torch raises the second if a library of its own is missing
+        raise GraphkilnError(f"the gpu target needs `pip install 'graphkiln[gpu]'`: {error}") from None
 
 
 def device_schedules(module: Module) -> list[Schedule]:

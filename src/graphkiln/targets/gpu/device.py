@@ -42,6 +42,10 @@ class Device:
     def __init__(self, machine: Machine, place: Any, name: str = "Triton's interpreter") -> None:
         self.machine, self.place, self.name = machine, place, name
 
+    @property
+    def description(self) -> str:
+        return self.name
+
     def allocate(self, size: int) -> Any:
         try:
             with torch.inference_mode(False):  # or only runs in that mode could write to it
@@ -89,6 +93,13 @@ class Device:
 
 class Gpu(Device):
     """Work goes to the current stream. torch has the same names for CUDA and for HIP."""
+
+    @property
+    def description(self) -> str:
+        machine, is_nvidia = self.machine, self.machine.backend == "cuda"
+        architecture = f"sm_{machine.architecture}" if is_nvidia else machine.architecture
+        runtime = f"CUDA {torch.version.cuda}" if is_nvidia else f"HIP {torch.version.hip}"
+        return f"{self.name}, {architecture}, {machine.processors} processors, {runtime}"
 
     def launcher(self, source: KernelSource, programs: int, arguments: Sequence[Any]) -> Action:
         with _building(source):
