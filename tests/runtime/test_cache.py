@@ -135,7 +135,7 @@ def test_one_process_fills_the_cache_and_the_others_import_no_compiler(folder, t
     command = [sys.executable, "-c", START, tmp_path / "a.onnx"]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
     imported = sorted(process.communicate()[0].strip() for process in processes)
-    assert imported == ["['graphkiln.ir', 'llvmlite', 'ml_dtypes', 'onnx']", "[]", "[]"]
+    assert imported == ["['graphkiln.ir', 'llvmlite']", "[]", "[]"]
     later = [sys.executable, "-c", START + "print('filelock' in sys.modules)", tmp_path / "a.onnx"]
     assert subprocess.check_output(later, text=True).split() == ["[]", "False"]
 

@@ -77,10 +77,10 @@ class _ModelFile:
         self._first = memoryview(bytes(contents)) if is_kept else Fingerprint(path)
 
     def read(self, shapes: Shapes | None) -> OnnxSource:
-        from graphkiln.frontends.onnx import OnnxSource
-        from graphkiln.frontends.onnx.loading import form_of, load_bytes
+        from graphkiln.frontends.onnx import parse_model
+        from graphkiln.frontends.onnx.loading import form_of
 
-        return OnnxSource(load_bytes(self._contents(), self._name, form_of(self._name)), self._path, shapes)
+        return parse_model(self._contents(), self._name, self._path, shapes, form=form_of(self._name))
 
     def binary_form(self) -> bytes | memoryview:
         from graphkiln.frontends.onnx.loading import BINARY, form_of, load_bytes
@@ -96,12 +96,11 @@ class _ModelFile:
 
 
 def read_bundle(bundle: Bundle) -> OnnxSource:
-    from graphkiln.frontends.onnx import OnnxSource
-    from graphkiln.frontends.onnx.loading import load_bytes
+    from graphkiln.frontends.onnx import parse_model
 
     data = {name: memoryview(contents) for name, contents in bundle.files.items()}
-    model = load_bytes(data.pop(_MODEL_FILE, memoryview(b"")), "its model")
-    return OnnxSource(model, None, bundle.arguments.get("shapes"), data)
+    model = data.pop(_MODEL_FILE, memoryview(b""))
+    return parse_model(model, "its model", None, bundle.arguments.get("shapes"), data=data)
 
 
 def _plain(shape: Sequence[Any]) -> list[int | str | None]:

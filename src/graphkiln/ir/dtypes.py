@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 from enum import Enum
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
@@ -54,7 +54,9 @@ class DType(Enum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(getattr(ml_dtypes, self.numpy_name, self.numpy_name))
+        if self.numpy_name not in np.sctypeDict:
+            importlib.import_module("ml_dtypes")  # registers its names with NumPy, and is slow to import
+        return np.dtype(self.numpy_name)
 
     @property
     def wide(self) -> DType:
@@ -72,9 +74,12 @@ class DType(Enum):
     @staticmethod
     def of(dtype: np.typing.DTypeLike) -> DType:
         dtype = np.dtype(dtype)
-        return DType.STRING if dtype.kind in "OSUT" else _BY_NUMPY[dtype.type]
+        if dtype.kind in "OSUT":
+            return DType.STRING
+        if dtype.type not in _BY_NUMPY:
+            _BY_NUMPY[dtype.type] = _BY_NAME[dtype.name]
+        return _BY_NUMPY[dtype.type]
 
 
-_BY_NUMPY = {dtype.numpy.type: dtype for dtype in DType} | {
-    np.dtype(code).type: DType[np.dtype(code).name.upper()] for code in "iIlLqQ"
-}
+_BY_NAME = {dtype.numpy_name: dtype for dtype in DType}
+_BY_NUMPY: dict[type, DType] = {}  # NumPy is slow to work out a name

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import stat
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,13 @@ def map_file(path: str | os.PathLike[str]) -> memoryview:
         if refusal := foreign_folder(path):
             raise ModelError(refusal) from None
         raise unreadable(path, error) from None
+
+
+def drop_pages(contents: memoryview) -> None:
+    """If it is part of a mapped file, that file leaves this process's memory until it is read again."""
+    if isinstance(contents.obj, mmap.mmap) and contents.readonly and hasattr(mmap, "MADV_DONTNEED"):
+        with suppress(OSError):  # the pages are locked
+            contents.obj.madvise(mmap.MADV_DONTNEED)
 
 
 def is_inside(path: str | os.PathLike[str], folder: str | os.PathLike[str]) -> bool:

@@ -1,5 +1,5 @@
 """Reads ONNX models into the graph IR."""
 
-from graphkiln.frontends.onnx.source import OnnxSource, read_model
+from graphkiln.frontends.onnx.source import OnnxSource, parse_model, read_model
 
-__all__ = ["OnnxSource", "read_model"]
+__all__ = ["OnnxSource", "parse_model", "read_model"]

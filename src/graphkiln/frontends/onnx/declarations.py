@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, TypeAlias
-
-import onnx
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from graphkiln.errors import InputError, ModelError
 from graphkiln.frontends.onnx.tensors import MAX_RANK, element_type
@@ -15,6 +13,9 @@ from graphkiln.ir import DType, MapType, OptionalType, SequenceType, TensorType,
 from graphkiln.ir.dims import MAX_SIZE
 from graphkiln.ir.module import spec_of
 from graphkiln.signature import Spec
+
+if TYPE_CHECKING:
+    import onnx
 
 Axis: TypeAlias = int | str | None  # a size, a name, or neither
 Shapes: TypeAlias = Mapping[str, Sequence[Axis]]

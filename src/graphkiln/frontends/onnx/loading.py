@@ -5,44 +5,37 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-import onnx
-from google.protobuf import json_format, message, text_format
+from google.protobuf import message
 
 from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.messages import ModelProto, TensorProto
 from graphkiln.frontends.onnx.tensors import TensorReader, is_lfs_pointer
 from graphkiln.support.files import map_file
 from graphkiln.support.foreign_formats import foreign_file
 
 BINARY = "protobuf"
 
-_DAMAGE = (
-    message.DecodeError,
-    text_format.Error,
-    json_format.Error,
-    onnx.parser.ParseError,
-    ValueError,
-    RuntimeError,
-)
 
-
-def load_file(path: str | os.PathLike[str]) -> onnx.ModelProto:
+def load_file(path: str | os.PathLike[str]) -> ModelProto:
     return load_bytes(map_file(path), str(path), form_of(path))
 
 
-def load_with_data(path: str | os.PathLike[str]) -> onnx.ModelProto:
+def load_with_data(path: str | os.PathLike[str]) -> ModelProto:
     """With its external data inside it. The `onnx` package would not follow the links of a cache."""
     return embed_data(load_file(path), TensorReader(path))
 
 
-def embed_data(model: onnx.ModelProto, reader: TensorReader) -> onnx.ModelProto:
+def embed_data(model: ModelProto, reader: TensorReader) -> ModelProto:
+    from onnx import numpy_helper
+
     for tensor in _tensors_in(model):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            tensor.CopyFrom(onnx.numpy_helper.from_array(reader.dense(tensor), tensor.name))
+        if tensor.data_location == TensorProto.EXTERNAL:
+            tensor.CopyFrom(numpy_helper.from_array(reader.dense(tensor), tensor.name))
     return model
 
 
-def _tensors_in(part: message.Message) -> Iterator[onnx.TensorProto]:
-    if isinstance(part, onnx.TensorProto):
+def _tensors_in(part: message.Message) -> Iterator[TensorProto]:
+    if isinstance(part, TensorProto):
         yield part
         return
     for field, value in part.ListFields():
@@ -53,25 +46,38 @@ def _tensors_in(part: message.Message) -> Iterator[onnx.TensorProto]:
 
 def form_of(path: str | os.PathLike[str]) -> str:
     """The file's extension tells a text format from the binary one, as it does for `onnx.load`."""
-    extension = os.path.splitext(path)[1].lower()
-    return onnx.serialization.registry.get_format_from_file_extension(extension) or BINARY
+    if (extension := os.path.splitext(path)[1].lower()) in ("", ".onnx"):
+        return BINARY
+    from onnx import serialization
+
+    return serialization.registry.get_format_from_file_extension(extension) or BINARY
 
 
-def load_bytes(contents: memoryview, name: str, form: str = BINARY) -> onnx.ModelProto:
+def load_bytes(contents: memoryview, name: str, form: str = BINARY) -> ModelProto:
     if not contents:
         raise ModelError(f"{name} is empty")
     if is_lfs_pointer(contents):
         raise ModelError(f"{name} is a Git LFS pointer, not the model; fetch it with `git lfs pull`")
-    model = onnx.ModelProto()
+    model = ModelProto()
     try:
         if form == BINARY:
             model.ParseFromString(contents)
         else:
-            model = onnx.load_model_from_string(str(contents, "utf-8-sig"), form)
-    except _DAMAGE as error:
+            model = _from_text(str(contents, "utf-8-sig"), form)
+    except (message.DecodeError, ValueError, RuntimeError) as error:
         damaged = f"{name} is not an ONNX model, or is cut short or damaged: {error}"
         raise ModelError(foreign_file(name, contents) or damaged) from None
     if not model.HasField("graph"):
         damaged = f"{name} is not an ONNX model, or is cut short: it has no graph"
         raise ModelError(foreign_file(name, contents) or damaged)
     return model
+
+
+def _from_text(text: str, form: str) -> ModelProto:
+    import onnx
+    from google.protobuf import json_format, text_format
+
+    try:
+        return onnx.load_model_from_string(text, form)
+    except (text_format.Error, json_format.Error, onnx.parser.ParseError) as error:
+        raise ValueError(str(error)) from None

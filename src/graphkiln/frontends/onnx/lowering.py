@@ -10,12 +10,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from onnx import defs
-
 from graphkiln.errors import GuardFailed, ModelError, NeedsExample
 from graphkiln.frontends.onnx.absent_inputs import with_emptiness_decided
 from graphkiln.frontends.onnx.interpreting import Importing, interpret_part, try_guesses
-from graphkiln.frontends.onnx.schema_functions import function_body
 from graphkiln.frontends.onnx.signatures import signature_of
 from graphkiln.frontends.onnx.sizes import with_short_sizes
 from graphkiln.frontends.onnx.support import resolve
@@ -119,11 +116,13 @@ class Frame:
         way = resolve(call, self.functions)
         if way is None:
             raise ModelError("the operator is not supported")
-        if isinstance(way, defs.OpSchema):
-            body = function_body(way, call, inputs, attributes)
-            return self._call(body, inputs, attributes, is_builtin=True)
         if isinstance(way, Body):
             return self._call(way, inputs, attributes, self.is_builtin)
+        if not callable(way):
+            from graphkiln.frontends.onnx.schema_functions import function_body  # it imports `onnx`
+
+            body = function_body(way, call, inputs, attributes)
+            return self._call(body, inputs, attributes, is_builtin=True)
         signature = signature_of(way)
         invoke = partial(signature.invoke, self.g, call, attributes=attributes)
         return with_emptiness_decided(self.g, invoke, inputs, signature.optional_inputs)

@@ -6,34 +6,49 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import onnx
-
 from graphkiln.errors import ModelError, NeedsExample
 from graphkiln.frontends.onnx.declarations import Declared, Shapes, pin_shapes
 from graphkiln.frontends.onnx.interpreting import interpret_whole
-from graphkiln.frontends.onnx.loading import load_bytes, load_file
+from graphkiln.frontends.onnx.loading import BINARY, form_of, load_bytes
 from graphkiln.frontends.onnx.lowering import Frame, labels_in, require_within_limits
+from graphkiln.frontends.onnx.messages import ModelProto
 from graphkiln.frontends.onnx.support import Survey
 from graphkiln.frontends.onnx.syntax import Parser, function_key, opsets_of
 from graphkiln.frontends.onnx.tensors import TensorReader
+from graphkiln.frontends.onnx.wire import without_large_data
 from graphkiln.ir import Array, Dim, DType, Module, Symbol, Type, Value
 from graphkiln.ops import Builder, Entropy
 from graphkiln.ops.pruning import without_unused_results
 from graphkiln.signature import Spec
+from graphkiln.support.files import map_file
 
 _UNDECLARED = Spec("void", None)
 
 
 def read_model(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto, shapes: Shapes | None = None
+    model: str | os.PathLike[str] | bytes | ModelProto, shapes: Shapes | None = None
 ) -> OnnxSource:
     if isinstance(model, str | os.PathLike):
-        return OnnxSource(load_file(model), model, shapes)
+        return parse_model(map_file(model), str(model), model, shapes, form=form_of(model))
     if isinstance(model, bytes | bytearray | memoryview):
-        return OnnxSource(load_bytes(memoryview(model), "the model"), None, shapes)
-    if isinstance(model, onnx.ModelProto):
+        return parse_model(memoryview(model), "the model", None, shapes)
+    if isinstance(model, ModelProto):
         return OnnxSource(model, None, shapes)
     raise ModelError(f"a model is a path, a file, bytes or an onnx.ModelProto, not a {type(model).__name__}")
+
+
+def parse_model(
+    contents: memoryview,
+    name: str,
+    path: str | os.PathLike[str] | None,
+    shapes: Shapes | None,
+    *,
+    form: str = BINARY,
+    data: dict[str, memoryview] | None = None,
+) -> OnnxSource:
+    """Errors call it `name`. Its external data is in `data`, or else beside `path`."""
+    rest, cut = without_large_data(contents) if form == BINARY else (contents, {})
+    return OnnxSource(load_bytes(memoryview(rest) if cut else contents, name, form), path, shapes, data, cut)
 
 
 class OnnxSource:
@@ -47,12 +62,13 @@ class OnnxSource:
 
     def __init__(
         self,
-        model: onnx.ModelProto,
+        model: ModelProto,
         path: str | os.PathLike[str] | None,
         shapes: Shapes | None,
         data: dict[str, memoryview] | None = None,
+        cut: dict[bytes, memoryview] | None = None,
     ) -> None:
-        tensors = TensorReader(path, data)
+        tensors = TensorReader(path, data, cut)
         implied = {"": 1} if 0 < model.ir_version < 3 else {}  # opsets came with version 3 of the format
         parser = Parser(tensors, implied | opsets_of(model.opset_import))
         self._main = parser.graph(model.graph).require_closed()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
-
-from onnx import defs
+from typing import TYPE_CHECKING, Any
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.registry import CUSTOM, Importer, find_importer
 from graphkiln.frontends.onnx.syntax import MAX_NESTING, Body, Call, FunctionKey, Reference
+
+if TYPE_CHECKING:
+    from onnx import defs
 
 # The importers were written against these. A later opset is fine for operators that it did not change.
 KNOWN_OPSETS = {"": 29, "ai.onnx.ml": 5}
@@ -19,6 +20,8 @@ _GRAPH_ATTRIBUTES = ("body", "then_branch", "else_branch", "score_mod", "prob_mo
 
 
 def schema_of(call: Call) -> defs.OpSchema | None:
+    from onnx import defs
+
     try:
         return defs.get_schema(call.operator, min(call.opset, 2**31 - 1), call.domain)
     except (defs.SchemaError, TypeError):

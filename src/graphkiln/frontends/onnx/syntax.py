@@ -6,15 +6,16 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
-
-import onnx
-from onnx import AttributeProto, defs
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.declarations import Declared, read_type
+from graphkiln.frontends.onnx.messages import AttributeProto
 from graphkiln.frontends.onnx.tensors import TensorReader
 from graphkiln.ir import Array
+
+if TYPE_CHECKING:
+    import onnx
 
 MAX_NESTING = 48  # of subgraphs and function calls together
 
@@ -84,7 +85,8 @@ class Parser:
         dense = {_text(x.name): x for x in graph.initializer}
         sparse = {_text(x.values.name): x for x in graph.sparse_initializer}
         inputs, outputs = [_text(x.name) for x in graph.input], [_text(x.name) for x in graph.output]
-        calls = [self._call(node, depth) for node in _without_repeated_constants(graph.node, inputs, dense)]
+        nodes = _without_repeated_constants(graph.node, inputs, dense, self._tensors)
+        calls = [self._call(node, depth) for node in nodes]
         calls, free = _arrange(calls, {*inputs, *dense, *sparse}, outputs)
         used = {*inputs, *outputs, *(name for call in calls for name in call.reads())}
         constants = {name: self._tensors.dense(x) for name, x in dense.items() if name in used}
@@ -154,6 +156,8 @@ def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 def _likely_opset(key: FunctionKey, attributes: Set[str]) -> int:
     """For a domain that is not imported: that of the operator's latest form with these attributes."""
+    from onnx import defs
+
     domain, operator, _ = key
     opset = 2**31 - 1
     while defs.has(operator, opset, domain):
@@ -165,7 +169,10 @@ def _likely_opset(key: FunctionKey, attributes: Set[str]) -> int:
 
 
 def _without_repeated_constants(
-    nodes: Iterable[onnx.NodeProto], inputs: Sequence[str], initializers: dict[str, onnx.TensorProto]
+    nodes: Iterable[onnx.NodeProto],
+    inputs: Sequence[str],
+    initializers: dict[str, onnx.TensorProto],
+    tensors: TensorReader,
 ) -> Iterator[onnx.NodeProto]:
     """Tools that join graphs write a Constant again, or beside an initializer or an input of its name.
 
@@ -183,13 +190,14 @@ def _without_repeated_constants(
                 if is_tensor and name in input_names:
                     initializers[name] = value
                     continue
-            elif _contents(earlier[name]) == _contents(value):
+            elif _contents(earlier[name], tensors) == _contents(value, tensors):
                 continue
         yield node
 
 
-def _contents(value: onnx.TensorProto | AttributeProto) -> list[tuple[str, Any]]:
-    return [(part.name, held) for part, held in value.ListFields() if part.name not in ("name", "doc_string")]
+def _contents(value: onnx.TensorProto | AttributeProto, tensors: TensorReader) -> dict[str, Any]:
+    fields = {part.name: held for part, held in value.ListFields() if part.name not in ("name", "doc_string")}
+    return fields | {"raw_data": tensors.redeemed(fields.get("raw_data", b""))}
 
 
 def _text(name: str | bytes) -> str:

@@ -5,19 +5,35 @@ from __future__ import annotations
 import math
 import os
 import sys
+from typing import TYPE_CHECKING
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.messages import TensorProto
+from graphkiln.frontends.onnx.wire import TICKET_BYTES
 from graphkiln.ir import Array, DType
-from graphkiln.support.files import external_file, map_file
+from graphkiln.support.files import drop_pages, external_file, map_file
+
+if TYPE_CHECKING:
+    from onnx import SparseTensorProto
 
 MAX_RANK = 32
 MAX_SPARSE_BYTES = 1 << 31  # of all a model's sparse tensors, once they are made dense
+_COPIED_BYTES = 32 << 20  # at a time
 
-_ELEMENT_TYPES = {
-    code: DType.of(helper.tensor_dtype_to_np_dtype(code)) for code in helper.get_all_tensor_dtypes()
+# ONNX's names are ours without the underscores, or NumPy's, apart from these.
+_BY_NAME = {
+    name.replace("_", "").upper(): dtype for dtype in DType for name in (dtype.name, dtype.numpy_name)
+}
+_BY_NAME |= {"FLOAT": DType.FLOAT32, "DOUBLE": DType.FLOAT64}
+_ELEMENT_TYPES = {code: _BY_NAME[name] for name, code in TensorProto.DataType.items() if name in _BY_NAME}
+
+_LISTS = {  # the types whose elements a tensor may list as they are
+    DType.FLOAT32: ("float_data", np.float32),
+    DType.FLOAT64: ("double_data", np.float64),
+    DType.INT64: ("int64_data", np.int64),
+    **dict.fromkeys([DType.INT32, DType.INT8, DType.UINT8], ("int32_data", np.int32)),
 }
 
 
@@ -31,12 +47,16 @@ class TensorReader:
     """Reads the tensors of the model at `path`, which is None for a model in memory.
 
     `data` is the contents of external files by location, of which some may be known from the start.
+    `cut` is the data that `wire.py` has cut out of the model.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str] | None = None, data: dict[str, memoryview] | None = None
+        self,
+        path: str | os.PathLike[str] | None = None,
+        data: dict[str, memoryview] | None = None,
+        cut: dict[bytes, memoryview] | None = None,
     ) -> None:
-        self._path = path
+        self._path, self._cut = path, cut or {}
         self.data = dict(data or {})
         self.files: dict[str, str] = {}  # the paths of those that were read from disk
         self._sparse_bytes = 0
@@ -65,20 +85,28 @@ class TensorReader:
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
         needed = -(-_count(shape) * dtype.bits // 8)
         raw: bytes | memoryview
-        if tensor.data_location == TensorProto.EXTERNAL:
+        if is_external := tensor.data_location == TensorProto.EXTERNAL:
             raw = self._external({entry.key: entry.value for entry in tensor.external_data}, needed)
-        elif not (raw := tensor.raw_data):
-            return numpy_helper.to_array(tensor).astype(dtype.numpy, copy=False)
+        elif not (raw := self.redeemed(tensor.raw_data)):
+            return _listed_elements(tensor, dtype)
         if dtype is DType.STRING:
             raise ValueError("strings cannot be stored as raw or external data")
         if len(raw) != needed:
             raise ValueError(f"{dtype}{list(shape)} takes {needed} bytes, but it has {len(raw)}")
         if dtype.bits < 8:
             packed = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=bytes(raw))
-            return numpy_helper.to_array(packed)
+            return _decoded_by_onnx(packed)
         if dtype is DType.BOOL:
             return np.frombuffer(raw, np.uint8).reshape(shape).astype(bool)  # any byte but 0 is true
-        return np.require(np.frombuffer(raw, dtype.numpy).reshape(shape), requirements="A")
+        array = np.frombuffer(raw, dtype.numpy).reshape(shape)
+        if not isinstance(raw, memoryview):
+            return np.require(array, requirements="A")
+        if array.flags.aligned and (is_external or isinstance(raw.obj, bytes)):
+            return array
+        return _copied_out(array, raw)
+
+    def redeemed(self, raw_data: bytes) -> bytes | memoryview:
+        return self._cut.get(raw_data, raw_data) if len(raw_data) == TICKET_BYTES else raw_data
 
     def _external(self, fields: dict[str, str], needed: int) -> memoryview:
         location = fields.get("location", "")
@@ -101,6 +129,31 @@ class TensorReader:
             raise ValueError(f"its data file {path!r} is a Git LFS pointer; fetch it with `git lfs pull`")
         # Windows lets nobody delete or rewrite a mapped file, and a graph lingers until it is collected.
         return memoryview(bytes(contents)) if sys.platform == "win32" else contents
+
+
+def _copied_out(array: Array, memory: memoryview) -> Array:
+    """A model's own file may be written over while a program still interprets its weights."""
+    copy = np.empty_like(array)
+    source, destination = np.frombuffer(memory, np.uint8), copy.reshape(-1).view(np.uint8)
+    for start in range(0, source.size, _COPIED_BYTES):
+        destination[start : start + _COPIED_BYTES] = source[start : start + _COPIED_BYTES]
+        drop_pages(memory)
+    return copy
+
+
+def _listed_elements(tensor: TensorProto, dtype: DType) -> Array:
+    is_listed = not tensor.HasField("raw_data") or 0 in tensor.dims
+    if dtype in _LISTS and is_listed and not tensor.HasField("segment"):
+        field, stored_as = _LISTS[dtype]
+        if len(numbers := getattr(tensor, field)) == math.prod(tensor.dims):
+            return np.array(numbers, stored_as).astype(dtype.numpy, copy=False).reshape(tuple(tensor.dims))
+    return _decoded_by_onnx(tensor).astype(dtype.numpy, copy=False)
+
+
+def _decoded_by_onnx(tensor: TensorProto) -> Array:
+    from onnx import numpy_helper
+
+    return numpy_helper.to_array(tensor)
 
 
 def is_lfs_pointer(contents: memoryview) -> bool:

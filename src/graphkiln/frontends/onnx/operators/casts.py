@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from typing import Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
-from onnx import TensorProto
 
 from graphkiln.errors import InputError, ModelError
 from graphkiln.frontends.onnx.float_sizes import truncated_sizes
+from graphkiln.frontends.onnx.messages import TensorProto
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import Array, DType, TensorType, Value
@@ -60,6 +59,8 @@ def convert(g: Builder, x: Value, dtype: DType, saturate: int = 1, rounding: Rou
     if dtype is DType.FLOAT8_E8M0:
         return _to_power_of_two(g, x, saturate, rounding)
     if dtype.is_float and dtype.bits == 8 and saturate:
+        import ml_dtypes  # slow to import
+
         largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
         x = g.clip(g.widen(x) if x.dtype.is_float else g.cast(x, DType.FLOAT32), -largest, largest)
     if x.dtype.is_float and dtype.is_integer and dtype.bits < 8:

@@ -19,9 +19,8 @@ LayerShape: TypeAlias = tuple[int, int, int]  # experts, columns, depth
 _FLOAT4_BLOCKS = {"fp4": 32, "nvfp4": 16}
 _BYTE_ZERO = 128
 # Twice a float of 4 bits is a whole number, so it is exact as a byte with half the scale.
-_FLOAT4_AS_BYTES = np.uint8(
-    np.arange(16, dtype=np.uint8).view(DType.FLOAT4_E2M1.numpy).astype(np.float32) * 2 + _BYTE_ZERO
-)
+_DOUBLED_FLOAT4 = np.array([0, 1, 2, 3, 4, 6, 8, 12])  # the codes with the sign bit follow
+_FLOAT4_AS_BYTES = (np.concatenate([_DOUBLED_FLOAT4, -_DOUBLED_FLOAT4]) + _BYTE_ZERO).astype(np.uint8)
 
 
 class Layer(NamedTuple):
