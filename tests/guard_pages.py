@@ -15,7 +15,7 @@ from graphkiln.runtime import native
 from graphkiln.runtime.abi import Block, Context, Status
 from graphkiln.schedule.liveness import Storage, plan_storage
 from graphkiln.targets import cpu
-from graphkiln.targets.cpu.program import driver, frame
+from graphkiln.targets.cpu.program import driver, frame, weights
 
 SIDES = ("start", "end")
 
@@ -40,6 +40,7 @@ def guard_pages(side):
         mock.patch.object(driver, "plan_storage", _unshared_storage),
         mock.patch.object(driver, "Frame", type("Frame", (_SpacedFrame,), {"side": side})),
         mock.patch.object(cpu, "gather_weights", _weights_with_fences),
+        mock.patch.object(cpu, "spool_weights", return_value=None),
         mock.patch.object(native, "_Bound", type("Bound", (_GuardedBound,), {"side": side})),
     ):
         yield
@@ -87,7 +88,7 @@ class _SpacedFrame(frame.Frame):
 
 
 def _weights_with_fences(offsets, size):
-    block = frame.gather_weights(offsets, size)
+    block = weights.gather_weights(offsets, size)
     for buffer, offset in offsets:
         for fence in (offset // _PAGE * _PAGE - _PAGE, _whole_pages(offset + buffer.contents.nbytes)):
             block[fence : fence + _PAGE] = _FENCE

@@ -7,7 +7,7 @@ import pytest
 
 from graphkiln import GraphkilnError
 from graphkiln.compat import backend
-from graphkiln.targets import cpu
+from graphkiln.targets.cpu.toolchain import llvm
 from scripts.operator_table import REASONS
 from tests.onnx_models import node, parse
 
@@ -15,14 +15,14 @@ from tests.onnx_models import node, parse
 @pytest.fixture
 def shared_machine_code(monkeypatch):
     """Many of ONNX's tests lead to the very same LLVM IR, and LLVM takes most of the time."""
-    compile_object, objects = cpu.compile_object, {}
+    compile_text, objects = llvm.compile_text, {}
 
-    def compile_once(unit, system):
-        if (key := hashlib.sha256(str(unit).encode()).digest()) not in objects:
-            objects[key] = compile_object(unit, system)
+    def compile_once(text, machine, system):
+        if (key := hashlib.sha256(f"{machine}{text}".encode()).digest()) not in objects:
+            objects[key] = compile_text(text, machine, system)
         return objects[key]
 
-    monkeypatch.setattr(cpu, "compile_object", compile_once)
+    monkeypatch.setattr(llvm, "compile_text", compile_once)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -44,9 +44,9 @@ if sys.argv[1] == "late":
 from gevent import monkey
 monkey.patch_all()
 import gevent, graphkiln, numpy
-from graphkiln.runtime import cache
+from graphkiln.runtime import spool
 
-def write_entry(*arguments, write=cache.write_entry):
+def write_entry(*arguments, write=spool.write_after_weights):
     gevent.sleep(0.2)  # with the cache locked
     write(*arguments)
 
@@ -57,7 +57,7 @@ def serve(rows):
         gevent.sleep(0.01)
     return graphkiln.compile(sys.argv[3]).run({"a": y[:rows, 0], "b": y[:2, 0]})["y"].tolist()
 
-cache.write_entry = write_entry
+spool.write_after_weights = write_entry
 print([task.get() for task in [gevent.spawn(serve, rows) for rows in (2, 1, 1)]])
 """
 

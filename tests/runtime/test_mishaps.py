@@ -14,15 +14,15 @@ X = random(3, 40)
 
 STOPS_HALFWAY = """
 import sys, time, graphkiln
-from graphkiln.runtime import cache
+from graphkiln.runtime import spool
 
 def write_half(file, entry):
-    file.write(entry.usual.weights.data)
+    file.write(b"half")
     file.flush()
     print("halfway", flush=True)
     time.sleep(120)
 
-cache.write_entry = write_half
+spool.write_entry = spool.write_after_weights = write_half
 graphkiln.compile(sys.argv[1])
 """
 

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from graphkiln.errors import NeedsExample
 from graphkiln.runtime.artifact import Artifact
@@ -19,10 +18,18 @@ from graphkiln.runtime.native import NativeExecutable
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Executable
 from graphkiln.runtime.slots import Slot
+from graphkiln.runtime.spool import Spool
 
 if TYPE_CHECKING:
     from graphkiln.compilation.variants import Lowerable
     from graphkiln.ir import Module
+
+
+class _Shelf(NamedTuple):
+    """Where new code is to be kept."""
+
+    spool: Callable[[], Spool]
+    store: Callable[[Artifact, Spool], Entry | None]
 
 
 class Builder:
@@ -47,16 +54,13 @@ class Builder:
     def build_usual(self, source: Lowerable) -> Executable | None:
         """None if there can be no code until a run's inputs are seen."""
         slot = self.slot if source.cacheable else None
-
-        def keep(artifact: Artifact) -> Artifact:
-            entry = slot and slot.store(Entry(artifact, source.inputs, artifact.outputs), source.files)
-            return (entry and entry.usual) or artifact
-
         try:
-            return self._build(source.lower(), keep) if slot else self.build_cached(source.lower())
+            module = source.lower()
+            return self._build(module, _in_slot(slot, source)) if slot else self.build_cached(module)
         except NeedsExample:
             if slot:
-                slot.store(Entry(None, source.inputs, source.outputs), source.files)
+                with slot.spool() as spool:
+                    slot.store(Entry(None, source.inputs, source.outputs), source.files, spool)
             return None
 
     def build_cached(self, module: Module, *, is_listed: bool = False) -> Executable:
@@ -73,13 +77,14 @@ class Builder:
 
         if not (code := found()):
             with place.filling():
-                code = found() or self._build(module, lambda new: _stored(place, new))
+                code = found() or self._build(module, _in_place(place))
         if self.slot and listed and isinstance(code, NativeExecutable):
             self.slot.list_variant(name)
         return code
 
-    def _build(self, module: Module, keep: Callable[[Artifact], Artifact] = lambda new: new) -> Executable:
+    def _build(self, module: Module, shelf: _Shelf | None = None) -> Executable:
         from graphkiln.compilation.variants import as_asked, build
+        from graphkiln.ir import Module
         from graphkiln.support.progress import showing_progress
 
         if self._options.target != "cpu":
@@ -88,20 +93,27 @@ class Builder:
 
         with showing_progress("compiling"):
             module = as_asked(module, self._options)
-            module = replace(module, graph=cpu.prepare(module.graph))
+            module = Module(cpu.prepare(module.graph), module.output_names)
             if not cpu.PIPELINE.splitter.is_native(module.graph):
                 return cpu.PIPELINE.build_in_parts(module, self._stretch)
             lender = self._lenders[-1] if self._lenders else None
-            return self.executable(keep(cpu.build_artifact(module, self._options, lender)))
+            return self.executable(self._artifact(module, lender, shelf))
 
     def _stretch(self, module: Module) -> Executable:
+        place = self._place_named(name) if (name := self._name_of(module)) else None
+        artifact = _loaded(place, []) if place else None
+        artifact = artifact or self._artifact(module, None, _in_place(place) if place else None)
+        return NativeExecutable(artifact, self._options.threads)
+
+    def _artifact(self, module: Module, lender: Artifact | None, shelf: _Shelf | None) -> Artifact:
+        """As mapped from the cache if it can be kept there, so that processes share its weights."""
         from graphkiln.targets import cpu
 
-        place = self._place_named(name) if (name := self._name_of(module)) else None
-        if not (artifact := _loaded(place, []) if place else None):
-            artifact = cpu.build_artifact(module, self._options)
-            artifact = _stored(place, artifact) if place else artifact
-        return NativeExecutable(artifact, self._options.threads)
+        if not shelf:
+            return cpu.build_artifact(module, self._options, lender)
+        with shelf.spool() as spool:
+            entry = shelf.store(artifact := cpu.build_artifact(module, self._options, lender, spool), spool)
+        return (entry and entry.usual) or artifact
 
     def _name_of(self, module: Module) -> str | None:
         from graphkiln.ir.digest import module_digest
@@ -119,7 +131,12 @@ def _loaded(place: Place, lenders: list[Artifact]) -> Artifact | None:
     return entry and entry.usual
 
 
-def _stored(place: Place, artifact: Artifact) -> Artifact:
-    """As mapped from the cache, so that processes share its weights, or else unchanged."""
-    entry = place.store(Entry.of(artifact))
-    return (entry and entry.usual) or artifact
+def _in_place(place: Place) -> _Shelf:
+    return _Shelf(place.spool, lambda artifact, spool: place.store(Entry.of(artifact), spool))
+
+
+def _in_slot(slot: Slot, source: Lowerable) -> _Shelf:
+    def store(artifact: Artifact, spool: Spool) -> Entry | None:
+        return slot.store(Entry(artifact, source.inputs, artifact.outputs), source.files, spool)
+
+    return _Shelf(slot.spool, store)

@@ -6,6 +6,7 @@ To add a frontend, subclass `Recipe`, and register the function that reads its b
 from __future__ import annotations
 
 import errno
+import gc
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphkiln.compilation.building import Builder
 from graphkiln.errors import ModelError
+from graphkiln.runtime import system
 from graphkiln.runtime.artifact import Artifact
 from graphkiln.runtime.cache import cache_folder
 from graphkiln.runtime.digests import file_digest, identity
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 # By a bundle's kind, the module whose `read_bundle` turns it into a `Lowerable`. They are given by name, so
 # that a frontend is imported only when a saved program has to be compiled again.
 BUNDLE_READERS = {"onnx": "graphkiln.compilation.onnx_recipe", "vespa": "graphkiln.vespa._recipes"}
+_BYTES_WORTH_A_COLLECTION = 32 << 20
 
 
 @contextmanager
@@ -62,7 +65,10 @@ class Recipe:
     def compile(self) -> Program:
         usual = self.builder.build_usual(source := self.read())
         outputs, on_device = usual.outputs if usual else source.outputs, self.options.target == "gpu"
-        return Program(source.inputs, outputs, usual, self.variant, self, on_device=on_device)
+        program = Program(source.inputs, outputs, usual, self.variant, self, on_device=on_device)
+        del source
+        _free_source_of(usual)
+        return program
 
     def program_with(self, entry: Entry) -> Program:
         """From code that was compiled earlier."""
@@ -75,7 +81,10 @@ class Recipe:
     @refusing_without_memory()
     def variant(self, example: Tensors) -> Executable:
         source = self.read()
-        return self.builder.build_cached(source.lower(example), is_listed=source.cacheable)
+        code = self.builder.build_cached(source.lower(example), is_listed=source.cacheable)
+        del source
+        _free_source_of(code)
+        return code
 
     def save(self, program: Program, path: str | os.PathLike[str]) -> None:
         self._contents(self.code_of(program)).save(path)
@@ -106,6 +115,15 @@ class Recipe:
     @property
     def code_cpu(self) -> str:
         return self.options.chosen_cpu
+
+
+def _free_source_of(code: Executable | None) -> None:
+    """A graph is full of cycles, so its weights would stay beside the packed ones until a collection."""
+    if isinstance(code, NativeExecutable):
+        artifacts = filter(None, [code.artifact, code.artifact.lender])
+        if sum(artifact.weights.size for artifact in artifacts) > _BYTES_WORTH_A_COLLECTION:
+            gc.collect()
+            system.return_free_memory()
 
 
 def source_of(program: Program) -> Lowerable:

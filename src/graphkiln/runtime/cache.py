@@ -7,11 +7,13 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 from graphkiln.runtime import system
 from graphkiln.runtime.artifact import Artifact
 from graphkiln.runtime.digests import digest_of, own_code_digest
-from graphkiln.runtime.entries import Entry, read_entry, stamp, write_entry
+from graphkiln.runtime.entries import Entry, read_entry
+from graphkiln.runtime.spool import Spool
 
 MAX_BYTES = 10 * 2**30
 MAX_FILES = 2000
@@ -60,22 +62,15 @@ class Place:
                 held.enter_context(system.file_lock(self.path(".lock"), _LONGEST_WAIT_SECONDS))
             yield
 
-    def store(self, entry: Entry) -> Entry | None:
+    def spool(self) -> Spool:
+        return Spool(self.path(f".{os.urandom(8).hex()}.partial"), partial(_make_room, self.folder))
+
+    def store(self, entry: Entry, spool: Spool) -> Entry | None:
         """Gives the entry as mapped from the cache, or None if it cannot be kept."""
-        if entry.weight_bytes > MAX_BYTES:
-            return None
-        partial = self.path(f".{os.urandom(8).hex()}.partial")
-        try:
-            _evict(self.folder, entry.weight_bytes)
-            with open(partial, "wb") as file:
-                write_entry(file, entry)
-            stamp(partial)
-            system.replace(partial, self.path(".entry"))
-        except OSError:
-            with suppress(OSError):
-                os.remove(partial)
-            return None
-        return self.load(artifact.lender for artifact in entry.artifacts if artifact.lender)
+        with suppress(OSError):
+            spool.finish(entry, self.path(".entry"))
+            return self.load(artifact.lender for artifact in entry.artifacts if artifact.lender)
+        return None
 
 
 def mark_used(path: str) -> None:
@@ -93,8 +88,10 @@ def cache_files(folder: str) -> list[tuple[float, int, str]]:
     return files
 
 
-def _evict(folder: str, incoming_bytes: int) -> None:
+def _make_room(folder: str, incoming_bytes: int) -> None:
     """Remove the cache's least recently used files until there is room."""
+    if incoming_bytes > MAX_BYTES:
+        raise OSError("it is larger than the whole cache")
     total = incoming_bytes
     for count, (_, size, path) in enumerate(sorted(cache_files(folder), reverse=True)):
         total += size

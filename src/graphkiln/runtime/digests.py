@@ -3,29 +3,40 @@
 from __future__ import annotations
 
 import hashlib
+import mmap
 import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from graphkiln.runtime import topology
+from graphkiln.support.files import drop_pages
+
+if TYPE_CHECKING:
+    from xxhash import xxh3_128
 
 _SETTLING_NANOSECONDS = 2 * 10**9  # a newer file could change again without its timestamps showing it
+_BLOCK_BYTES, _MOST_THREADS = 8 << 20, 8
 
 
 def digest_of(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def weights_digest(pieces: Iterable[Any]) -> str:
-    """Of bytes that graphkiln has packed itself. It is many times quicker, but does not resist forgery."""
-    import xxhash  # a start from the cache has no use for it
+def weights_hash() -> xxh3_128:
+    """For bytes that graphkiln has packed itself. It is many times quicker, but does not resist forgery."""
+    from xxhash import xxh3_128  # a start from the cache has no use for it
 
-    total = xxhash.xxh3_128()
-    for piece in pieces:
-        total.update(piece)
+    return xxh3_128()
+
+
+def weights_digest(weights: memoryview) -> str:
+    (total := weights_hash()).update(weights)
     return total.hexdigest()
 
 
@@ -42,10 +53,30 @@ def last_change(status: os.stat_result) -> int:
 
 def file_digest(path: str, folder: str) -> str:
     def measure() -> str:
-        with open(path, "rb") as data:
-            return hashlib.file_digest(data, "sha256").hexdigest()
+        with open(path, "rb") as file:
+            is_empty = not os.fstat(file.fileno()).st_size
+            contents = b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return contents_digest(memoryview(contents))
 
-    return remembered(path, folder, "sha256", measure)
+    return remembered(path, folder, "sha256 by blocks", measure)
+
+
+def contents_digest(contents: memoryview) -> str:
+    """A digest of the digests of its blocks, which several threads can work out."""
+
+    def block_digest(start: int) -> str:
+        digest = digest_of(contents[start : start + _BLOCK_BYTES])
+        drop_pages(contents)
+        return digest
+
+    if len(starts := range(0, len(contents), _BLOCK_BYTES)) <= 1:
+        return digest_of(block_digest(0).encode())
+    from graphkiln.support.threads import Crew
+
+    with Crew(min(topology.usable_cores(), _MOST_THREADS)) as crew:
+        for start in starts:
+            crew.start(partial(block_digest, start))
+        return digest_of("".join(crew.results()).encode())
 
 
 def remembered(path: str, folder: str, kind: str, measure: Callable[[], str]) -> str:
@@ -68,10 +99,14 @@ def remembered(path: str, folder: str, kind: str, measure: Callable[[], str]) ->
 @cache
 def own_code_digest() -> str:
     """Of graphkiln's source, so that no entry outlives the code that made it."""
-    total = hashlib.sha256()
-    for folder, children, names in os.walk(os.path.dirname(os.path.dirname(__file__))):
-        children[:] = sorted(child for child in children if child != "__pycache__")
-        for name in sorted(names):
-            with open(os.path.join(folder, name), "rb", buffering=0) as file:
-                total.update(file.read())
+    total, folders = hashlib.sha256(), [os.path.dirname(os.path.dirname(__file__))]
+    for folder in folders:
+        for file in sorted(os.scandir(folder), key=attrgetter("name")):
+            if not file.is_dir():
+                descriptor = os.open(file.path, os.O_RDONLY)  # a file object would double the time
+                while block := os.read(descriptor, 1 << 16):
+                    total.update(block)
+                os.close(descriptor)
+            elif file.name != "__pycache__":
+                folders.append(file.path)
     return total.hexdigest()

@@ -111,7 +111,7 @@ def parse_entry(memory: memoryview, lenders: Iterable[Artifact] = (), *, check_w
     for fields in descriptions:
         artifacts.append(artifact := _artifact(fields, memory, rest, known))
         known.setdefault(artifact.weights_digest, artifact)
-        if check_weights and weights_digest([artifact.weights]) != artifact.weights_digest:
+        if check_weights and weights_digest(artifact.weights.data) != artifact.weights_digest:
             raise ValueError("the weights are damaged")
     usual = artifacts.pop(0) if has_usual else None
     return Entry(usual, _specs(inputs), _specs(outputs), tuple(artifacts))

@@ -10,8 +10,9 @@ from contextlib import AbstractContextManager, suppress
 
 from graphkiln.errors import ModelError
 from graphkiln.runtime.cache import Place, mark_used
-from graphkiln.runtime.digests import digest_of, file_digest, identity, last_change
+from graphkiln.runtime.digests import contents_digest, file_digest, identity, last_change
 from graphkiln.runtime.entries import Entry
+from graphkiln.runtime.spool import Spool
 from graphkiln.support.files import external_file
 
 _MOST_VARIANTS = 64  # that are tried before another is compiled
@@ -30,7 +31,7 @@ class Slot:
         self._model, root = model, Place.root(settings)
         self._identity = identity(model) if isinstance(model, str) else ""
         self._notes = root.within(
-            file_digest(model, root.folder) if isinstance(model, str) else digest_of(model)
+            file_digest(model, root.folder) if isinstance(model, str) else contents_digest(memoryview(model))
         )
         self._opened = time.time_ns()
         self.data_files: dict[str, str] = {}  # of the entry that was loaded or stored, by location
@@ -49,11 +50,14 @@ class Slot:
     def filling(self) -> AbstractContextManager[None]:
         return self._notes.filling()
 
-    def store(self, entry: Entry, data_files: Mapping[str, str]) -> Entry | None:
+    def spool(self) -> Spool:
+        return self._notes.spool()
+
+    def store(self, entry: Entry, data_files: Mapping[str, str], spool: Spool) -> Entry | None:
         """Gives the entry as mapped from the cache, or None if it cannot be kept."""
         with suppress(*_TROUBLE):
             place = self._place_with(data_files.values())
-            if self._is_current(data_files.values()) and (stored := place.store(entry)):
+            if self._is_current(data_files.values()) and (stored := place.store(entry, spool)):
                 with open(self._notes.path(".files"), "w") as note:
                     json.dump(list(data_files), note)
                 self.data_files, self._entry = dict(data_files), place

@@ -53,6 +53,12 @@ def recycle_large_allocations() -> None:
     numpy.empty(30 << 20, numpy.uint8)
 
 
+def return_free_memory() -> None:
+    """glibc keeps what has been freed in the midst of its heap, until it is asked."""
+    if sys.platform == "linux" and hasattr(library := _libraries()[0], "malloc_trim"):
+        library.malloc_trim(ctypes.c_size_t(0))
+
+
 def executable_copy(code: bytes) -> numpy.ndarray[Any, Any]:
     """The code in memory that can run and cannot be written, for as long as the array lives."""
     try:

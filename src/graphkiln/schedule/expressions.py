@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from graphkiln.ir import Array, Dim, DType, Origin, Shape
+from graphkiln.support.arrays import Deferred
 
 # Those that take about one instruction.
 CHEAP_FUNCTIONS = frozenset(
@@ -21,7 +22,7 @@ class Buffer:
 
     dtype: DType
     shape: Shape
-    contents: Array | None = None
+    contents: Array | Deferred | None = None
 
 
 @dataclass(frozen=True)

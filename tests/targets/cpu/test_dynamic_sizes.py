@@ -11,10 +11,13 @@ from tests.onnx_models import assert_same, const, model, node, node_model, parse
 @pytest.fixture
 def compilations(monkeypatch):
     """The machine code of each program that LLVM is given."""
-    objects, original = [], cpu_target.compile_object
-    monkeypatch.setattr(
-        cpu_target, "compile_object", lambda *given: objects.append(original(*given)) or objects[-1]
-    )
+    objects, original = [], cpu_target.build_artifact
+
+    def build(*given):
+        objects.append((artifact := original(*given)).program.code)
+        return artifact
+
+    monkeypatch.setattr(cpu_target, "build_artifact", build)
     return objects
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 
 from graphkiln.errors import GraphkilnError, ModelError
-from graphkiln.ir import Graph, Module
+from graphkiln.ir import Array, Graph, Module
 from graphkiln.ops.cache import AppendRows
 from graphkiln.passes import quantisation, requantisation, siblings
 from graphkiln.passes.pipeline import PORTABLE, Stage, expansion
@@ -17,23 +18,29 @@ from graphkiln.runtime.digests import weights_digest
 from graphkiln.runtime.native import NativeExecutable
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Executable
+from graphkiln.runtime.spool import Spool
+from graphkiln.runtime.topology import usable_cores
 from graphkiln.schedule import build_schedule
 from graphkiln.schedule.appending import lower_append_rows
 from graphkiln.schedule.pipeline import Pipeline
 from graphkiln.schedule.segments import Splitter
+from graphkiln.support.threads import Crew
 from graphkiln.targets.cpu import kernels
 from graphkiln.targets.cpu.chains import chain
+from graphkiln.targets.cpu.emit import Unit
 from graphkiln.targets.cpu.emit.conversions import NATIVE_TYPES
 from graphkiln.targets.cpu.isa.machine import MACHINES, machine_for
 from graphkiln.targets.cpu.kernels.lowerings import LOWERINGS
 from graphkiln.targets.cpu.kernels.writer import Target
 from graphkiln.targets.cpu.native.support import support_image
 from graphkiln.targets.cpu.program.driver import ProgramWriter
-from graphkiln.targets.cpu.program.frame import gather_weights
-from graphkiln.targets.cpu.toolchain.linker import link
-from graphkiln.targets.cpu.toolchain.llvm import compile_object
+from graphkiln.targets.cpu.program.frame import Frame
+from graphkiln.targets.cpu.program.weights import gather_weights, spool_weights
+from graphkiln.targets.cpu.toolchain.batches import Batches
 
 __all__ = ["PIPELINE", "build", "build_artifact", "prepare", "prepare_native", "write_program"]
+
+_MOST_THREADS = 8  # that compile; more would only wait for the one that writes the kernels
 
 kernels.register_all()
 LOWERINGS[AppendRows] = lower_append_rows
@@ -66,7 +73,12 @@ def prepare_native(module: Module) -> Module:
     return replace(module, graph=graph)
 
 
-def write_program(graph: Graph, options: Options, lender: Artifact | None = None) -> ProgramWriter:
+def write_program(
+    graph: Graph,
+    options: Options,
+    lender: Artifact | None = None,
+    on_define: Callable[[Unit], None] = lambda unit: None,
+) -> ProgramWriter:
     """`graph` is prepared, and all of it is native. This machine need not be able to run the code."""
     if options.target != "cpu":
         raise GraphkilnError(f"only the cpu target has machine code to write, and {options.target} has none")
@@ -77,20 +89,27 @@ def write_program(graph: Graph, options: Options, lender: Artifact | None = None
         graph, LOWERINGS, Target(machine, options.winograd, options.precision == "fast"), grows=True
     )
     chain(schedule, machine)
-    return ProgramWriter(schedule, graph.binds, machine, lender)
+    return ProgramWriter(schedule, graph.binds, Unit(machine, on_define), lender)
 
 
-def build_artifact(module: Module, options: Options, lender: Artifact | None = None) -> Artifact:
-    """It holds no second copy of the weights that `lender` has."""
-    program = write_program(module.graph, options, lender)
-    layout, schedule = program.layout, program.schedule
+def build_artifact(
+    module: Module, options: Options, lender: Artifact | None = None, spool: Spool | None = None
+) -> Artifact:
+    """It holds no second copy of the weights that `lender` has. The rest go into `spool` while LLVM works."""
+    with Crew(min(options.threads or _MOST_THREADS, _MOST_THREADS, usable_cores())) as crew:
+        batches = Batches(sys.platform, crew)
+        program = write_program(module.graph, options, lender, batches.notice)
+        batches.finish(program.unit)
+        layout, schedule = program.layout, program.schedule
+        weights, digest = _weights(layout, spool)
+        support = support_image(program.unit.machine.architecture, sys.platform)
+        image = batches.image()
     names = dict(zip(schedule.inputs + schedule.outputs, [*module.inputs, *module.outputs], strict=True))
-    weights = gather_weights(layout.weight_offsets.items(), layout.weight_bytes)
     return Artifact(
-        program=link(compile_object(program.unit, sys.platform)),
-        support=support_image(program.unit.machine.architecture, sys.platform),
+        program=image,
+        support=support,
         weights=weights,
-        weights_digest=weights_digest([weights]),
+        weights_digest=digest,
         constants=layout.lendable_constants(),
         lender=lender if layout.borrowed_offsets else None,
         inputs=module.inputs,
@@ -103,3 +122,10 @@ def build_artifact(module: Module, options: Options, lender: Artifact | None = N
         kernels=program.kernels,
         growths=[Growing(names[x.source], names[x.result], x.axis) for x in schedule.growths],
     )
+
+
+def _weights(layout: Frame, spool: Spool | None) -> tuple[Array, str]:
+    if spool and (spooled := spool_weights(layout.weight_offsets.items(), layout.weight_bytes, spool)):
+        return spooled
+    weights = gather_weights(layout.weight_offsets.items(), layout.weight_bytes)
+    return weights, weights_digest(weights.data)

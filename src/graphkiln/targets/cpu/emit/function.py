@@ -19,26 +19,27 @@ _ATTRIBUTES = 'attributes #0 = { nounwind "probe-stack"="inline-asm" }'
 class Unit:
     """A set of functions and tables that are compiled together. Identical functions are kept once."""
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, machine: Machine, on_define: Callable[[Unit], None] = lambda unit: None) -> None:
+        self.machine, self._on_define = machine, on_define
         self.declarations: dict[str, str] = {}
-        self._definitions: list[str] = []
+        self.definitions: list[str] = []
         self._names: dict[Hashable, str] = {}
 
     def define(self, function: Function, name: str = "f", *, exported: bool = False) -> str:
         signature, body = function.signature, function.body
         if exported or (signature, body) not in self._names:
-            name = name if exported else f"{name}.{len(self._definitions)}"
-            self._definitions.append(
+            name = name if exported else f"{name}.{len(self.definitions)}"
+            self.definitions.append(
                 f"define {'hidden' if exported else 'internal'} i64 @{name}{signature} #0 {body}"
             )
             self._names[signature, body] = name
+            self._on_define(self)
         return self._names[signature, body]
 
     def publish(self, functions: dict[str, Function]) -> None:
         """Define these, and let a linker see nothing else, so that one program can link several units."""
-        self._definitions = [x.replace("define hidden", "define internal", 1) for x in self._definitions]
-        self._definitions += [f"define i64 @{name}{f.signature} #0 {f.body}" for name, f in functions.items()]
+        self.definitions = [x.replace("define hidden", "define internal", 1) for x in self.definitions]
+        self.definitions += [f"define i64 @{name}{f.signature} #0 {f.body}" for name, f in functions.items()]
 
     def shared(self, write: Callable[..., None], *settings: Hashable) -> str:
         """The function that `write(f, *settings)` writes, which is called only the first time."""
@@ -50,10 +51,13 @@ class Unit:
 
     def table(self, name: str, words: Sequence[int]) -> None:
         items = ", ".join(f"i64 {literal_text(word, DType.INT64)}" for word in words)
-        self._definitions.append(f"@{name} = internal constant [{len(words)} x i64] [{items}]")
+        self.definitions.append(f"@{name} = internal constant [{len(words)} x i64] [{items}]")
+
+    def text(self, definitions: Sequence[str]) -> str:
+        return "\n".join([*self.declarations.values(), *definitions, _ATTRIBUTES])
 
     def __str__(self) -> str:
-        return "\n".join([*self.declarations.values(), *self._definitions, _ATTRIBUTES])
+        return self.text(self.definitions)
 
 
 class Variable:

@@ -92,7 +92,10 @@ class Microkernel:
         return matrix
 
     def packed(self, matrix: Array) -> Array:
-        """A constant `[..., depth, columns]` as `[..., panels, rows, width]`."""
+        """A constant `[..., depth, columns]` as `[..., panels, rows, width]`.
+
+        A large one is packed in parts, so a panel must depend on its own columns alone.
+        """
         return in_panels(self.joined_array(matrix), self.width)
 
     # Set-up

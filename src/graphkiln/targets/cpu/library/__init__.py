@@ -11,7 +11,7 @@ from graphkiln.runtime.options import Options
 from graphkiln.targets.cpu import prepare_native, write_program
 from graphkiln.targets.cpu.library.entry import Entry
 from graphkiln.targets.cpu.library.header import write_header
-from graphkiln.targets.cpu.program.frame import gather_weights
+from graphkiln.targets.cpu.program.weights import gather_weights
 from graphkiln.targets.cpu.toolchain.llvm import compile_object
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphkiln.ir import Array
 from graphkiln.runtime.artifact import Artifact
-from graphkiln.support.arrays import pieces_of
+from graphkiln.support.arrays import Deferred, pieces_of
 
 LEAST_BORROWED_BYTES = 4096  # less is not worth depending on another file for
 _HEAD_BYTES = 256  # tell most constants apart before all their bytes are compared
@@ -21,7 +21,7 @@ class Borrower:
         for offset, size in lender.constants:
             self._offsets[size].append(offset)
 
-    def find(self, contents: Array) -> int | None:
+    def find(self, contents: Array | Deferred) -> int | None:
         """The offset of the same bytes among the lender's weights."""
         offsets, done = self._offsets.get(contents.nbytes, []), 0
         for piece in pieces_of(contents) if offsets else ():

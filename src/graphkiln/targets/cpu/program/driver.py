@@ -29,7 +29,6 @@ from graphkiln.schedule.steps import (
 )
 from graphkiln.targets.cpu.emit import Function, Pointer, Unit, Val
 from graphkiln.targets.cpu.emit.conversions import decode, memory_type
-from graphkiln.targets.cpu.isa.machine import Machine
 from graphkiln.targets.cpu.kernels.maps.elementwise import write_map
 from graphkiln.targets.cpu.kernels.matmul.tile import multiply_at_peak
 from graphkiln.targets.cpu.kernels.writer import Argument, CpuRoutine, Work, Writer
@@ -51,9 +50,9 @@ class _Written(NamedTuple):
 
 class ProgramWriter:
     def __init__(
-        self, schedule: Schedule, symbols: Sequence[Symbol], machine: Machine, lender: Artifact | None = None
+        self, schedule: Schedule, symbols: Sequence[Symbol], unit: Unit, lender: Artifact | None = None
     ) -> None:
-        self.schedule, self.unit = schedule, Unit(machine)
+        self.schedule, self.unit = schedule, unit
         self.storage = plan_storage(schedule)
         self.sources = {growth.result: growth.source for growth in schedule.growths}
         self.layout = Frame(self.storage, self.sources, lender)

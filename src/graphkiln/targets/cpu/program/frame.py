@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import mmap
-from collections.abc import Container, Hashable, Iterable
-from contextlib import suppress
+from collections.abc import Container, Hashable
 
 import numpy as np
 
@@ -13,6 +11,7 @@ from graphkiln.runtime.abi import Block
 from graphkiln.runtime.artifact import Artifact
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.storage import Storage
+from graphkiln.support.arrays import Deferred
 from graphkiln.targets.cpu.program.borrowing import LEAST_BORROWED_BYTES, Borrower
 
 ALIGNMENT = 64
@@ -66,7 +65,7 @@ class Frame:
             return BORROWED, self.borrowed_offsets[original]
         return WEIGHTS, self.weight_offsets[original]
 
-    def _add_constant(self, buffer: Buffer, contents: Array) -> None:
+    def _add_constant(self, buffer: Buffer, contents: Array | Deferred) -> None:
         if self._borrower and (offset := self._borrower.find(contents)) is not None:
             self.borrowed_offsets[buffer] = offset
         else:
@@ -80,29 +79,21 @@ class Frame:
 
     def _first_like(self, buffer: Buffer) -> Buffer:
         """Equal constants are kept once, such as the weights that both branches of an If have packed."""
-        bits = _bits(buffer)
+        method, bits = _origin(buffer)
         sample = bits.flat[:: bits.size // _SAMPLED_ELEMENTS + 1].tobytes()
-        first = self._by_sample.setdefault((bits.dtype, bits.shape, sample), buffer)
-        return first if first is buffer or np.array_equal(_bits(first), bits) else buffer
+        first = self._by_sample.setdefault((method, bits.dtype, bits.shape, sample), buffer)
+        return first if first is buffer or np.array_equal(_origin(first)[1], bits) else buffer
 
     def _take(self, count: int) -> int:
         self.length += count
         return self.length - count
 
 
-def _bits(constant: Buffer) -> Array:
-    assert constant.contents is not None
-    return constant.contents.view(f"u{constant.contents.itemsize}")
-
-
-def gather_weights(offsets: Iterable[tuple[Buffer, int]], size: int) -> Array:
-    """All constants in one block, in the order that kernels use them."""
-    memory = mmap.mmap(-1, size + ALIGNMENT, access=mmap.ACCESS_COPY)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    block = np.frombuffer(memory, np.uint8)
-    for buffer, offset in offsets:
-        contents = buffer.contents
-        assert contents is not None
-        block[offset : offset + contents.nbytes].view(contents.dtype).reshape(contents.shape)[...] = contents
-    return block
+def _origin(constant: Buffer) -> tuple[Hashable, Array]:
+    """How it is made, and from what bits."""
+    contents = constant.contents
+    assert contents is not None
+    method, source = (
+        (contents.method, contents.source) if isinstance(contents, Deferred) else (None, contents)
+    )
+    return method and (method, source.dtype), source.view(f"u{source.itemsize}")

@@ -1,4 +1,4 @@
-"""Links one ELF object into a flat image, so that loading it needs neither LLVM nor the system's linker."""
+"""Links ELF objects into a flat image, so that loading it needs neither LLVM nor the system's linker."""
 
 from __future__ import annotations
 
@@ -58,42 +58,67 @@ class _Section(NamedTuple):
     entry_size: int
 
 
-def link(elf: bytes) -> Image:
-    (architecture,), (table,) = struct.unpack_from("<H", elf, 18), struct.unpack_from("<Q", elf, 40)
-    (count,) = struct.unpack_from("<H", elf, 60)
-    sections = [
-        _Section(*fields) for fields in struct.iter_unpack("<IIQQQQIIQQ", elf[table : table + 64 * count])
-    ]
-    code = bytearray()
+class _Symbol(NamedTuple):
+    name: str
+    address: int | None  # in the image, if this object defines it
+    is_global: bool
 
-    def contents(section: _Section) -> bytes:
-        return elf[section.offset : section.offset + section.size]
 
-    def append(data: bytes, alignment: int) -> int:
-        code.extend(bytes(-len(code) % max(alignment, 1)) + data)
-        return len(code) - len(data)
+class _Object:
+    """One ELF object, whose sections are added to `code`."""
 
-    def entries(section: _Section, layout: str) -> Iterator[tuple[int, ...]]:
-        return struct.iter_unpack(layout, contents(section))
+    def __init__(self, elf: bytes, code: bytearray) -> None:
+        self._elf = elf
+        (self.architecture,), (table,) = struct.unpack_from("<H", elf, 18), struct.unpack_from("<Q", elf, 40)
+        (count,) = struct.unpack_from("<H", elf, 60)
+        headers = struct.iter_unpack("<IIQQQQIIQQ", elf[table : table + 64 * count])
+        self._sections = [_Section(*fields) for fields in headers]
+        self._starts = {
+            index: _append(code, self._contents(section), section.alignment)
+            for index, section in enumerate(self._sections)
+            if section.flags & _IN_MEMORY
+        }
+        self.symbols = list(self._symbols())
 
-    starts = {i: append(contents(s), s.alignment) for i, s in enumerate(sections) if s.flags & _IN_MEMORY}
-    symbol_table = next(section for section in sections if section.type == _SYMBOL_TABLE)
-    names = contents(sections[symbol_table.link])
-    addresses, exports, imports = [], {}, {}
-    for name_start, kind, _, home, value, _ in entries(symbol_table, "<IBBHQQ"):
-        name = names[name_start : names.index(0, name_start)].decode()
-        if home == 0 and name:
-            addresses.append(append(_STUBS[architecture] + bytes(8), 16))
-            imports[name] = addresses[-1] + 8
-        else:
-            addresses.append(starts.get(home, 0) + value)
-            if kind >> 4 == _GLOBAL:
-                exports[name] = addresses[-1]
-    for section in sections:
-        if section.type == _RELOCATIONS and section.info in starts:
-            for offset, kind, symbol, addend in entries(section, "<QIIq"):
-                _relocate(code, _Relocation(kind), starts[section.info] + offset, addresses[symbol] + addend)
+    def relocations(self) -> Iterator[tuple[_Relocation, int, _Symbol, int]]:
+        """The kind, place, symbol and addend of each."""
+        for section in self._sections:
+            if section.type == _RELOCATIONS and section.info in self._starts:
+                for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", self._contents(section)):
+                    yield _Relocation(kind), self._starts[section.info] + offset, self.symbols[symbol], addend
+
+    def _symbols(self) -> Iterator[_Symbol]:
+        table = next(section for section in self._sections if section.type == _SYMBOL_TABLE)
+        names = self._contents(self._sections[table.link])
+        for start, kind, _, home, value, _ in struct.iter_unpack("<IBBHQQ", self._contents(table)):
+            name = names[start : names.index(0, start)].decode()
+            address = None if home == 0 and name else self._starts.get(home, 0) + value
+            yield _Symbol(name, address, kind >> 4 == _GLOBAL)
+
+    def _contents(self, section: _Section) -> bytes:
+        return self._elf[section.offset : section.offset + section.size]
+
+
+def link(*files: bytes) -> Image:
+    """What no object defines is imported. A name with a dot in it is not exported."""
+    code, imports = bytearray(), {}
+    objects = [_Object(elf, code) for elf in files]
+    symbols = [symbol for part in objects for symbol in part.symbols]
+    addresses = {name: address for name, address, is_global in symbols if is_global and address is not None}
+    exports = {name: address for name, address in addresses.items() if "." not in name}
+    for name, address, _ in symbols:
+        if address is None and name not in addresses:
+            addresses[name] = _append(code, _STUBS[objects[0].architecture] + bytes(8), 16)
+            imports[name] = addresses[name] + 8
+    for part in objects:
+        for kind, place, (name, address, _), addend in part.relocations():
+            _relocate(code, kind, place, (addresses[name] if address is None else address) + addend)
     return Image(bytes(code), exports, imports)
+
+
+def _append(code: bytearray, data: bytes, alignment: int) -> int:
+    code.extend(bytes(-len(code) % max(alignment, 1)) + data)
+    return len(code) - len(data)
 
 
 def _relocate(code: bytearray, kind: _Relocation, place: int, target: int) -> None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -15,10 +15,12 @@ from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.strides import nominal
+from graphkiln.support.arrays import Deferred
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.convolution.winograd import Winograd, tile_grid
 from graphkiln.targets.cpu.kernels.convolution.winograd_transforms import F32, LARGEST_SAFE, WEIGHT_TRANSFORMS
 from graphkiln.targets.cpu.kernels.matmul.floats import float_product
+from graphkiln.targets.cpu.kernels.matmul.packing import packed_later
 from graphkiln.targets.cpu.kernels.writer import Target
 
 _TRANSFORM_CYCLES = 7  # for each point of a tile, and each vector of channels in or out
@@ -84,21 +86,15 @@ def winograd(s: Scheduler, x: Formula, window: Window, weights: Array, size: int
     """`x` and the result are channels-last, and `weights` is `[*kernel, channels, outputs]`."""
     channels, outputs = weights.shape[-2:]
     microkernel = Microkernel.on(s.target.machine, F32, outputs)
-    direct = microkernel.packed(weights.reshape(-1, outputs))
-    if window.rank == 1:
-        whole_pieces = np.pad(weights, [(0, -len(weights) % 3), (0, 0), (0, 0)])
-        weights = whole_pieces.reshape(-1, 3, channels, outputs).swapaxes(0, 1)
-    transform = reduce(np.kron, [WEIGHT_TRANSFORMS[size]] * window.rank).astype(np.float32)
-    points = np.einsum(
-        "pt,tw->pw", transform, weights.astype(np.float32, copy=False).reshape(3**window.rank, -1)
-    )
-    points = points.reshape(len(points), -1, outputs)
-    if _may_convert(*points.shape[1:]):
+    direct = _packed(weights, partial(_by_tap, microkernel), (_by_tap, microkernel), microkernel.width)
+    point = 1 if window.rank == 1 else size + 3  # the one that sums the taps speaks for all
+    (every_tap,) = _points(weights, size, slice(point, point + 1))
+    if _may_convert(*every_tap.shape):
         tiles = dims.product([x.shape[0], *tile_grid(window, size)])
-        every_tap = points[1 if window.rank == 1 else size + 3]  # the point that sums them speaks for all
         product = float_product(s, F32, Formula.constant(every_tap), tiles, outputs)
         microkernel = microkernel if product.factors else product.microkernel
-    panels = np.swapaxes(microkernel.packed(points), 0, 1)
+    by_point = partial(_by_point, microkernel, size)
+    panels = _packed(weights, by_point, (_by_point, microkernel, size), microkernel.width)
     operands = (
         x,
         Formula.of(Buffer(DType.of(panels.dtype), panels.shape, panels)),
@@ -108,3 +104,28 @@ def winograd(s: Scheduler, x: Formula, window: Window, weights: Array, size: int
     result = s.allocate(F32, (x.shape[0], *window.output, outputs))
     s.launch(Winograd(size, window, replace(microkernel, panel_dtype=operands[1].dtype)), operands, result)
     return result
+
+
+def _packed(
+    weights: Array, packed: Callable[[Array], Array], method: Hashable, width: int
+) -> Array | Deferred:
+    return packed_later(weights, packed, method, width) or packed(weights)
+
+
+def _by_tap(microkernel: Microkernel, weights: Array) -> Array:
+    return microkernel.packed(weights.reshape(-1, weights.shape[-1]))
+
+
+def _by_point(microkernel: Microkernel, size: int, weights: Array) -> Array:
+    return np.swapaxes(microkernel.packed(_points(weights, size, slice(None))), 0, 1)
+
+
+def _points(weights: Array, size: int, wanted: slice) -> Array:
+    """The transformed weights, as `[points, depth, outputs]`."""
+    *kernel, channels, outputs = weights.shape
+    if len(kernel) == 1:
+        whole_pieces = np.pad(weights, [(0, -len(weights) % 3), (0, 0), (0, 0)])
+        weights = whole_pieces.reshape(-1, 3, channels, outputs).swapaxes(0, 1)
+    transform = reduce(np.kron, [WEIGHT_TRANSFORMS[size]] * len(kernel)).astype(np.float32)[wanted]
+    taps = weights.astype(np.float32, copy=False).reshape(3 ** len(kernel), -1)
+    return np.einsum("pt,tw->pw", transform, taps).reshape(len(transform), -1, outputs)

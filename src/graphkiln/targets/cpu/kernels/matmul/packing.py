@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from graphkiln.ir import Dim, DType, dims
+from graphkiln.ir import Array, Dim, DType, dims
 from graphkiln.ops.shape_rules import concrete, with_item
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.lowerings import pad
 from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.support.arrays import Deferred
 from graphkiln.targets.cpu.isa.microkernel import Microkernel, Operands
 from graphkiln.targets.cpu.isa.microkernels import cheapest
 from graphkiln.targets.cpu.kernels.writer import is_multiple
+
+_LEAST_DEFERRED_BYTES = 1 << 18
+_BYTES_PACKED_AT_ONCE = 1 << 20
 
 
 class Panels(NamedTuple):
@@ -29,9 +35,33 @@ def pack(s: Scheduler, matrix: Formula, microkernel: Microkernel) -> Panels:
         joined = microkernel.joined(matrix.cast(microkernel.dtype))
         return Panels(_packed_at_run_time(s, joined, microkernel.width), microkernel)
     if (key := (pack, matrix, microkernel)) not in s.memo:
-        contents = microkernel.packed(array)
+        is_one = math.prod(array.shape[:-2]) == 1
+        later = is_one and packed_later(
+            array, microkernel.packed, microkernel, microkernel.width, array.ndim - 2
+        )
+        contents = later or microkernel.packed(array)
         s.memo[key] = Formula.of(Buffer(DType.of(contents.dtype), contents.shape, contents))
     return Panels(s.memo[key], replace(microkernel, panel_dtype=s.memo[key].dtype))
+
+
+def packed_later(
+    weights: Array, packed: Callable[[Array], Array], method: Hashable, width: int, axis: int = 0
+) -> Deferred | None:
+    """`packed(weights)`, to be computed a few panels at a time when it is written out. None if it is small.
+
+    The result has a panel along `axis` for each `width` columns, and only axes of size 1 before that one.
+    """
+    columns = weights.shape[-1]
+    if weights.nbytes < _LEAST_DEFERRED_BYTES or columns <= width:
+        return None
+    step = max(_BYTES_PACKED_AT_ONCE * columns // weights.nbytes // width, 1) * width
+
+    def parts() -> Iterator[Array]:
+        return (packed(weights[..., start : start + step]) for start in range(0, columns, step))
+
+    first = packed(weights[..., :width])
+    shape = concrete(with_item(first.shape, axis, -(-columns // width)))
+    return Deferred(shape, first.dtype, parts, weights, method)
 
 
 def microkernel_for(
