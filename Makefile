@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 WINDOWS ?= build/windows
 CLIENTS ?= build/clients
+TENSORFLOW ?= build/tensorflow
 
-.PHONY: demo test test-gpu test-windows test-clients fuzz lint clean
+.PHONY: demo test test-gpu test-torch test-tensorflow test-windows test-clients fuzz lint clean
 
 demo: .venv/.runtime
 	$(BIN)/python examples/demo.py
@@ -16,6 +17,12 @@ test-gpu: .venv/.gpu
 	$(BIN)/pytest -q -n auto tests/targets/gpu
 	TRITON_INTERPRET=1 $(BIN)/pytest -q -n auto --target gpu tests/frontends/onnx \
 		--ignore tests/frontends/onnx/operators/test_fourier.py
+
+test-torch: .venv/.torch
+	$(BIN)/pytest -q tests/frameworks/test_torch_modules.py tests/frameworks/test_torch_backend.py
+
+test-tensorflow: $(TENSORFLOW)/.ready
+	$(TENSORFLOW)/bin/pytest -q tests/frameworks/test_tensorflow.py
 
 # Needs Debian's wine and wine64, and micromamba. Only the set-up uses the network.
 test-windows: $(WINDOWS)/.ready
@@ -36,7 +43,7 @@ lint: .venv/.development
 	$(BIN)/lint-imports
 
 clean:
-	rm -rf .venv build/windows build/clients
+	rm -rf .venv build/windows build/clients build/tensorflow
 
 .venv/.runtime: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -50,6 +57,15 @@ clean:
 # This is the Triton that the CUDA build of this torch requires.
 .venv/.gpu: .venv/.development
 	$(BIN)/pip install --quiet torch==2.13.0 triton==3.7.1 --editable ".[gpu]"
+	touch $@
+
+.venv/.torch: .venv/.development
+	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[torch]"
+	touch $@
+
+$(TENSORFLOW)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(TENSORFLOW)
+	$(TENSORFLOW)/bin/pip install --quiet pytest --editable ".[tensorflow]"
 	touch $@
 
 $(CLIENTS)/.ready: pyproject.toml benchmarks/clients/requirements.txt

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -11,6 +12,8 @@ import pytest
 
 import graphkiln
 from graphkiln import ModelError
+from graphkiln.cli import main
+from graphkiln.compat import migraphx
 from tests.onnx_models import model, node, random
 
 X, W = random(300), random(300, seed=1)
@@ -86,30 +89,73 @@ def test_a_file_that_cannot_be_read_is_named(split_model):
         graphkiln.compile(file)
 
 
+@pytest.fixture
+def no_tensorflow(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+
+
 @pytest.mark.parametrize(
     ("name", "start", "told"),
     [
-        ("m.pt", b"PK\x03\x04", "PyTorch.*torch.onnx.export"),
+        ("m.pt", b"PK\x03\x04", "PyTorch.*example_inputs.*torch.onnx.export"),
         ("m.safetensors", b'\x40\0\0\0\0\0\0\0{"w"', "safetensors.*no graph"),
         ("m.onnx", b'\x40\0\0\0\0\0\0\0{"w"', "safetensors"),
-        ("m.pb", b"\x0a\x03\x0a\x01x", "TensorFlow graph"),
-        ("saved_model.pb", b"\x08\x01", "SavedModel"),
-        ("m.keras", b"PK\x03\x04", "Keras"),
+        ("m.pb", b"\x0a\x03\x0a\x01x", r"TensorFlow graph.*pip install 'graphkiln\[tensorflow\]'"),
+        ("m.keras", b"PK\x03\x04", "Keras.*pip install"),
+        ("m.keras", b"damaged", "Keras.*an intact one"),
         ("m.h5", b"\x89HDF\r\n", "Keras model in HDF5"),
-        ("m.tflite", b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
+        ("m.tflite", b"\x1c\0\0\0TFL3", "TensorFlow Lite.*pip install"),
         ("m.gguf", b"GGUF\x03", "GGUF"),
         ("m.ort", b"\x14\0\0\0ORTM", "ONNX Runtime's own format"),
         ("m.pb", scaling().SerializeToString()[:200], "cut short"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.usefixtures("no_tensorflow")
 def test_another_format_is_named(tmp_path, name, start, told):
     (tmp_path / name).write_bytes(start + bytes(20))
     with pytest.raises(ModelError, match=f"{name} .*{told}"):
         graphkiln.compile(tmp_path / name)
 
 
+@pytest.mark.usefixtures("no_tensorflow")
 def test_a_saved_model_folder_is_named(tmp_path):
     (tmp_path / "saved_model.pb").write_bytes(b"\x08\x01")
-    with pytest.raises(ModelError, match="SavedModel"):
-        graphkiln.compile(tmp_path)
+    for path in tmp_path, tmp_path / "saved_model.pb":
+        with pytest.raises(ModelError, match=r"SavedModel.*graphkiln\[tensorflow\]"):
+            graphkiln.compile(path)
+
+
+@pytest.mark.usefixtures("no_tensorflow")
+def test_the_commands_and_parse_tf_name_the_extra(tmp_path, capsys):
+    (path := tmp_path / "m.pb").write_bytes(b"\x0a\x03\x0a\x01x")
+    with pytest.raises(SystemExit, match=r"^[12]$"):
+        main(["verify", str(path)])
+    assert "graphkiln[tensorflow]" in capsys.readouterr().err
+    with pytest.raises(ModelError, match=r"graphkiln\[tensorflow\]"):
+        migraphx.parse_tf(path)
+
+
+@pytest.mark.parametrize("name", ["m.pb", "m.keras", "m.tflite"])
+def test_an_onnx_model_may_have_any_extension(tmp_path, name):
+    (tmp_path / name).write_bytes(scaling().SerializeToString())
+    assert graphkiln.compile(tmp_path / name, "ref").inputs == graphkiln.compile(scaling(), "ref").inputs
+
+
+def test_example_inputs_go_only_with_a_torch_module():
+    with pytest.raises(ModelError, match=r"go with a torch\.nn\.Module, not a ModelProto"):
+        graphkiln.compile(scaling(), example_inputs=(1,))
+
+
+def test_no_framework_is_imported_for_an_onnx_model(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(scaling().SerializeToString())
+    script = """
+import sys
+import graphkiln, graphkiln.cli, graphkiln.compat.migraphx
+graphkiln.compile(sys.argv[1])
+print(*sys.modules)
+"""
+    imported = subprocess.check_output([sys.executable, "-c", script, tmp_path / "m.onnx"], text=True).split()
+    frameworks = "torch onnxscript onnx_ir tensorflow keras tf2onnx dask distributed ray onnxruntime"
+    assert "graphkiln.runtime.program" in imported
+    assert not set(imported) & {*frameworks.split(), "huggingface_hub"}

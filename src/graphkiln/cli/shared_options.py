@@ -16,6 +16,7 @@ import typer
 
 import graphkiln
 from graphkiln.errors import GraphkilnError, InputError, ModelError
+from graphkiln.support.foreign_formats import TensorFlowModel, tensorflow_model
 from graphkiln.support.hub import download
 
 if TYPE_CHECKING:
@@ -35,7 +36,10 @@ class ModelOptions:
     """Each field is an option of the commands that take this class; see `with_option_groups`."""
 
     name: Annotated[
-        str, typer.Argument(metavar="MODEL", help="An ONNX or .kiln file, or hf://owner/repo/file.onnx.")
+        str,
+        typer.Argument(
+            metavar="MODEL", help="An ONNX, TensorFlow or .kiln model, or hf://owner/repo/file.onnx."
+        ),
     ]
     shape: Annotated[Several, typer.Option(metavar="INPUT=1,16", help="Pin an input's axes.")] = None
     target: Annotated[str, typer.Option(help="cpu, gpu, or ref for NumPy. Also --cpu, --gpu, --ref.")] = "cpu"
@@ -65,12 +69,21 @@ class ModelOptions:
 
     @functools.cached_property
     def path(self) -> str:
-        """The file to compile, which is another if it is to be quantised first."""
-        if self.quantize:
-            return self._quantized(self.source, self.quantize)
-        if self.calibration:
+        """The file to compile, which is another if it is to be converted or quantised first."""
+        if self.calibration and not self.quantize:
             raise GraphkilnError("--calibration goes with --quantize")
-        return self.source
+        path = self._converted(foreign) if (foreign := tensorflow_model(self.source)) else self.source
+        return self._quantized(path, self.quantize) if self.quantize else path
+
+    def _converted(self, model: TensorFlowModel) -> str:
+        """An ONNX file of the same name, which lasts as long as this object."""
+        from graphkiln.compilation.tensorflow_models import as_onnx
+        from graphkiln.diagnostics.outputs import write_file
+
+        self._conversion = tempfile.TemporaryDirectory(prefix="graphkiln-")
+        file = Path(self._conversion.name, f"{Path(os.path.abspath(model.path)).stem}.onnx")
+        write_file(file, as_onnx(model))
+        return str(file)
 
     def _quantized(self, path: str, mode: str) -> str:
         """A file of the same name, which lasts as long as this object."""

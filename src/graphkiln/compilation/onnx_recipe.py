@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Shapes = Mapping[str, Sequence[int | str | None]]
 
 _KEPT_MODEL_BYTES = 1 << 20  # a copy of this size is small beside the process
-_MODEL_FILE = ""  # its name in a bundle, which no file of external data can have
+MODEL_FILE = ""  # its name in a bundle, which no file of external data can have
 
 
 class OnnxRecipe(Recipe):
@@ -53,7 +53,7 @@ class OnnxRecipe(Recipe):
         `contents` is the `unchanging` form of a model in memory, if the caller has it already.
         """
         self._watch({location: path for location, path in data_files.items() if location not in self._data})
-        self._shapes = self._shapes and {name: _plain(shape) for name, shape in self._shapes.items()}
+        self._shapes = plain_shapes(self._shapes)
         self._model = contents if isinstance(contents, bytes) else unchanging(self._model)
 
     def bundle(self) -> Bundle:
@@ -62,7 +62,7 @@ class OnnxRecipe(Recipe):
         if not isinstance(self._model, bytes | _ModelFile):
             raise ModelError("a model over 2 GB must be compiled from a file with external data to be saved")
         model = self._model.binary_form() if isinstance(self._model, _ModelFile) else self._model
-        return Bundle("onnx", {"shapes": self._shapes}, {_MODEL_FILE: model, **self.read().external_data})
+        return Bundle("onnx", {"shapes": self._shapes}, {MODEL_FILE: model, **self.read().external_data})
 
 
 class _ModelFile:
@@ -99,8 +99,12 @@ def read_bundle(bundle: Bundle) -> OnnxSource:
     from graphkiln.frontends.onnx import parse_model
 
     data = {name: memoryview(contents) for name, contents in bundle.files.items()}
-    model = data.pop(_MODEL_FILE, memoryview(b""))
+    model = data.pop(MODEL_FILE, memoryview(b""))
     return parse_model(model, "its model", None, bundle.arguments.get("shapes"), data=data)
+
+
+def plain_shapes(shapes: Shapes | None) -> Shapes | None:
+    return shapes and {name: _plain(shape) for name, shape in shapes.items()}
 
 
 def _plain(shape: Sequence[Any]) -> list[int | str | None]:

@@ -12,6 +12,11 @@ from graphkiln.errors import ModelError
 from graphkiln.support.files import unreadable
 
 
+def is_from_torch(model: Any) -> bool:
+    torch: Any = sys.modules.get("torch")  # whoever has such a model has imported it
+    return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
+
+
 def resolved(model: Any) -> Any:
     if isinstance(model, str) and model.startswith("hf://"):
         from graphkiln.support.hub import download

@@ -18,7 +18,7 @@ from graphkiln.runtime.spool import Spool
 MAX_BYTES = 10 * 2**30
 MAX_FILES = 2000
 _LONGEST_WAIT_SECONDS = 600  # then the other process is taken to be stuck, and this one compiles too
-_SUFFIXES = (".entry", ".files", ".variants", ".digest", ".lock", ".partial", ".tilings")
+_SUFFIXES = (".entry", ".files", ".variants", ".digest", ".lock", ".partial", ".tilings", ".converted")
 
 
 def cache_folder() -> str:

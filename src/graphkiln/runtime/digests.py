@@ -99,7 +99,11 @@ def remembered(path: str, folder: str, kind: str, measure: Callable[[], str]) ->
 @cache
 def own_code_digest() -> str:
     """Of graphkiln's source, so that no entry outlives the code that made it."""
-    total, folders = hashlib.sha256(), [os.path.dirname(os.path.dirname(__file__))]
+    return code_digest(os.path.dirname(os.path.dirname(__file__)))
+
+
+def code_digest(package: str) -> str:
+    total, folders = hashlib.sha256(), [package]
     for folder in folders:
         for file in sorted(os.scandir(folder), key=attrgetter("name")):
             if not file.is_dir():

@@ -1,8 +1,9 @@
-"""Knows other frameworks' model files, so that an error can name the format and the way to ONNX."""
+"""Knows other frameworks' model files, to convert them, or so that an error can name the way in."""
 
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 
@@ -16,42 +17,79 @@ class _Format(NamedTuple):
         return f"{path} looks like {self.name}, and graphkiln reads ONNX; {self.way_in}"
 
 
-_TF2ONNX = "export it with `python -m tf2onnx.convert {} --output model.onnx`"
-_OPTIMUM = "`optimum-cli export onnx --model NAME_OR_FOLDER out`"
-_KERAS = 'load it in Keras, and export it with `model.export("model.onnx", format="onnx")`'
+class TensorFlowModel(NamedTuple):
+    format: str
+    path: str
 
-_SAVED_MODEL = _Format("a TensorFlow SavedModel", _TF2ONNX.format("--saved-model FOLDER"))
+    def files(self) -> list[str]:
+        if self.format != SAVED_MODEL:
+            return [self.path]
+        trees = (os.walk(os.path.join(self.path, x), followlinks=True) for x in SAVED_MODEL_FOLDERS)
+        data = (os.path.join(folder, name) for tree in trees for folder, _, names in tree for name in names)
+        return [os.path.join(self.path, SAVED_MODEL_FILE), *sorted(data)]
+
+
+FROZEN_GRAPH, SAVED_MODEL = "a TensorFlow graph", "a TensorFlow SavedModel"
+KERAS, LITE = "a Keras model", "a TensorFlow Lite model"
+SAVED_MODEL_FILE, SAVED_MODEL_FOLDERS = "saved_model.pb", ("variables", "assets")
+
+# By extension: the format, an offset, and what is there. No ONNX model starts in these ways.
+_CONVERTIBLE = {".pb": (FROZEN_GRAPH, 0, b"\n"), ".keras": (KERAS, 0, b"PK"), ".tflite": (LITE, 4, b"TFL3")}
+_BY_PATH = "with graphkiln[tensorflow], `compile` and the commands convert an intact one, given {}"
+_OPTIMUM = "`optimum-cli export onnx --model NAME_OR_FOLDER out`"
+
+_SAVED_MODEL = _Format(SAVED_MODEL, _BY_PATH.format("its folder"))
 _FORMATS = (
     _Format(
         "a PyTorch file",
-        'load it in PyTorch, and export it with `torch.onnx.export(model, example_inputs, "model.onnx")`',
+        "load it in PyTorch, and give the model to `graphkiln.compile(module, example_inputs=...)` "
+        "or to `torch.onnx.export`",
         (".pt", ".pth", ".pt2"),
     ),
     _Format(
         "a safetensors file, which has weights but no graph",
-        f"export the model that they belong to, with `torch.onnx.export` or {_OPTIMUM}",
+        "load the model that they belong to, and give it to `graphkiln.compile(module, example_inputs=...)`, "
+        f"or export it with {_OPTIMUM}",
         (".safetensors",),
         (8, b'{"'),
     ),
+    _Format(FROZEN_GRAPH, _BY_PATH.format("a .pb path"), (".pb",)),
+    _Format(KERAS, _BY_PATH.format("a .keras path"), (".keras",)),
     _Format(
-        "a TensorFlow graph", _TF2ONNX.format("--graphdef FILE --inputs NAME:0 --outputs NAME:0"), (".pb",)
+        "a Keras model in HDF5",
+        "load it in Keras, and save it as a .keras file, which graphkiln[tensorflow] converts",
+        (".h5", ".hdf5"),
+        (0, b"\x89HDF"),
     ),
-    _Format("a Keras model", _KERAS, (".keras",)),
-    _Format("a Keras model in HDF5", _KERAS, (".h5", ".hdf5"), (0, b"\x89HDF")),
-    _Format("a TensorFlow Lite model", _TF2ONNX.format("--tflite FILE"), (".tflite",), (4, b"TFL3")),
+    _Format(LITE, _BY_PATH.format("a .tflite path"), (".tflite",), (4, b"TFL3")),
     _Format(
         "a GGUF model", f"export the model that it was made from, with {_OPTIMUM}", (".gguf",), (0, b"GGUF")
     ),
     _Format("ONNX Runtime's own format", "give the .onnx file that it came from", (".ort",), (4, b"ORTM")),
 )
-_SAVED_MODEL_FILE = "saved_model.pb"
 _ONNX_START = b"\x08"  # the tag of `ir_version`
+
+
+def tensorflow_model(model: object) -> TensorFlowModel | None:
+    """What `model` is, if it is the path of one of the formats that are converted."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    path = os.fsdecode(model)
+    folder = os.path.dirname(path) or "." if os.path.basename(path) == SAVED_MODEL_FILE else path
+    if path and os.path.isfile(os.path.join(folder, SAVED_MODEL_FILE)):
+        return TensorFlowModel(SAVED_MODEL, folder)
+    if (known := _CONVERTIBLE.get(os.path.splitext(path)[1].lower())) and os.path.isfile(path):
+        format, offset, signature = known
+        with suppress(OSError), open(path, "rb") as file:
+            if file.read(offset + len(signature))[offset:] == signature:
+                return TensorFlowModel(format, path)
+    return None
 
 
 def foreign_file(name: str, contents: memoryview) -> str | None:
     """Why a file that is no ONNX model cannot be read, if that is because it has another known format."""
     start, extension = bytes(contents[:16]), os.path.splitext(name)[1].lower()
-    if os.path.basename(name) == _SAVED_MODEL_FILE:
+    if os.path.basename(name) == SAVED_MODEL_FILE:
         return _SAVED_MODEL.refusal(name)
     if extension == ".pb" and start.startswith(_ONNX_START):  # ONNX models go by that extension too
         return None
@@ -62,4 +100,4 @@ def foreign_file(name: str, contents: memoryview) -> str | None:
 
 def foreign_folder(path: str | os.PathLike[str]) -> str | None:
     """As `foreign_file`, for a model that is a folder."""
-    return _SAVED_MODEL.refusal(path) if os.path.isfile(os.path.join(path, _SAVED_MODEL_FILE)) else None
+    return _SAVED_MODEL.refusal(path) if os.path.isfile(os.path.join(path, SAVED_MODEL_FILE)) else None

@@ -1,7 +1,7 @@
 """MIGraphX's Python interface: `import graphkiln.compat.migraphx as migraphx`. Its names are MIGraphX's."""
 
 from graphkiln.compat.migraphx._building import instruction_ref, module, op
-from graphkiln.compat.migraphx._parsing import get_onnx_operators, parse_onnx, parse_onnx_buffer
+from graphkiln.compat.migraphx._parsing import get_onnx_operators, parse_onnx, parse_onnx_buffer, parse_tf
 from graphkiln.compat.migraphx._programs import (
     get_target,
     load,
@@ -36,6 +36,7 @@ __all__ = [
     "op",
     "parse_onnx",
     "parse_onnx_buffer",
+    "parse_tf",
     "program",
     "quantize_bf16",
     "quantize_fp16",

@@ -1,4 +1,4 @@
-"""Programs from ONNX models."""
+"""Programs from ONNX and TensorFlow models."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from graphkiln.compat.migraphx._values import DynamicDimension, shape_with
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx import read_model
 from graphkiln.frontends.onnx.registry import CUSTOM, IMPORTERS, load_importers
+from graphkiln.support.foreign_formats import FROZEN_GRAPH, TensorFlowModel, tensorflow_model
 
 P = ParamSpec("P")
 
@@ -88,6 +89,22 @@ def parse_onnx_buffer(filename: bytes, *arguments: Any, **keywords: Any) -> prog
     if len(arguments) > _DATA_PATH_PLACE and isinstance(arguments[_DATA_PATH_PLACE], str):
         keywords["external_data_path"], arguments = arguments[_DATA_PATH_PLACE], arguments[:_DATA_PATH_PLACE]
     return parse_onnx(bytes(filename), *arguments, **keywords)
+
+
+def parse_tf(
+    filename: Path,
+    is_nhwc: bool = True,
+    batch_size: int = 1,
+    map_input_dims: Mapping[str, Sequence[int]] | None = None,
+    output_names: Sequence[str] = (),
+) -> program:
+    """Reads a frozen graph. As in MIGraphX, `is_nhwc` makes the parameters and results of rank 4 NCHW."""
+    from graphkiln.compilation.tensorflow_models import as_onnx
+
+    model = tensorflow_model(filename) or TensorFlowModel(FROZEN_GRAPH, os.fsdecode(filename))
+    if model.format != FROZEN_GRAPH:
+        raise ModelError(f"{model.path} is {model.format}, not a frozen graph; give it to graphkiln.compile")
+    return parse_onnx(as_onnx(model, output_names, bool(is_nhwc)), batch_size, map_input_dims=map_input_dims)
 
 
 def _fixed(size: int) -> DynamicDimension:
