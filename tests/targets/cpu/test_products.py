@@ -191,3 +191,19 @@ def test_a_lone_row_has_the_same_bits_however_its_panels_are_paired(cpu, columns
     alone, shared = (run(compiled(module, cpu=cpu, threads=n), x)[0] for n in (1, 3))
     np.testing.assert_array_equal(alone, shared)
     assert_close(alone, np.maximum(x @ weights, 0))
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "kind"),
+    [
+        (("n", 64, "h", 1), (5, 1), "Winograd"),
+        (("n", 64, "h", "w"), (1, 3), "Winograd"),
+        (("n", 64, 1, "h", "w"), (1, 3, 3), "Winograd"),
+        (("n", 64, "h", "w"), (3, 1), "Product"),
+    ],
+)
+def test_an_axis_that_the_window_ignores_does_not_rule_out_winograd(shape, kernel, kind):
+    def build(g, x):
+        return g.apply("max", conv(g, x, normal(48, 64, *kernel)) + normal(48, *[1] * len(kernel)), 0)
+
+    assert kind in kinds(agrees(build, shape, sizes=IMAGES))

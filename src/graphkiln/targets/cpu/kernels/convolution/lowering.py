@@ -51,9 +51,11 @@ def _lower_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
         pixels = dims.product([x.shape[0], *window.output])
         product = float_product(s, wide, by_tap, pixels, weights.shape[0] // groups)
         microkernel = product.microkernel
-        tile = best_tile_size(s.target, source, window, by_tap, microkernel) if groups == 1 else None
-        if tile and (constant := by_tap.array()) is not None:
-            result = winograd(s, source, window, constant, tile)
+        line, line_window, line_taps = _without_idle_axes(source, window, by_tap)
+        tile = best_tile_size(s.target, line, line_window, line_taps, microkernel) if groups == 1 else None
+        if tile and (constant := line_taps.array()) is not None:
+            result = winograd(s, line, line_window, constant, tile)
+            result = result.viewed((x.shape[0], *window.output, weights.shape[0]))
         else:
             if microkernel.converts_rows:
                 source, window = _without_unread_pixels(source, window)
@@ -103,6 +105,20 @@ def _in_whole_steps(
         return window, lengthened(s, by_tap, -2, microkernel.elements)
     kernel = (*window.kernel[:-1], taps + more_taps)
     return dataclasses.replace(window, kernel=kernel), lengthened(s, by_tap, -3, multiple)
+
+
+def _without_idle_axes(x: Formula, window: Window, by_tap: Formula) -> tuple[Formula, Window, Formula]:
+    """Exporters write a 1-D convolution with two axes. One that the window ignores can join the batch."""
+    for axis in reversed(range(window.rank)):
+        size = x.shape[1 + axis]
+        is_idle = (window.kernel[axis], window.before[axis], window.output[axis]) == (1, 0, size)
+        if window.rank > 1 and is_idle and (size == 1 or (axis == 0 and window.strides[0] == 1)):
+            others = (n for at, n in enumerate(x.shape[1:]) if at != axis)
+            if joined := x.reshaped((x.shape[0] * size, *others)):
+                fields = (getattr(window, field.name) for field in dataclasses.fields(window))
+                x, window = joined, Window(*(field[:axis] + field[axis + 1 :] for field in fields))
+                by_tap = by_tap.viewed(by_tap.shape[:axis] + by_tap.shape[axis + 1 :])
+    return x, window, by_tap
 
 
 def _without_unread_pixels(x: Formula, window: Window) -> tuple[Formula, Window]:
