@@ -31,16 +31,16 @@ _BYTES_PER_CYCLE = 8  # that a core copies, roughly
 
 def cycles_per_vector(formula: Formula) -> int:
     """A rough guess, which only decides how many threads to wake."""
-    return 3 + sum(3 if isinstance(x, Load) else 12 if _is_costly(x) else 1 for x in formula.parts)
+    return 3 + sum(3 if isinstance(x, Load) else 12 if is_costly(x) else 1 for x in formula.parts)
 
 
-def _is_costly(part: Expression) -> bool:
+def is_costly(part: Expression) -> bool:
     return isinstance(part, Apply) and part.function not in CHEAP_FUNCTIONS
 
 
 def interleaved_width(k: Writer, formula: Formula, width: int) -> int:
     """Several vectors as one, where a long chain of dependent instructions would leave the core waiting."""
-    if width > 1 and any(map(_is_costly, formula.parts)):
+    if width > 1 and any(map(is_costly, formula.parts)):
         for count in range(k.machine.tile_vectors, 1, -1):
             if is_multiple(formula.shape[-1], count * width) and _CHUNK % count == 0:
                 return count * width

@@ -22,7 +22,7 @@ from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.targets.cpu.emit import Function, Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.formula_vectors import Output, prefetch_row
-from graphkiln.targets.cpu.kernels.maps.elementwise import cycles_per_vector
+from graphkiln.targets.cpu.kernels.maps.elementwise import cycles_per_vector, is_costly
 from graphkiln.targets.cpu.kernels.matmul.lone_row import multiply_lone_row
 from graphkiln.targets.cpu.kernels.matmul.plan import MOST_NARROW_ROWS, plan_product
 from graphkiln.targets.cpu.kernels.matmul.row_table import RowTable, TapAxis
@@ -251,11 +251,13 @@ class _ProductWriter:
         return Prefetch(self.k.pointer(tiles.eq(1).select(slab.address + _STREAMING_DISTANCE, share)), pace)
 
     def _ends_in_registers(self) -> bool:
+        """With few registers to spare, a long function would be done one vector after another."""
         return (
             self.plan.is_shallow
             and self.result.rank - self.result_group_rank == 2
             and is_multiple(self.columns, self.tile.width)
             and cycles_per_vector(self.epilogue) < _UNROLLED_EPILOGUE_CYCLES
+            and not (self.k.machine.registers <= 16 and any(map(is_costly, self.epilogue.parts)))
         )
 
     def _write_shallow_tile(self, place: _Place, weights: Pointer) -> None:
