@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.ir import Dim, DType, Value
-from graphkiln.ops import Builder, Conv, ConvTranspose
+from graphkiln.ops import Builder, Conv, ConvTranspose, Window
+from graphkiln.ops.lowerings.open_kernels import convolved_by_taps, transposed_by_taps
 from graphkiln.ops.lowerings.operands import (
     group_size,
     is_given,
@@ -21,17 +23,27 @@ from graphkiln.ops.shape_rules import common_dtype, with_item
 
 
 def fit_weights(
-    g: Builder, x: Value, weights: Value, group: int, geometry: Geometry
+    g: Builder, x: Value, weights: Value, group: int, geometry: Geometry, *, may_be_open: bool = False
 ) -> tuple[Value, Geometry]:
-    """The weights, typed with a constant kernel, and the geometry that they and the attributes give."""
+    """The weights, with a constant kernel unless it may be open, and the geometry that goes with them."""
     rank = len(spatial_shape(x))
     leading, depth, *kernel = require_rank(weights, x.rank, "the weights")
     require_positive(group=group)
     leading = group_size(g, leading, group) * group
+    if may_be_open and not geometry.kernel_shape and is_open(weights):
+        for size in kernel:
+            g.require(1, "<=", size, "the kernel has a size of {}", size)
+        sizes: Any = tuple(kernel)
+        geometry = replace(replace(geometry, kernel_shape=[1] * rank).completed(rank), kernel_shape=sizes)
+        return g.with_shape(weights, (leading, depth, *kernel)), geometry
     kernel_shape = geometry.kernel_shape or [g.assume(size) for size in kernel]
     geometry = replace(geometry, kernel_shape=kernel_shape).completed(rank)
     shape = (leading, depth, *geometry.kernel_shape)
     return g.with_shape(weights, shape, "the sizes of the weights and kernel_shape"), geometry
+
+
+def is_open(weights: Value) -> bool:
+    return not all(isinstance(size, int) for size in weights.shape[2:])
 
 
 def with_channels(g: Builder, x: Value, channels: Dim) -> Value:
@@ -43,9 +55,18 @@ def add_bias(g: Builder, y: Value, bias: Value | None) -> Value:
 
 
 def convolve(g: Builder, x: Value, weights: Value, dtype: DType, group: int, geometry: Geometry) -> Value:
-    weights, geometry = fit_weights(g, x, weights, group, geometry)
+    weights, geometry = fit_weights(g, x, weights, group, geometry, may_be_open=True)
     window, x = geometry.sliding(g, x.shape[2:]).cropped(g, x)
-    return g.emit(Conv(window, group, dtype), with_channels(g, x, weights.shape[1] * group), weights)
+
+    def convolved(x: Value, weights: Value, window: Window) -> Value:
+        return g.emit(Conv(window, group, dtype), x, weights)
+
+    x = with_channels(g, x, weights.shape[1] * group)
+    return (
+        convolved_by_taps(g, x, weights, window, 0, convolved)
+        if is_open(weights)
+        else convolved(x, weights, window)
+    )
 
 
 @importer("Conv")
@@ -70,6 +91,9 @@ def conv_transpose(
     output_shape: Sequence[int] = (),
     geometry: Geometry,
 ) -> Value:
-    weights, geometry = fit_weights(g, x, weights, group, geometry)
-    op = ConvTranspose(geometry.spreading(g, x.shape[2:], output_padding, output_shape), group)
-    return add_bias(g, g.emit(op, with_channels(g, x, weights.shape[0]), weights), bias)
+    weights, geometry = fit_weights(g, x, weights, group, geometry, may_be_open=True)
+    window = geometry.spreading(g, x.shape[2:], output_padding, output_shape)
+    x = with_channels(g, x, weights.shape[0])
+    if is_open(weights):
+        return add_bias(g, transposed_by_taps(g, x, weights, window, group), bias)
+    return add_bias(g, g.emit(ConvTranspose(window, group), x, weights), bias)
