@@ -65,6 +65,19 @@ def resident_megabytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
+@pytest.mark.parametrize("ending", ["y = Identity(s)", "t = Cast<to = 8>(s) y = Cast<to = 1>(t)"])
+def test_memory_for_one_huge_input_can_be_released(ending):
+    start = "r = Range(zero, n, one) c = CumSum(r, axis) s = ReduceMax<keepdims = 0>(c)"
+    constants = "<float zero = {0}, float one = {1}, int64 axis = {0}>"
+    program = graphkiln.compile(parse(f"(float n) => (float y) {constants} {{ {start} {ending} }}"))
+    assert program.run({"n": 4})["y"] == 6
+    before = resident_megabytes()
+    program.run({"n": 16e6})
+    assert resident_megabytes() > before + 50
+    program.release_memory()
+    assert resident_megabytes() < before + 10 and program.run({"n": 5})["y"] == 10
+
+
 def test_a_process_exits_cleanly_with_runs_in_flight(layers, tmp_path):
     graphkiln.compile(parse(ENDLESS)).save(tmp_path / "endless.kiln")
     layers.save(tmp_path / "layers.kiln")

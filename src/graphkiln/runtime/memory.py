@@ -34,6 +34,9 @@ class Lender:
         weakref.finalize(loan, self._free.append, block)
         return loan
 
+    def release_memory(self) -> None:
+        self._free.clear()
+
     def _take(self, size: int) -> memoryview:
         with suppress(IndexError):
             while True:

@@ -50,6 +50,9 @@ class NativeExecutable(Executable):
         number = status - Status.FIRST_MESSAGE
         return rows if number >= 0 and self.artifact.messages[number].template == NEEDS_ROOM else None
 
+    def release_memory(self) -> None:
+        self._bound.release_memory()
+
     def error_from(self, record: bytes) -> InputError:
         return _error_from(self.artifact, record)
 
@@ -152,9 +155,14 @@ class _Bound:
             rates.append(multiply(trips) / (time.perf_counter() - start) / 1e9)
         return max(rates)
 
+    def release_memory(self) -> None:
+        self._discard(self._words, self._code.exports["release"])
+        for lender in self._lenders.values():
+            lender.release_memory()
+
     def __del__(self) -> None:
         if hasattr(self, "_discard"):
-            self._discard(self._words, self._code.exports["release"])
+            self.release_memory()
 
 
 def _error_from(artifact: Artifact, record: bytes | None) -> InputError:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from graphkiln.errors import GraphkilnError, GuardFailed, InputError
+from graphkiln.runtime import system
 from graphkiln.runtime.artifact import Growing
 from graphkiln.runtime.device_tensors import to_numpy
 from graphkiln.runtime.inputs import check_destinations, conflict, conform, describe
@@ -59,6 +60,9 @@ class Executable:
         raise GraphkilnError(
             f"only compiled code has a profile, and NumPy interprets {sorted(self.fallbacks)}"
         )
+
+    def release_memory(self) -> None:
+        """Frees what it keeps from one run to the next. Other threads may be running it."""
 
     def attempt(self, inputs: Any) -> Tensors | bytes | None:
         """A short cut for unchecked inputs, which gives None unless they are exactly right.
@@ -132,6 +136,12 @@ class Program:
         appended to in place.
         """
         return Stream(self, feedback)
+
+    def release_memory(self) -> None:
+        """Free the working memory, which grows to fit the largest input. Runs in progress keep theirs."""
+        for code in self._all_code():
+            code.release_memory()
+        system.return_free_memory()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the code, the weights and the source as one `.kiln` file, for `graphkiln.load`."""

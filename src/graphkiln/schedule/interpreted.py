@@ -11,6 +11,7 @@ import numpy as np
 from graphkiln.errors import InputError
 from graphkiln.ir import Module, run_graph
 from graphkiln.runtime.program import Executable, Tensors
+from graphkiln.schedule.segments import Segment
 
 
 class Interpreted(Executable):
@@ -24,6 +25,11 @@ class Interpreted(Executable):
             return dict(zip(self.module.output_names, map(_fresh, results), strict=True))
         except MemoryError as error:  # a broadcast takes no memory until it is copied
             raise InputError(f"out of memory for an output: {error}") from None
+
+    def release_memory(self) -> None:
+        for node in self.module.graph.walk():
+            if isinstance(node.op, Segment):
+                node.op.code.release_memory()
 
 
 def _fresh(result: Any) -> Any:

@@ -88,6 +88,10 @@ class ProfileProgram(Program):
         program, arrays, _ = self._prepared(inputs)
         return program.profile(arrays, runs)
 
+    def release_memory(self) -> None:
+        self._arrays.release_memory()
+        self._with_scores.release_memory()
+
     def save(self, path: str | os.PathLike[str]) -> None:
         if self._converts:
             raise GraphkilnError("a program that takes or gives mapped tensors can be pickled, but not saved")

@@ -272,11 +272,14 @@ def call(f: Function) -> None:
 
 
 def discard(f: Function) -> None:
-    """Free a binding's contexts."""
+    """Free a binding's contexts, apart from those that callers are using."""
     binding, release = f.pointer_parameter(), f.pointer_parameter()
-    with f.while_(lambda: binding[Binding.IDLE].ne(0)):
-        context = binding.pointer(Binding.IDLE)
-        binding[Binding.IDLE] = context[Context.NEXT_IDLE]
+    with _locked(f, binding):
+        idle = f.variable(binding[Binding.IDLE])
+        binding[Binding.IDLE] = 0
+    with f.while_(lambda: idle.value.ne(0)):
+        context = f.pointer(idle.value)
+        idle.value = context[Context.NEXT_IDLE]
         f.call(release, context)
         f.run("free", context.address)
 
