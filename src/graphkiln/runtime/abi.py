@@ -19,6 +19,7 @@ from enum import IntEnum, auto
 
 CACHE_LINE_WORDS = 8
 MAX_THREADS = 256
+DESK_COUNT = 8  # callers that can have the workers' help at once
 STOP_CHECK = "graphkiln.stop"  # in a thread's own dict, the key of a Python function that `poll` calls
 NEEDS_ROOM = "the state needs room for {} rows"  # the message of a run in place that is short of it
 
@@ -38,7 +39,7 @@ class Context(IntEnum):
     BORROWED = auto()  # the weights that a variant shares with earlier code
     POOL = auto()
     THREADS = auto()
-    PARALLEL = auto()  # parallel(pool, job, scratch): runs a job on the pool, or alone if the pool is taken
+    PARALLEL = auto()  # parallel(pool, job, scratch): runs a job on the pool, or alone if no desk is free
     RESERVE = auto()  # reserve(context, block, bytes, keeps contents): grows a `Block`
     ADVISE = auto()  # madvise, to ask for huge pages; may be null
     POLL = auto()  # poll(): loops call it now and then, and stop unless it gives 0; may be null
@@ -51,6 +52,7 @@ class Context(IntEnum):
     NEXT_IDLE = auto()
     IN_PLACE = auto()
     ROOM = auto()  # the rows that each growing input has room for; 0 if they are dense
+    DESK = auto()  # the number of the pool's desk that it last had
     FRAME = 3 * CACHE_LINE_WORDS  # the program's own words: sizes, addresses and blocks
 
 
@@ -71,35 +73,51 @@ class Job(IntEnum):
     CONTEXT = auto()
     FRAME = auto()
     TABLE = auto()
-    THREADS = auto()
     GRAIN = auto()  # the fewest units that are worth claiming
+    PATIENCE = auto()  # how many finished shares a worker looks at before it leaves
+    THREADS = auto()
     UNITS = auto()
     WORDS = auto()
 
 
+class Desk(IntEnum):
+    """Where one caller posts its jobs. All that a worker reads of a job is in one cache line."""
+
+    STATE = 0  # the job's number, which workers it invites, and how many threads; none once it is closed
+    JOB = 1  # its fields before `Job.THREADS`
+    FLOAT_MODE = 7  # the caller's rounding and handling of subnormals, which workers take on
+    OWNER = 2 * CACHE_LINE_WORDS  # the context whose job it is, or 0
+    WORDS = 4 * CACHE_LINE_WORDS
+
+
 class Pool(IntEnum):
-    STATE = 0  # a job's number, whether it is open, and how many workers are in it
-    JOB = 1
-    TAKEN = 2 * CACHE_LINE_WORDS
-    WORKERS = 4 * CACHE_LINE_WORDS
+    WORKERS = 0
     SPINS = auto()  # how long a worker waits for a job before it sleeps
     SLEEP = auto()  # sleep(semaphore, 1): gives 0 to make the worker return
     WAKE = auto()  # wake(semaphore)
     YIELD = auto()
-    FLOAT_MODE = auto()  # the job's caller's rounding and handling of subnormals, which workers take on
-    SEATS = 6 * CACHE_LINE_WORDS
+    DESKS = 2 * CACHE_LINE_WORDS
+    SEATS = 2 * CACHE_LINE_WORDS + DESK_COUNT * Desk.WORDS
 
 
-class Seat(IntEnum):
-    """One thread's share of the job. Seat 0 is the caller's."""
+class Share(IntEnum):
+    """One thread's part of a job. Share 0 is the caller's."""
 
     NEXT = 0
     END = auto()
-    ASLEEP = auto()
+    INSIDE = auto()  # not 0 while its worker may touch the job
+    WORDS = 2 * CACHE_LINE_WORDS
+
+
+class Seat(IntEnum):
+    """The worker with this number, from 1 on, and the share with this number at each desk."""
+
+    ASLEEP = 0
     SEMAPHORE = auto()
     POOL = auto()  # this and the seat's number are for a thread that starts with only the seat's address
     NUMBER = auto()
-    WORDS = 2 * CACHE_LINE_WORDS
+    SHARES = 2 * CACHE_LINE_WORDS
+    WORDS = 2 * CACHE_LINE_WORDS + DESK_COUNT * Share.WORDS
 
 
 class Binding(IntEnum):

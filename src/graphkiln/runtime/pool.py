@@ -60,10 +60,10 @@ class ThreadPool:
 
     def _spins_that_fit(self, sample: int = 2000) -> int:
         """A pause takes from 1 to 140 cycles, depending on the CPU."""
-        spin = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self.exports["spin"])
-        spin(1)
+        spin = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(self.exports["spin"])
+        spin(self.address, 1)
         start = time.perf_counter()
-        spin(sample)
+        spin(self.address, sample)
         return max(sample, int(sample * _SPIN_SECONDS / (time.perf_counter() - start)))
 
 

@@ -11,6 +11,7 @@ from graphkiln.targets.cpu.program.frame import SCRATCH
 
 _CYCLES_PER_THREAD = 6000  # less than this does not repay moving data to another core
 _CYCLES_PER_CLAIM = 2000  # a claim is an atomic addition, which must stay a small share of this
+_LOOKS_PER_THREAD = 3  # at other threads' shares, for each `_CYCLES_PER_THREAD`; each is a cache miss
 
 
 class Header(IntEnum):
@@ -47,6 +48,7 @@ def launch(f: Function) -> None:
         job[Job.FRAME], job[Job.TABLE] = frame.address, table.address
         job[Job.THREADS], job[Job.UNITS] = threads, units
         job[Job.GRAIN] = (_CYCLES_PER_CLAIM // cycles).at_least(1)
+        job[Job.PATIENCE] = _LOOKS_PER_THREAD * worthwhile // threads
         f.call(context.pointer(Context.PARALLEL), context.pointer(Context.POOL), job, scratch)
 
     with f.if_(is_profiled, rare=True):
