@@ -156,9 +156,9 @@ def test_lstm_with_byte_weights(target, shape):
     program = check(target, proto, feeds, onnxruntime_outputs(*node_model("LSTM", [x, *floats], **options)))
     assert_same(list(program.run(feeds).values()), onnxruntime_outputs(proto, feeds), atol=0.02)
     assert target == "ref" or not program.fallbacks
-    if target == "cpu":  # no kernel widens the weights
+    if target == "cpu":  # no kernel widens the weights, and both directions' inputs take one product
         nodes = cpu.prepare(read_model(proto).lower().graph).walk()
-        assert sum(isinstance(step.op, DequantizingMatMul) for step in nodes) == 4
+        assert sum(isinstance(step.op, DequantizingMatMul) for step in nodes) == 3
 
 
 @pytest.mark.parametrize("has_segments", [False, True])
