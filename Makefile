@@ -73,13 +73,13 @@ $(CLIENTS)/.ready: pyproject.toml benchmarks/clients/requirements.txt
 	$(CLIENTS)/bin/pip install --quiet --requirement benchmarks/clients/requirements.txt --editable .
 	touch $@
 
-# pip judges markers by this system, so colorama, which pytest needs only on Windows, is named.
+# pip judges markers by this system, so colorama and filelock, which only Windows needs, are named.
 # micromamba leaves a `lib` beside `Lib`, which Windows cannot tell apart. graphkiln itself comes from src.
 $(WINDOWS)/.ready: pyproject.toml
 	rm -rf $(WINDOWS)/python
 	CONDA_OVERRIDE_WIN=10 micromamba create --quiet --yes \
 		--prefix $(abspath $(WINDOWS))/python --platform win-64 --channel conda-forge python=3.11
 	$(PYTHON) -m pip install --quiet --no-compile --target $(WINDOWS)/python/Lib/site-packages \
-		--platform win_amd64 --python-version 3.11 --only-binary :all: ".[images]" colorama onnxruntime pytest
+		--platform win_amd64 --python-version 3.11 --only-binary :all: ".[images]" colorama filelock onnxruntime pytest
 	rm -rf $(WINDOWS)/python/lib $(WINDOWS)/python/Lib/site-packages/graphkiln
 	touch $@

@@ -2,12 +2,11 @@
 
 Each query and each key is scaled by its norm, as in a matmul. Each value is scaled by its largest element,
 and that scale moves into the key's weight, so that a hidden key adds exactly nothing whatever it holds. A
-block's weights are then scaled, for each query, to a norm at which no sum can overflow.
+block's weights are then scaled, for each query, to a total at which no sum can overflow.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel
 from graphkiln.schedule.strides import nominal
 from graphkiln.targets.cpu.emit import Int, Lanes, Pointer, Val
+from graphkiln.targets.cpu.emit.conversions import nearest_int32
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.isa.microkernels.int16_pairs import Int16Pairs, rounded_pair
 from graphkiln.targets.cpu.isa.microkernels.scaled_int16 import COLUMN_NORM, ROW_NORM, ScaledInt16
@@ -27,7 +27,7 @@ from graphkiln.targets.cpu.kernels.matmul.row_conversion import converted_rows
 from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer
 
 _INT = DType.INT32
-_PEAK = 5600  # of a value: with weights of `ROW_NORM`, a block of 132 such keys stays within int32
+_PEAK, _TOTAL = ROW_NORM, COLUMN_NORM  # of a value or a weight, and of a block's weights: their product fits int32
 _TINY = 1e-30  # keeps the inverse of a scale finite
 _SCALES = 2  # words in front of a pair of values
 
@@ -66,7 +66,6 @@ class PairValues(CpuRoutine):
 class Int16Queries(ManyQueries):
     def __init__(self, scores: Scores, result: Formula, keys: Formula, values: Formula) -> None:
         super().__init__(scores, result)
-        assert math.sqrt(scores.block) * _PEAK * (ROW_NORM + scores.block) < 2**31
         self.keys, self.values = keys, values
         self.wholes = self.k.scratch(scores.features * self.tile.width, _INT)
 
@@ -89,6 +88,18 @@ class Int16Queries(ManyQueries):
         for pair in self.k.range(pairs):
             first, second = ((rows + (pair * 2 + n) * width).load(Lanes(width)) * factor for n in range(2))
             (rows + pair * width).store(rounded_pair(first, second).bits_as(F32))
+
+    def _round_weights(self, pairs: Int, factor: Val) -> None:
+        """As `_round_rows`, but each takes the remainder of the last, or many small ones would all be 0."""
+        k, width = self.k, factor.lanes
+        running, rounded = k.variable(0, F32, width), k.variable(0, _INT, width)
+        for pair in k.range(pairs):
+            first, second = ((self.weights + (pair * 2 + n) * width).load(Lanes(width)) for n in range(2))
+            middle = first.fma(factor, running.value)
+            running.value = second.fma(factor, middle)
+            low, high = nearest_int32(middle), nearest_int32(running.value)
+            (self.weights + pair * width).store((low - rounded.value & 0xFFFF | high - low << 16).bits_as(F32))
+            rounded.value = high
 
     def _prefetch_keys(self, position: Sequence[Int], count: Int) -> None:
         """The converted ones are dense, so the hardware does it."""
@@ -113,14 +124,12 @@ class Int16Queries(ManyQueries):
             cell.store(weight)
             largest.value, total.value = largest.value.at_least(weight), total.value + weight
         (self.weights + keys * tile.width).store(k.number(0, F32), Lanes(tile.width))  # to make up a pair
-        norm = largest.value.intrinsic("sqrt") * total.value.intrinsic(
-            "sqrt"
-        )  # at least; squares could vanish
-        self._round_rows(self.weights, pairs, ROW_NORM / norm)
+        unit = (largest.value * (1 / _PEAK)).at_least(total.value * (1 / _TOTAL))
+        self._round_weights(pairs, 1 / unit)
         values = k.address(self.values, [*head, first // 2]) + _SCALES
         following = [*head, first + keys], [*head, first // 2 + pairs]
         self._multiply_values(_in_pairs(tile), values, pairs, self.wholes, 0, *following)
-        scale = norm * (1 / (ROW_NORM * _PEAK))
+        scale = unit * (1 / _PEAK)
 
         def updated(row: Val, index: Int) -> Val:
             return (self.wholes + index).load(Lanes(tile.width)).to(F32).fma(scale, row * soften.decay)
