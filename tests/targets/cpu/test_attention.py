@@ -142,3 +142,12 @@ def test_int16_attention_is_close_and_ignores_what_hidden_keys_hold(magnitude):
         (actual,), (expected,) = run(code, q, k, v), run_graph(module.graph, [q, k, v])
         for rows in (slice(30), slice(None)):
             assert_close(actual[:, :, rows], expected[:, :, rows], 1e-3)
+
+
+@pytest.mark.skipif("x86-64-v3" not in runnable_cpus(), reason="needs a CPU on which int16 is quicker")
+def test_int16_attention_keeps_a_long_tail_of_tiny_weights():
+    q, k, v = np.zeros((100, 64), "f"), np.zeros((130, 64), "f"), np.ones((130, 64), "f")
+    q[:, 0], k[0, 0], v[0, 1:] = 1, 11.2, 0  # every other key has less than half a step of weight
+    module = module_of(lambda g, *x: attend(g, *x, lambda scores: scores), q, k, v)
+    (y,) = run(compiled(module, cpu="x86-64-v3", precision="fast"), q, k, v)
+    np.testing.assert_allclose(y[:, 1], 129 / (np.exp(11.2) + 129), rtol=0.02)

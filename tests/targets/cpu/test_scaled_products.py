@@ -15,9 +15,11 @@ from graphkiln.targets.cpu.isa.machine import MACHINES
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.isa.microkernels.paired import Paired
 from graphkiln.targets.cpu.isa.microkernels.scaled_int16 import ScaledInt16
+from graphkiln.targets.cpu.kernels.matmul.product import Product
 from graphkiln.targets.cpu.toolchain.llvm import compile_assembly
 from tests.graphs import agrees, compiled, module_of, normal, run
 from tests.onnx_models import const, node_model
+from tests.targets.cpu.test_attention import attend
 from tests.targets.cpu.test_products import conv
 
 # The bounds that docs/precision.md gives, as a share of the row's norm times the column's.
@@ -189,6 +191,19 @@ def test_the_inner_loop_keeps_its_sums_in_registers(addition_pipes, options, ins
     (loop,) = [body for _, body in loops if body.count(instruction) == count]
     assert not re.search(r"[yz]mm\d+.*%r[sb]p\)|%rsp.*[yz]mm\d", loop)
     assert not re.search(r"vmov\w+\s+%[yz]mm\d+, %[yz]mm", loop)
+
+
+def test_the_products_around_the_first_attention_keep_float32():
+    def build(g, x):
+        for layer in range(3):
+            q, k, v, out = (g.constant(normal(128, 128, seed=4 * layer + n) / 9) for n in range(4))
+            x = x + attend(g, x @ q, x @ k, x @ v, lambda scores: scores / 11) @ out
+        return x
+
+    graph = cpu_target.prepare(module_of(build, ("n", 128)).graph)
+    steps = cpu_target.write_program(graph, Options(cpu="x86-64-v3", precision="fast")).schedule.steps
+    kinds = [type(x.routine.microkernel) for x in steps if isinstance(getattr(x, "routine", None), Product)]
+    assert kinds == [Microkernel] * 2 + [ScaledInt16] * 4
 
 
 @pytest.mark.parametrize("precision", ["half", None, 16, ["fast"]])

@@ -31,6 +31,7 @@ from graphkiln.targets.cpu.emit import Unit
 from graphkiln.targets.cpu.emit.conversions import NATIVE_TYPES
 from graphkiln.targets.cpu.isa.machine import MACHINES, machine_for
 from graphkiln.targets.cpu.kernels.lowerings import LOWERINGS
+from graphkiln.targets.cpu.kernels.matmul.floats import opening_products
 from graphkiln.targets.cpu.kernels.writer import Target
 from graphkiln.targets.cpu.native.support import support_image
 from graphkiln.targets.cpu.program.driver import ProgramWriter
@@ -85,9 +86,9 @@ def write_program(
     if options.chosen_cpu not in MACHINES:
         raise GraphkilnError(f"unknown CPU {options.cpu!r}; choose from {', '.join(MACHINES)}")
     machine = machine_for(options)
-    schedule = build_schedule(
-        graph, LOWERINGS, Target(machine, options.winograd, options.precision == "fast"), grows=True
-    )
+    is_fast = options.precision == "fast"
+    target = Target(machine, options.winograd, is_fast, opening_products(graph) if is_fast else ())
+    schedule = build_schedule(graph, LOWERINGS, target, grows=True)
     chain(schedule, machine)
     return ProgramWriter(schedule, graph.binds, Unit(machine, on_define), lender)
 

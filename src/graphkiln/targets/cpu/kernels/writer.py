@@ -7,11 +7,11 @@ frame. So two layers that differ only in these share their code.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphkiln.ir import Dim, DType, Origin, Symbol, dims
+from graphkiln.ir import Dim, DType, Node, Origin, Symbol, dims
 from graphkiln.ir.graph import where
 from graphkiln.runtime.abi import MAX_THREADS
 from graphkiln.runtime.artifact import Message
@@ -48,6 +48,7 @@ class Target:
     machine: Machine
     winograd: bool
     is_fast: bool = False  # `precision="fast"`
+    unrounded: Container[Node] = ()  # products that keep float32 even so
 
 
 class CpuRoutine(Routine):

@@ -14,9 +14,10 @@ from graphkiln.targets.cpu.emit import Function, Pointer, Val
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.isa.microkernels.int16_pairs import rounded_pair
 from graphkiln.targets.cpu.isa.microkernels.scaled_codes import ScaledCodes
-from graphkiln.targets.cpu.isa.microkernels.scaled_int16 import COLUMN_NORM, LONGEST_BLOCK, ScaledInt16
+from graphkiln.targets.cpu.isa.microkernels.scaled_int16 import COLUMN_NORM, ScaledInt16
 from graphkiln.targets.cpu.isa.scaled_blocks import F32
 
+_LONGEST_BLOCK = 512  # a row still keeps more bits than these weights have
 _TINY = 1e-30  # keeps the inverse of a scale finite
 
 
@@ -27,7 +28,7 @@ class CodesToInt16(ScaledCodes):
     @staticmethod
     def like(codes: ScaledCodes, depth: int) -> CodesToInt16:
         blocks = -(-depth // codes.block)
-        together = max(n for n in range(1, LONGEST_BLOCK // codes.block + 1) if blocks % n == 0)
+        together = max(n for n in range(1, _LONGEST_BLOCK // codes.block + 1) if blocks % n == 0)
         return CodesToInt16(together=together, **{x.name: getattr(codes, x.name) for x in fields(codes)})
 
     @property

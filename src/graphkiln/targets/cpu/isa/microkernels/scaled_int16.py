@@ -31,7 +31,7 @@ from graphkiln.targets.cpu.isa.scaled_blocks import (
 )
 
 ROW_NORM, COLUMN_NORM = 32700, 65400  # with room for the growth that rounding a block can cause
-LONGEST_BLOCK = 512  # a typical element keeps 11 bits, as in float16, and scaling the sums costs 1%
+LONGEST_BLOCK = 256  # a typical element keeps 11 bits or more, as in float16, and scaling the sums costs 2%
 _SMALLEST_SIDE, _FEWEST_WEIGHTS = 64, 8192  # below these, converting a row costs about what it saves
 _INFINITE = 2.0**58  # stands for infinity among huge numbers that have been scaled down to under 2**48
 

@@ -27,7 +27,10 @@ from graphkiln.targets.cpu.kernels.matmul.row_conversion import converted_rows
 from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer
 
 _INT = DType.INT32
-_PEAK, _TOTAL = ROW_NORM, COLUMN_NORM  # of a value or a weight, and of a block's weights: their product fits int32
+_PEAK, _TOTAL = (
+    ROW_NORM,
+    COLUMN_NORM,
+)  # of a value or a weight, and of a block's weights: their product fits int32
 _TINY = 1e-30  # keeps the inverse of a scale finite
 _SCALES = 2  # words in front of a pair of values
 
@@ -98,7 +101,9 @@ class Int16Queries(ManyQueries):
             middle = first.fma(factor, running.value)
             running.value = second.fma(factor, middle)
             low, high = nearest_int32(middle), nearest_int32(running.value)
-            (self.weights + pair * width).store((low - rounded.value & 0xFFFF | high - low << 16).bits_as(F32))
+            (self.weights + pair * width).store(
+                (low - rounded.value & 0xFFFF | high - low << 16).bits_as(F32)
+            )
             rounded.value = high
 
     def _prefetch_keys(self, position: Sequence[Int], count: Int) -> None:

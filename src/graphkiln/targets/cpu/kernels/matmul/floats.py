@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphkiln.ir import Dim, DType
+from graphkiln.ir import Dim, DType, Graph, Node
+from graphkiln.ops import Attention, MatMul
+from graphkiln.ops.packing import PackedAttention
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
@@ -30,12 +32,14 @@ class FloatProduct(NamedTuple):
         return converted_rows(s, stored, self.microkernel)
 
 
-def float_product(s: Scheduler, dtype: DType, right: Formula, rows: Dim, columns: Dim) -> FloatProduct:
+def float_product(
+    s: Scheduler, dtype: DType, right: Formula, rows: Dim, columns: Dim, *, may_round: bool = True
+) -> FloatProduct:
     """Weights that are too uneven to round to 16 bits are evened out, by moving a factor to the left operand.
 
     An input then takes as much of its row's precision as its products deserve, however large it is.
     """
-    microkernel = microkernel_for(s, dtype, right, rows, columns)
+    microkernel = microkernel_for(s, dtype, right, rows, columns, may_round=may_round)
     weights = right.array() if isinstance(microkernel, ScaledInt16) else None
     if weights is None or not is_uneven(weights, _MOST_UNEVEN):
         return FloatProduct(microkernel, right)
@@ -45,3 +49,24 @@ def float_product(s: Scheduler, dtype: DType, right: Formula, rows: Dim, columns
         Formula.constant(weights.astype(np.float32) / factors[:, None]),
         Formula.constant(factors),
     )
+
+
+def opening_products(graph: Graph) -> set[Node]:
+    """Those that feed the first of several attentions, and the one that takes its result.
+
+    Each later attention can magnify an error, by tipping which key a query favours. So these are worth their
+    float32: their errors can outweigh all the others, and they take a small share of the time.
+    """
+    attentions = [node for node in graph.nodes if isinstance(node.op, Attention | PackedAttention)]
+    if len(attentions) < 2:
+        return set()
+    first, found = attentions[0], set()
+    pending, seen = [x.producer for x in first.inputs], set()
+    while pending:
+        if isinstance((node := pending.pop()).op, MatMul):
+            found.add(node)
+        elif node not in seen:
+            seen.add(node)
+            pending += [x.producer for x in node.inputs]
+    later = graph.nodes[graph.nodes.index(first) :]
+    return found.union([node for node in later if isinstance(node.op, MatMul)][:1])

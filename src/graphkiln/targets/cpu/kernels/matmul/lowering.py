@@ -36,7 +36,9 @@ def _lower_matmul(s: Scheduler, node: Node) -> Formula:
     if wide is DType.INT32 and {a.dtype, b.dtype} <= SMALL_INTEGERS:
         return _integer_matmul(s, a, b, shape)
     left, right = _flattened_in_place(s, node) or (s.contiguous(a, -1, wide), s[b])
-    product = float_product(s, wide, right, dims.product(shape[:-1]), shape[-1])
+    product = float_product(
+        s, wide, right, dims.product(shape[:-1]), shape[-1], may_round=node not in s.target.unrounded
+    )
     return multiplied(s, product.left(s, left), pack(s, product.right, product.microkernel), shape).cast(
         node.output.dtype
     )

@@ -65,11 +65,17 @@ def packed_later(
 
 
 def microkernel_for(
-    s: Scheduler, left: DType, right: Formula, rows: Dim, columns: Dim | None = None
+    s: Scheduler,
+    left: DType,
+    right: Formula,
+    rows: Dim,
+    columns: Dim | None = None,
+    *,
+    may_round: bool = True,
 ) -> Microkernel:
     """`right` is `[..., depth, columns]`. `columns` is given if they are multiplied in groups."""
     target, columns = s.target, right.shape[-1] if columns is None else columns
-    operands = Operands(left, right, columns, rows, target.is_fast, target.winograd)
+    operands = Operands(left, right, columns, rows, target.is_fast and may_round, target.winograd)
     if (key := (microkernel_for, operands)) not in s.memo:
         s.memo[key] = cheapest(target.machine, operands) or Microkernel.on(target.machine, left, columns)
     return s.memo[key]
