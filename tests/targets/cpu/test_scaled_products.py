@@ -202,7 +202,11 @@ def test_the_products_around_the_first_attention_keep_float32():
 
     graph = cpu_target.prepare(module_of(build, ("n", 128)).graph)
     steps = cpu_target.write_program(graph, Options(cpu="x86-64-v3", precision="fast")).schedule.steps
-    kinds = [type(x.routine.microkernel) for x in steps if isinstance(getattr(x, "routine", None), Product)]
+    kinds = [
+        type(x.routine.microkernel)
+        for x in flattened(steps)
+        if isinstance(getattr(x, "routine", None), Product)
+    ]
     assert kinds == [Microkernel] * 2 + [ScaledInt16] * 4
 
 
