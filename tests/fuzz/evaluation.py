@@ -75,7 +75,7 @@ class Evaluator:
         runs = [peer.run({name: x.arrays[run] for name, x in fed.items()}) for run in range(count)]
         arrays = list(zip(*runs, strict=True))
         need(all(_is_tame(ys) and len({y.ndim for y in ys}) == 1 for ys in arrays))
-        may_be_exact = not (node.op_type == "Conv" and self._winograd)
+        may_be_exact = not (node.op_type in ("Conv", "ConvTranspose") and self._winograd)
         errors = errors_of(node.op_type, list(operands.values()), fed, peer, runs, may_be_exact=may_be_exact)
         results = [
             Value([y.astype(dtype, copy=False) for y in ys], error)

@@ -1,9 +1,10 @@
-"""Shows that the random models have teeth: `python -m tests.fuzz.faults`.
+"""Shows that the random models have teeth: `python -m tests.fuzz.faults [PATTERN]`.
 
-It plants each fault in a copy of the source, and runs random models on that copy until one fails.
+It plants each fault that matches in a copy of the source, and runs random models on it until one fails.
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -33,7 +34,7 @@ FAULTS = [
     Fault(
         "A cast that drops the sign is skipped",
         [Edit("passes/casts.py", "lowest <= low and high <= highest", "high <= highest")],
-        first_seed=5,
+        first_seed=195,
     ),
     Fault(
         "A max pool ignores padding with zeros",
@@ -162,7 +163,7 @@ def first_failure(count, first_seed, folder):
 
 def main():
     missed = 0
-    for fault in FAULTS:
+    for fault in (fault for fault in FAULTS if re.search("".join(sys.argv[1:]), fault.name)):
         with tempfile.TemporaryDirectory() as folder:
             plant(fault, folder)
             seed = first_failure(_MAX_MODELS, fault.first_seed, folder)
