@@ -173,7 +173,8 @@ def prefetch_row(
         has_own_row = load.strides[-1] == 1 and any(stride != 0 for stride in load.strides[:-1])
         if load.buffer and has_own_row and not load.lookups:
             row = k.start_of(load) + k.offset(load.strides, position[:-1]) + start
-            for element in range(0, count, CACHE_LINE // load.dtype.itemsize):
+            # From the end: where rows are not aligned, the first line came with the elements before these.
+            for element in range(count - 1, -1, -(CACHE_LINE // load.dtype.itemsize))[::-1]:
                 (row + element).prefetch()
 
 
