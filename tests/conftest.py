@@ -16,6 +16,14 @@ def pytest_addoption(parser):
         choices=["start", "end"],
         help="put an unreadable page at this side of every tensor of the cpu target",
     )
+    parser.addoption("--emulate-avx512", action="store_true", help="run its kernels with AVX2's instructions")
+
+
+def pytest_configure(config):
+    if config.getoption("emulate_avx512"):
+        from tests.emulated_avx512 import emulate_avx512
+
+        emulate_avx512()
 
 
 def pytest_generate_tests(metafunc):

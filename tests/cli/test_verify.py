@@ -117,3 +117,9 @@ def test_wrong_expectations_blame_no_node(kiln):
 )
 def test_comparison(actual, expected, agrees):
     assert (not Tolerance().problems({"y": actual}, {"y": expected})) == agrees
+
+
+def test_fast_precision_is_judged_by_its_own_tolerance(kiln):
+    onnx.save(node_model("MatMul", [random(7, 256), const(random(256, 128))])[0], "layer.onnx")
+    assert kiln("verify layer.onnx --precision fast").endswith("cpu agrees with ref.\n")
+    assert "full, fast" in kiln("verify layer.onnx --precision half", status=1)
