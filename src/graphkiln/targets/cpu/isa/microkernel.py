@@ -13,7 +13,7 @@ This class is the plain form, in which a word is one element and `add` is a mult
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -117,6 +117,11 @@ class Microkernel:
 
     def rearrange(self, sums: Sums) -> None:
         """Called before the steps and after them, for an instruction that orders its sums another way."""
+
+    @property
+    def converter(self) -> Microkernel:
+        """One that converts rows as this does, and is equal for layers of any width."""
+        return replace(self, vectors=1)
 
     def convert_step(self, source: Pointer, count: int, out: Pointer) -> Val | None:
         """From `count` elements of a row. One that cannot take all numbers gives whether these suit it."""

@@ -141,6 +141,10 @@ class RowInDigits(Microkernel):
     def add(self, total: Val, left: Val, right: Val) -> Val:
         return add_fours(total, right, left)
 
+    @property
+    def converter(self) -> Microkernel:
+        return replace(self, vectors=1, blocks=replace(self.blocks, vectors=1))
+
     def convert_step(self, source: Pointer, count: int, out: Pointer) -> Val:
         f, block, out = source.f, self.blocks.block, out.of(_INT)
         lanes = Lanes(math.gcd(block, 32))

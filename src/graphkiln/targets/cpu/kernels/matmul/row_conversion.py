@@ -22,7 +22,7 @@ def converted_rows(s: Scheduler, left: Formula, microkernel: Microkernel, is_nee
     if not microkernel.converts_rows:
         return left
     shape = (*left.shape[:-1], converted_length(microkernel, nominal(left.shape[-1])))
-    return s.launch_once(ConvertRows(microkernel, is_needed), left, microkernel.dtype, shape)
+    return s.launch_once(ConvertRows(microkernel.converter, is_needed), left, microkernel.dtype, shape)
 
 
 def converted_length(microkernel: Microkernel, depth: int) -> int:
@@ -64,7 +64,7 @@ class ConvertRows(CpuRoutine):
 def converted_lone_row(s: Scheduler, left: Formula, rows: Dim, microkernel: Microkernel) -> Formula:
     """A flag, and the steps. The flag is 0 unless `left` is one row, whose numbers suit the microkernel."""
     words = 1 + converted_length(microkernel, nominal(left.shape[-1]))
-    return s.launch_once(Digits(microkernel, rows), left, DType.INT32, (words,))
+    return s.launch_once(Digits(microkernel.converter, rows), left, DType.INT32, (words,))
 
 
 @dataclass
