@@ -64,7 +64,8 @@ def _marked(operator, y, ordinary, reached, unknown, inherited):
     if not is_float(dtype):
         need(dtype.kind == "b")  # an integer that nobody knows might be used as an index or a size
         return Wild(y, np.asarray(reached * Mark.UNKNOWN, np.int8), 0)
-    limit = _largest(dtype) / (1 if operator in _NEVER_OVERFLOWING else _HEADROOM)
+    largest = min(_largest(dtype), _largest(y.dtype))  # ONNX Runtime may have worked on a narrower copy
+    limit = largest / (1 if operator in _NEVER_OVERFLOWING else _HEADROOM)
     unknown = reached & (unknown | ~(np.abs(y) <= limit))
     judged = reached & ~unknown
     rounding = (ROUNDING["float32"] + float(ml_dtypes.finfo(dtype).eps)) * magnitude([y[judged]])
