@@ -90,6 +90,19 @@ def attention(dtype, features, *, zero_nan=False):
     )
 
 
+def banded_attention(fill):
+    """Query `i` sees 70 keys from `first + i` on."""
+
+    def build(g, q, k, v, first):
+        def adjust(scores):
+            ahead = g.iota(k.shape[-2]) - g.iota(q.shape[-2])[:, None] - first
+            return g.where((ahead >= 0) & (ahead < 70), scores, fill)
+
+        return attend(g, q, k, v, adjust)
+
+    return Case(build, [(1, 20, 16), (1, "k", 16), (1, "k", 16), np.array(130)], [{"k": 300}])
+
+
 def recurrence(width, rows):
     def build(g, h, x):
         weights = g.constant(normal(width, width) / width)
@@ -184,6 +197,7 @@ CASES = {
     "softmax": rows(lambda g, x: g.emit(Softmax(1), x * 30)),
     "normalisation": Case(lambda g, x: g.emit(Normalize((1, 2), 1e-5), x + 9) * 2, [(3, 5, 7)]),
     "float32 attention": attention(np.float32, 24),
+    "banded attention": banded_attention(-np.inf),
     "widest attention": attention(np.float32, 256, zero_nan=True),
     "float16 attention": attention(np.float16, 64, zero_nan=True),
     "widest float16 attention": attention(np.float16, 256),

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from graphkiln.errors import InputError
+from graphkiln.ir import run_graph
 from graphkiln.ops import RoiAlign, Scatter
 from graphkiln.targets.gpu import device_schedules
 from graphkiln.targets.gpu.launches import plan_launches
 from graphkiln.targets.gpu.machine import ARCHITECTURES, Machine
-from tests.graphs import module_of, normal, run
-from tests.targets.gpu.cases import CASES, convolution
+from tests.graphs import assert_close, module_of, normal, run
+from tests.targets.gpu.cases import CASES, banded_attention, convolution
 from tests.targets.gpu.harness import compiled, torch
 
 
@@ -31,7 +32,7 @@ def test_a_kernel_agrees_with_the_interpreter(name):
     [
         "gather",
         "convolution",
-        "float32 attention",
+        "banded attention",
         "recurrence in one kernel",
         "mean of regions",
         "suppression",
@@ -67,6 +68,21 @@ def test_an_offset_past_31_bits_reaches_its_element(monkeypatch):
 )
 def test_neighbouring_work_is_fused(name, kernels):
     assert [source.name for source in sources(CASES[name].module)] == kernels
+
+
+def test_attention_reads_no_block_of_keys_that_the_mask_hides():
+    case = CASES["banded attention"]
+    q, k, v, first = case.arrays({"k": 300})
+    (expected,) = run_graph(case.module.graph, [q, k, v, first])
+    v[:, :128] = v[:, 256:] = np.nan
+    assert_close(run(compiled(case.module), q, k, v, first)[0], expected)
+
+
+@pytest.mark.parametrize("first", [-75, 290, 400])
+def test_a_query_that_sees_no_key_weighs_them_all(first):
+    case = banded_attention(-1e30)
+    case.inputs[-1] = np.array(first)
+    case.check()
 
 
 def test_layers_of_one_form_share_a_kernel():

@@ -19,10 +19,12 @@ from graphkiln.ir import Dim, DType, Node, dims
 from graphkiln.ops import Attention
 from graphkiln.schedule.expressions import Buffer, Result
 from graphkiln.schedule.formulas import Formula
-from graphkiln.schedule.scheduler import Scheduler, is_trivial
+from graphkiln.schedule.masks import hidden_scores, mask_formula
+from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel, with_epilogue
 from graphkiln.schedule.strides import nominal
 from graphkiln.targets.gpu.conversions import literal
+from graphkiln.targets.gpu.kernels.key_ranges import visible_blocks
 from graphkiln.targets.gpu.kernels.product import dot
 from graphkiln.targets.gpu.machine import Machine
 from graphkiln.targets.gpu.policy import GpuRoutine, Measure, Tiling, lowers, power_of_two, shared_out
@@ -57,7 +59,7 @@ _RDNA_FLOAT32_TILINGS = {
 
 @dataclass
 class FlashAttention(GpuRoutine):
-    """Operands: queries, keys, values, and the adjusted scores as a formula of `Result`.
+    """Operands: queries, keys, values, the adjusted scores as a formula of `Result`, and where those are hidden.
 
     The results of a part are its sums, its peak and its total.
     """
@@ -66,7 +68,7 @@ class FlashAttention(GpuRoutine):
     fuses_along = -1
 
     def tilings(self, kernel: Kernel, machine: Machine) -> Sequence[Tiling]:
-        q, _, values, _ = kernel.operands
+        q, _, values = kernel.operands[:3]
         if q.dtype in machine.half_types:
             table = _RDNA_HALF_TILINGS if machine.is_rdna else _HALF_TILINGS
         else:
@@ -110,7 +112,7 @@ class FlashAttention(GpuRoutine):
         return share, replace(kernel, routine=join, operands=by_row)
 
     def write(self, k: Writer, kernel: Kernel, tiling: Tiling) -> None:
-        q, keys, values, scores = kernel.operands
+        q, keys, values, scores, hidden = kernel.operands
         first_row_axis, outer, inner = _first_row_axis(kernel), q.rank - 2, q.rank - 1
         heads, heights, key_count = q.shape[:first_row_axis], q.shape[first_row_axis:-1], keys.shape[-2]
         is_half = q.dtype in k.machine.half_types
@@ -143,7 +145,9 @@ class FlashAttention(GpuRoutine):
             peak = k.variable("peak", literal(-math.inf, _SUMS, (rows.length,)))
             total = k.variable("total", literal(0, _SUMS, (rows.length,)))
             mixed = k.variable("mixed", literal(0, _SUMS, (rows.length, features.length)))
-            with k.sweep(key_count, tiling.columns) as block:
+            # A part could not tell whether a query sees some key of another part.
+            bounds = [] if k.is_split else visible_blocks(k, hidden, head, rows, tiling.columns)
+            with k.loop("round", *bounds) if bounds else k.sweep(key_count, tiling.columns) as block:
                 some = Side.block(k, "key", outer, [key_count], block, tiling.columns)
                 pairs = Tile(k, rows, some.along(inner), leading=head)
                 adjusted = pairs.filled(scores, -math.inf, multiply(some))
@@ -211,7 +215,7 @@ def _normalised(k: Writer, sums: str, total: str, key_count: Dim, zero_nan: bool
 
 def _first_row_axis(kernel: Kernel) -> int:
     """Heads that share their keys and values count as further rows, so that a tile reads those only once."""
-    _, keys, values, _ = kernel.operands
+    keys, values = kernel.operands[1:3]
     axis = keys.rank - 2
     while axis and keys.strides[axis - 1] == values.strides[axis - 1] == 0:
         axis -= 1
@@ -236,11 +240,11 @@ def _lower_attention(s: Scheduler, node: Node) -> Formula | list[Formula]:
     if scores.dtype is not DType.FLOAT32 or not fits_a_tile:
         return s.expand(node)
     q, keys, values = (s.store(x).broadcast((*output.shape[:-2], *x.shape[-2:])) for x in tensors)
-    masks = [s[x] if is_trivial(s[x]) else s.store(x) for x in node.inputs[3:]]
+    masks = [mask_formula(s, x, -1) for x in node.inputs[3:]]
     (adjusted,) = s.add_graph(
         node.op.adjust, [Formula(scores.shape, Result(scores.dtype)), *masks], lazy=True
     )
     last = q.rank - 1
     result = s.allocate(output.dtype, output.shape, [*(axis for axis in q.order() if axis != last), last])
-    s.launch(FlashAttention(node.op.zero_nan), [q, keys, values, adjusted], result)
+    s.launch(FlashAttention(node.op.zero_nan), [q, keys, values, adjusted, hidden_scores(adjusted)], result)
     return result

@@ -11,6 +11,7 @@ from graphkiln.ops.attention import fits_kernel
 from graphkiln.ops.packing import PackedAttention
 from graphkiln.schedule.expressions import Result
 from graphkiln.schedule.formulas import Formula
+from graphkiln.schedule.masks import hidden_scores, mask_formula
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel
 from graphkiln.schedule.strides import nominal
@@ -24,7 +25,6 @@ from graphkiln.targets.cpu.kernels.attention.few_queries import (
 )
 from graphkiln.targets.cpu.kernels.attention.int16_queries import Int16Queries, converted_operands
 from graphkiln.targets.cpu.kernels.attention.many_queries import ManyQueries
-from graphkiln.targets.cpu.kernels.attention.masks import hidden_scores, mask_formula
 from graphkiln.targets.cpu.kernels.attention.scores import PackedScores, Scores
 from graphkiln.targets.cpu.kernels.lowerings import lowers
 from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer
@@ -142,7 +142,10 @@ def _dense_if_reread(s: Scheduler, values: Formula, queries: Dim) -> Formula:
 
 def _scores(s: Scheduler, node: Node, operands: Sequence[Value]) -> list[Formula]:
     """The adjusted scores, and where they are hidden."""
-    scores, masks = node.op.adjust.inputs[0], [mask_formula(s, x) for x in operands]
+    scores, masks = (
+        node.op.adjust.inputs[0],
+        [mask_formula(s, x, -2) for x in operands],
+    )  # a vector's lanes are queries
     raw = Formula(scores.shape, Result(scores.dtype))
     (adjusted,) = s.add_graph(node.op.adjust, [raw, *masks], lazy=True, repeated=masks)
     return [adjusted, hidden_scores(adjusted)]

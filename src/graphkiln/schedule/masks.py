@@ -48,10 +48,11 @@ def _reads_score(x: Expression) -> bool:
     return any(isinstance(part, Result) for part in walk(x))
 
 
-def mask_formula(s: Scheduler, mask: Value) -> Formula:
+def mask_formula(s: Scheduler, mask: Value, contiguous: int) -> Formula:
     """A mask that is made from rows and columns, as a causal one is, is computed where it is used.
 
     Stored, it would be read again by every head of every layer, and grow with the square of the length.
+    Any other is stored with the axis `contiguous` innermost.
     """
     nodes: dict[Node, None] = {}
     leaves: dict[Value, None] = {}
@@ -74,5 +75,5 @@ def mask_formula(s: Scheduler, mask: Value) -> Formula:
         s.formulas.update(stored)  # for any other reader
         return formula
     if s.repeatable(mask).is_stored:
-        s.contiguous(mask, -2)  # a vector's lanes are queries
+        s.contiguous(mask, contiguous)
     return s[mask]
