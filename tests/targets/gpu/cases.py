@@ -1,7 +1,7 @@
 """Small graphs that between them reach every kernel. They are both run, and compiled for real GPUs."""
 
 import numpy as np
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, int4, uint4
 
 from graphkiln.ir import DType, Symbol
 from graphkiln.ops import (
@@ -20,6 +20,7 @@ from graphkiln.ops import (
     recur,
 )
 from graphkiln.ops.detection import NonMaxSuppression
+from graphkiln.ops.quantisation import Dequantize, IntegerConv
 from tests.graphs import module_of, normal
 from tests.targets.gpu.harness import Case
 
@@ -72,6 +73,41 @@ def convolution(channels, outputs, groups, dtype=np.float32):
         return g.apply("tanh", g.emit(Conv(window, groups, x.dtype), x, weights))
 
     return Case(build, [(2, channels, "h", 6)], [{"h": 7}, {"h": 1}], dtype, 10 * ROUNDING[dtype])
+
+
+def codes(dtype, *shape):
+    low, high = DType.of(dtype).extremes
+    return np.random.default_rng(shape).integers(low, high + 1, shape).astype(dtype)
+
+
+def byte_product(left, right, *, is_weight):
+    a, b = codes(left, 70, 40), codes(right, 40, 70)
+    if is_weight:
+        return Case(lambda g, x: g.matmul(x, g.constant(b), DType.INT32), [a])
+    return Case(lambda g, x, y: g.matmul(x, y, DType.INT32), [a, b])
+
+
+def byte_convolution(dtype, zero):
+    """A zero point that is an array is an input."""
+
+    def build(g, x, *given):
+        window = Window((3, 2), (2, 1), (1, 2), (1, 0), (4, 5))
+        zero_point = given[0] if given else g.constant(np.array(zero, dtype))
+        return g.emit(IntegerConv(window, 2), x, g.constant(codes(np.int8, 6, 32, 3, 2)), zero_point)
+
+    return Case(build, [codes(dtype, 2, 64, 7, 6), *([zero] if isinstance(zero, np.ndarray) else [])])
+
+
+def narrow_weights(dtype, code_type, blocks):
+    def build(g, x):
+        parts = (
+            codes(code_type, 32 * blocks, 40),
+            normal(blocks, 40, dtype=dtype),
+            codes(code_type, blocks, 40),
+        )
+        return x @ g.emit(Dequantize(x.dtype, 0, 32), *map(g.constant, parts))
+
+    return Case(build, [("n", 32 * blocks)], [{"n": 1}, {"n": 70}], dtype, ROUNDING[dtype])
 
 
 def attention(dtype, features, *, zero_nan=False):
@@ -178,6 +214,13 @@ CASES = {
     "float16 layer": layer(np.float16, [1, 9, 40, 130]),
     "bfloat16 layer": layer(bfloat16, [40]),
     "float64 layer": layer(np.float64, [9]),
+    "int8 layer": byte_product(np.uint8, np.int8, is_weight=True),
+    "product of unsigned bytes": byte_product(np.uint8, np.uint8, is_weight=False),
+    "int8 convolution": byte_convolution(np.uint8, np.array(9, np.uint8)),
+    "symmetric int8 convolution": byte_convolution(np.uint8, 128),
+    "float16 layer of int4 weights": narrow_weights(np.float16, int4, 4),
+    "uint4 weights": narrow_weights(np.float32, uint4, 2),
+    "odd blocks of weights": narrow_weights(np.float32, int4, 3),
     "integer product": Case(lambda g, a, b: a @ b, [WRAPPING.reshape(2, 6, 20), WRAPPING.reshape(1, 20, 12)]),
     "float64 sum that is then narrowed": Case(
         lambda g, a, b: g.cast(a @ b - 2e8, DType.FLOAT32), [np.full(x, 1e4 + 1e-3) for x in ((9, 2), (2, 9))]

@@ -85,6 +85,12 @@ def test_a_query_that_sees_no_key_weighs_them_all(first):
     case.check()
 
 
+def test_weights_of_four_bits_take_four_bits_and_are_never_written_out():
+    (schedule,) = device_schedules(CASES["float16 layer of int4 weights"].module)
+    (product,) = schedule.steps
+    assert max(x.contents.nbytes for x in product.reads if x.contents is not None) == 128 * 40 // 2
+
+
 def test_layers_of_one_form_share_a_kernel():
     def build(g, x):
         return x @ g.constant(normal(32, 32)) @ g.constant(normal(32, 32, seed=1))

@@ -8,21 +8,30 @@ from functools import partial
 
 from graphkiln.errors import GraphkilnError
 from graphkiln.ir import Module
-from graphkiln.passes.pipeline import PORTABLE, expansion
+from graphkiln.passes import quantisation
+from graphkiln.passes.pipeline import PORTABLE, Stage, expansion
+from graphkiln.passes.tables import tabulate
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Executable
 from graphkiln.schedule import build_schedule
 from graphkiln.schedule.pipeline import Pipeline
 from graphkiln.schedule.segments import Splitter
 from graphkiln.schedule.steps import Schedule
-from graphkiln.targets.gpu import kernels
+from graphkiln.targets.gpu import kernels, signed_bytes
 from graphkiln.targets.gpu.conversions import NATIVE_TYPES
 from graphkiln.targets.gpu.policy import LOWERINGS
 
 __all__ = ["PIPELINE", "build", "describe_device", "device_schedules", "kernels"]
 
+# Not the cpu target's tables of byte functions: a run would wait to hear whether an index was in range.
+_QUANTISED = [rule for rule in quantisation.RULES if rule is not tabulate]
 PIPELINE = Pipeline(
-    PORTABLE | {"expanded": expansion(keep=lambda node: type(node.op) in LOWERINGS)},
+    {
+        **PORTABLE,
+        "quantised": Stage([_QUANTISED], quantisation.is_quantised),
+        "signed": Stage([signed_bytes.RULES], signed_bytes.has_byte_products),
+        "expanded": expansion(keep=lambda node: type(node.op) in LOWERINGS),
+    },
     Splitter(LOWERINGS, NATIVE_TYPES),
 )
 

@@ -2,6 +2,7 @@
 
 from graphkiln.targets.gpu.kernels import (
     attention,
+    narrow_weights,
     ordering,
     recurrence,
     roi_align,
@@ -10,4 +11,13 @@ from graphkiln.targets.gpu.kernels import (
     windows,
 )
 
-__all__ = ["attention", "ordering", "recurrence", "roi_align", "scatter", "suppression", "windows"]
+__all__ = [
+    "attention",
+    "narrow_weights",
+    "ordering",
+    "recurrence",
+    "roi_align",
+    "scatter",
+    "suppression",
+    "windows",
+]

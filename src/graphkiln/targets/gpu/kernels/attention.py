@@ -59,7 +59,7 @@ _RDNA_FLOAT32_TILINGS = {
 
 @dataclass
 class FlashAttention(GpuRoutine):
-    """Operands: queries, keys, values, the adjusted scores as a formula of `Result`, and where those are hidden.
+    """Operands: queries, keys, values, the adjusted scores as a formula of `Result`, and which are hidden.
 
     The results of a part are its sums, its peak and its total.
     """

@@ -96,7 +96,7 @@ class Product(GpuRoutine):
         if dots:
             large = dots[0]
             table += [large._replace(depth=2 * large.depth), large._replace(columns=64, warps=4)]
-            table += [large._replace(columns=256)] * self._is_half(kernel, machine)
+            table += [large._replace(columns=256)] * bool(self._narrow_type(kernel, machine))
         return [tiling for tiling in table if extent.fills(tiling, Tiling(16, 32))]
 
     def operations(self, kernel: Kernel) -> Dim:
@@ -127,8 +127,8 @@ class Product(GpuRoutine):
         k.contracts = True
 
         def operand(tile: Tile, x: Formula) -> str:
-            if not is_plain and self._is_half(kernel, k.machine):
-                return tile.filled_as_stored(x)
+            if not is_plain and (narrow := self._narrow_type(kernel, k.machine)):
+                return tile.filled_as_stored(x.cast(narrow))
             return tile.filled(x if x.dtype.wide is wide else x.cast(wide), 0)
 
         with k.programs(dims.product(shape[:row_axis]), *blocks) as (item, row_block, column_block):
@@ -143,20 +143,27 @@ class Product(GpuRoutine):
                 b = operand(Tile(k, depth, columns, leading=batch), right)
                 if is_plain:
                     k.line(f"{total} += {a}[:, :, None] * {b}[None, :, :]")
+                elif wide is DType.INT32:
+                    k.line(f"{total} = tl.dot({a}, {b}, {total}, out_dtype=tl.int32)")
                 else:
                     k.line(f"{total} = {dot(k, a, b, total)}")
             if is_plain:
                 total = k.let("total", f"tl.sum({total}, 1).to({register(wide)})")
             Tile(k, rows, columns, leading=batch).store(result, epilogue, total)
 
-    def _is_half(self, kernel: Kernel, machine: Machine) -> bool:
-        left, right = kernel.operands[:2]
-        return left.dtype is right.dtype and left.dtype in machine.half_types
+    def _narrow_type(self, kernel: Kernel, machine: Machine) -> DType | None:
+        """The type, if any, in which the matrix units take both operands exactly."""
+        left, right = (x.dtype for x in kernel.operands[:2])
+        if self.dtype is DType.INT32:
+            return left if left is right is DType.INT8 else None
+        is_exact = right is left or (right.is_integer and right.bits <= 8)
+        return left if self.dtype is DType.FLOAT32 and left in machine.half_types and is_exact else None
 
     def _dot_tilings(self, kernel: Kernel, machine: Machine) -> Sequence[Tiling]:
-        if self.dtype is not DType.FLOAT32:
-            return ()
-        table = _HALF_TILINGS if self._is_half(kernel, machine) else _FLOAT32_TILINGS
+        if narrow := self._narrow_type(kernel, machine):
+            table = [x._replace(depth=x.depth * 16 // narrow.bits) for x in _HALF_TILINGS]
+        else:
+            table = [*_FLOAT32_TILINGS] if self.dtype is DType.FLOAT32 else []
         innermost = kernel.operands[0].shape[-1]
         if not isinstance(innermost, int):
             return table
@@ -192,6 +199,10 @@ def _lower_matmul(s: Scheduler, node: Node) -> Formula:
     *batch, depth, columns = b.shape
     if depth == 0:
         return Formula.filled(output.shape, 0, output.dtype)
+    if (
+        a.dtype is b.dtype is DType.INT8 and b.array() is not None
+    ):  # the matrix units read bytes along the sum
+        b = s.copy(b, (*range(len(batch)), b.rank - 1, b.rank - 2))
     left = a.viewed((*a.shape[:-1], 1, depth))
     right = b.transposed((*range(len(batch)), b.rank - 1, b.rank - 2)).viewed((*batch, 1, columns, depth))
     result = s.allocate(output.dtype, output.shape)
