@@ -15,6 +15,7 @@ import numpy as np
 
 from graphkiln.frontends.onnx import read_model
 from graphkiln.ir import Symbol, dims
+from graphkiln.schedule.growth import IN_PLACE, ROOM
 from graphkiln.targets.gpu import device_schedules
 from graphkiln.targets.gpu.compilation import compile_kernel, is_interpreting
 from graphkiln.targets.gpu.kernels.product import Extent
@@ -72,6 +73,7 @@ def measures(path, module, default):
     """One for each `case_*.npz` beside the model, whose arrays `in:NAME` give the sizes of its open axes."""
 
     def measure_by(sizes):
+        sizes |= {IN_PLACE.name: 0, ROOM.name: 0}
         return lambda dim: dims.substitute(dim, {x: sizes.get(x.name, default) for x in dims.symbols_of(dim)})
 
     cases = sorted(path.parent.glob("case_*.npz"))

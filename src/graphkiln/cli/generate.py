@@ -29,6 +29,7 @@ def generate(
     top_p: Annotated[float | None, typer.Option(help="Sample among this much probability.")] = None,
     seed: Annotated[int | None, typer.Option(help="Make the sampling repeatable.")] = None,
     threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None,
+    target: Annotated[str, typer.Option(help="cpu or gpu. Also --cpu, --gpu.")] = "cpu",
     precision: Annotated[str, typer.Option(help="full, or fast to round operands to 16 bits.")] = "full",
 ) -> None:
     """Generate text with a language model."""
@@ -43,7 +44,7 @@ def generate(
         if folder.integers("num_mel_bins"):
             raise ModelError(f"the encoder in {model} reads sound, not text; use graphkiln.Decoder")
         inputs, prompt = {"input_ids": [asked]}, folder.integers("decoder_start_token_id")
-    decoder = graphkiln.Decoder(model, threads, precision=precision)
+    decoder = graphkiln.Decoder(model, threads, precision=precision, target=target)
     stamps = [time.perf_counter()]
 
     def timed_tokens() -> Iterator[int]:

@@ -18,6 +18,7 @@ from graphkiln.generation.folders import Folder
 from graphkiln.generation.recipe import compile_decoder
 from graphkiln.generation.sampling import Sampler
 from graphkiln.generation.steps import Step
+from graphkiln.runtime.device_tensors import to_numpy
 from graphkiln.runtime.memory import Array
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Tensors
@@ -43,12 +44,19 @@ class Decoder:
         model: A folder as optimum or onnxruntime-genai writes it, or a decoder's ONNX file.
         threads: As for `graphkiln.compile`.
         precision: As for `graphkiln.compile`.
+        target: As for `graphkiln.compile`. On a GPU, the cache stays there.
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], threads: int | None = None, *, precision: str = "full"
+        self,
+        model: str | os.PathLike[str],
+        threads: int | None = None,
+        *,
+        precision: str = "full",
+        target: str = "cpu",
     ) -> None:
-        options = Options(threads=threads, precision=precision).checked()
+        options = Options(target, threads, precision=precision).checked()
+        self._target = target
         self._folder = folder = Folder(model)
         self._first = self._later = Step(compile_decoder(folder.later, options, is_first=False), folder.later)
         if folder.first != folder.later or names.BRANCH in self._later.program._inputs:
@@ -57,12 +65,12 @@ class Decoder:
         if not self._later.feedback:
             raise ModelError(f"{folder.later} is not a decoder with a cache: no input takes its state back")
         encoder = folder.encoder if self._first.others else None
-        self._encoder = encoder and compilation.compile(encoder, threads=threads, precision=precision)
+        self._encoder = encoder and compilation.compile(encoder, target, threads, precision=precision)
         encoded = [_ENCODED, _ENCODER_MASK] if self._encoder else []
         self._first.require_others(encoded)
         self._handed_on = names.feedback_between(self._later.program.inputs, self._first.program.outputs)
         self._later.require_others([*encoded, *self._handed_on])
-        self._empty = self._first.empty_state(folder.window_rows)
+        self._empty = self._placed(self._first.empty_state(folder.window_rows))
         words = (self._later.program.outputs[self._later.logits].shape or [""])[-1]
         self._words = words if isinstance(words, int) else next(iter(folder.integers("vocab_size")), 2**31)
         self._context, self._ends = folder.context, folder.integers("eos_token_id")
@@ -110,7 +118,14 @@ class Decoder:
         count = min(max_new_tokens, self._context + 1 - len(prompt)) if self._context else max_new_tokens
         ends = set(self._ends if stop is None else _ids(stop, "stop"))
         pick = Sampler(temperature, top_k, top_p, seed)
-        return self._tokens(prompt, count, ends, pick, self._encode(inputs))
+        return self._tokens(prompt, count, ends, pick, self._placed(self._encode(inputs)))
+
+    def _placed(self, tensors: Tensors) -> Tensors:
+        if self._target != "gpu":
+            return tensors
+        from graphkiln.targets.gpu import sent  # a start from the cache imports no target
+
+        return sent(tensors)
 
     def _encode(self, inputs: Mapping[str, Any] | None) -> Tensors:
         if not self._encoder:
@@ -181,10 +196,10 @@ class Decoder:
             return text, self._read(text, prompt)
         given = first.inputs(prompt, 0) | self._empty | {name: encoded[name] for name in first.others}
         results = first.program.run(given)
-        known = encoded | {name: results[source] for name, source in self._handed_on.items()}
+        known = encoded | self._placed({name: results[source] for name, source in self._handed_on.items()})
         text.stream.state.update({name: known[name] for name in later.feedback if name in known})
         text.tokens, text.fixed = list(prompt), {name: known[name] for name in later.others}
-        return text, results[first.logits][0]
+        return text, to_numpy(results[first.logits])[0]
 
     def _read(self, text: _Text, new: Sequence[int]) -> Array:
         """Gives the logits of the token that follows."""
@@ -199,7 +214,7 @@ class Decoder:
                 total = seen + len(piece)  # the ids have been checked, which leaves the positions
                 raise InputError(f"{total} tokens seem to be past the model's context: {error}") from None
             text.tokens += piece
-        return logits[0]
+        return to_numpy(logits)[0]
 
 
 def _ids(given: Any, what: str) -> list[int]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.runtime.device_tensors import is_foreign
 from graphkiln.runtime.inputs import conflict, conform
 from graphkiln.runtime.memory import Array, reserved
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _AMPLE_ROWS = 8200
 _AMPLE_BYTES = 64 << 20  # of one array
 _LEAST_AMPLE_ROW_BYTES = 64  # with shorter rows, the partly filled pages would be much of the memory
+_LEAST_DEVICE_ROWS = 256
 _MAX_REFUSALS = 2  # a first step may need a copy; a model that needs one again will at every step
 
 
@@ -85,7 +87,8 @@ class Stream:
         try:
             if results is None:
                 others = {name: x for name, x in given.items() if name not in own}
-                given = conform({name: x for name, x in self._specs.items() if name not in own}, others) | own
+                specs = {name: x for name, x in self._specs.items() if name not in own}
+                given = conform(specs, others, on_device=self._program._on_device) | own
                 results = max(given[name].shape[axis] for name, axis in self._axes.items())
             while isinstance(results, int):
                 if results > room or not own:
@@ -96,7 +99,7 @@ class Stream:
         except (InputError, KeyError, OSError, OverflowError):  # wrong inputs, or no memory
             return None
         if results is not None:
-            for view in own.values():
+            for view in (x for x in own.values() if not is_foreign(x)):
                 view.setflags(write=False)  # a change to an earlier result would now change the state
             self._room = room
             self._latest = {x: results[y] for x, y, _ in self._code.growths if self._is_fed_back(x, y)}
@@ -113,6 +116,8 @@ class Stream:
 
 
 def _room_for(array: Array, axis: int, rows: int) -> int:
+    if is_foreign(array):  # a GPU's memory is taken whether it is written or not
+        return max(1 << rows.bit_length(), _LEAST_DEVICE_ROWS)
     row_bytes = math.prod(array.shape[axis + 1 :]) * array.itemsize
     if row_bytes < _LEAST_AMPLE_ROW_BYTES:
         return rows + rows // 4 + 1
@@ -120,9 +125,10 @@ def _room_for(array: Array, axis: int, rows: int) -> int:
     return max(2 * rows + 1, min(_AMPLE_ROWS, affordable))
 
 
-def _with_room(array: Array, axis: int, room: int) -> Array:
+def _with_room(array: Any, axis: int, room: int) -> Array:
     """A copy, as the first rows of a new array."""
-    whole = reserved((*array.shape[:axis], room, *array.shape[axis + 1 :]), array.dtype)
+    shape = (*array.shape[:axis], room, *array.shape[axis + 1 :])
+    whole = array.new_empty(shape) if is_foreign(array) else reserved(shape, array.dtype)
     view = _first_rows(whole, axis, array.shape[axis])
     view[...] = array
     return view

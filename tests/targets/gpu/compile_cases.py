@@ -5,6 +5,7 @@ import pickle
 import sys
 from functools import cache
 
+from graphkiln.ir import dims
 from graphkiln.targets.gpu import device_schedules
 from graphkiln.targets.gpu.compilation import compile_kernel
 from graphkiln.targets.gpu.launches import plan_launches
@@ -23,7 +24,7 @@ def take(source, machine):
     return resources_of(kernel)
 
 
-def codes(name, launch, machine):
+def codes(name, launch, machine, symbols):
     if name in SPLIT_CASES and launch.can_split:
         tilings = [launch.tilings[-1]._replace(parts=2)]
     else:
@@ -32,6 +33,8 @@ def codes(name, launch, machine):
         )
     for tiling in tilings:
         yield launch.code(launch.fitted(tiling, lambda source: take(source, machine).spills))
+    if name in ("gather", "banded attention", "long float16 attention"):  # as in a decoder's graph
+        yield launch.code(tilings[-1], varying=symbols)
     if IS_THOROUGH or name in ("gather", "convolution"):
         yield launch.code(launch.tilings[-1], wide=True)
 
@@ -40,8 +43,11 @@ def main(architecture, *names):
     machine, taken = ARCHITECTURES[architecture], []
     for name in names:
         (schedule,) = device_schedules((CASES | SPLIT_CASES)[name].module)
+        symbols = frozenset(
+            x for buffer in schedule.inputs for dim in buffer.shape for x in dims.symbols_of(dim)
+        )
         for launch in plan_launches(schedule, machine).values():
-            kernels = (kernel for code in codes(name, launch, machine) for kernel in code.kernels)
+            kernels = (kernel for code in codes(name, launch, machine, symbols) for kernel in code.kernels)
             taken += [(name, take(kernel.source, machine)) for kernel in kernels]
     pickle.dump(taken, sys.stdout.buffer)
 

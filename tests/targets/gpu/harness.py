@@ -14,6 +14,10 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("triton")
 
 
+def on_device(array):
+    return torch.from_numpy(array).to("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def compiled(module, **options):
     code = gpu.build(module, Options("gpu", **options))
     assert not code.fallbacks

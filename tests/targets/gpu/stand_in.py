@@ -116,8 +116,7 @@ def stand_in(monkeypatch):
     if not device.is_interpreting():
         pytest.skip("it stands in for a GPU")
     fake = Cuda()
-    names = ("empty", "uint8", "inference_mode", "Tensor", "OutOfMemoryError", "version")
-    monkeypatch.setattr(device, "torch", SimpleNamespace(cuda=fake, **{x: getattr(torch, x) for x in names}))
+    monkeypatch.setattr(device, "torch", SimpleNamespace(**vars(torch) | {"cuda": fake}))
     monkeypatch.setattr(device, "_compiled", fake.compiled)
     monkeypatch.setattr(device, "_spills", lambda source, *_: fake.spills(source))
     monkeypatch.setattr(

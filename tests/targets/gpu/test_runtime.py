@@ -12,7 +12,7 @@ from graphkiln.diagnostics.specimens import SPECIMENS
 from graphkiln.errors import GraphkilnError, InputError
 from tests.graphs import normal
 from tests.onnx_models import parse
-from tests.targets.gpu.harness import torch
+from tests.targets.gpu.harness import on_device, torch
 
 from graphkiln.targets.gpu import device, executable, walker  # isort: skip (they import torch)
 
@@ -27,10 +27,6 @@ POSITIVE = parse("""(float[n] x) => (int64[1, m] y) {
 
 def gpu(model):
     return graphkiln.compile(model, target="gpu")
-
-
-def on_device(array):
-    return torch.from_numpy(array).to("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def doubles(program, size, seed=0):

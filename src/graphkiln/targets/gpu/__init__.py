@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from functools import partial
 
 from graphkiln.errors import GraphkilnError
-from graphkiln.ir import Module
+from graphkiln.ir import Graph, Module
 from graphkiln.passes import quantisation
 from graphkiln.passes.pipeline import PORTABLE, Stage, expansion
 from graphkiln.passes.tables import tabulate
 from graphkiln.runtime.options import Options
-from graphkiln.runtime.program import Executable
+from graphkiln.runtime.program import Executable, Tensors
 from graphkiln.schedule import build_schedule
 from graphkiln.schedule.pipeline import Pipeline
 from graphkiln.schedule.segments import Splitter
@@ -21,7 +21,7 @@ from graphkiln.targets.gpu import kernels, signed_bytes
 from graphkiln.targets.gpu.conversions import NATIVE_TYPES
 from graphkiln.targets.gpu.policy import LOWERINGS
 
-__all__ = ["PIPELINE", "build", "describe_device", "device_schedules", "kernels"]
+__all__ = ["PIPELINE", "build", "describe_device", "device_schedules", "kernels", "sent"]
 
 # Not the cpu target's tables of byte functions: a run would wait to hear whether an index was in range.
 _QUANTISED = [rule for rule in quantisation.RULES if rule is not tabulate]
@@ -43,9 +43,20 @@ def build(module: Module, options: Options) -> Executable:
     device = open_device(tf32=options.tf32 or options.precision == "fast")
 
     def on_device(part: Module) -> Executable:
-        return GpuExecutable(part, build_schedule(part.graph, LOWERINGS), device, tune=options.tune)
+        return GpuExecutable(part, _schedule(part.graph), device, tune=options.tune)
 
     return PIPELINE.build(module, on_device, partial(PartlyOnHost, device=device))
+
+
+def _schedule(graph: Graph) -> Schedule:
+    return build_schedule(graph, LOWERINGS, grows=True)
+
+
+def sent(tensors: Tensors) -> Tensors:
+    """On the GPU that `build` would use."""
+    with _needing_the_extra():
+        from graphkiln.targets.gpu.device import open_device
+    return dict(zip(tensors, map(open_device(tf32=False).sent, tensors.values()), strict=True))
 
 
 def describe_device() -> str:
@@ -65,6 +76,4 @@ def _needing_the_extra() -> Iterator[None]:
 
 def device_schedules(module: Module) -> list[Schedule]:
     """What `build` would make kernels of. It needs no device."""
-    return [
-        build_schedule(graph, LOWERINGS) for graph in PIPELINE.native_parts(PIPELINE.prepare(module.graph))
-    ]
+    return [_schedule(graph) for graph in PIPELINE.native_parts(PIPELINE.prepare(module.graph))]

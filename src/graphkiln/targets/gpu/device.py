@@ -15,6 +15,8 @@ import torch
 import triton
 
 from graphkiln.errors import GraphkilnError
+from graphkiln.ir import DType
+from graphkiln.runtime.device_tensors import as_torch
 from graphkiln.targets.gpu.compilation import MAX_KERNELS, compile_kernel, interpreted_kernel, is_interpreting
 from graphkiln.targets.gpu.machine import INTERPRETER, Machine
 from graphkiln.targets.gpu.resources import resources_of
@@ -25,6 +27,11 @@ Action: TypeAlias = Callable[[], Any]
 _OLDEST_NVIDIA = 80
 _TRIALS = 3  # of a timing, since the first may include setting up
 _ONE_AT_A_TIME = threading.Lock()  # for the interpreter, and for capturing: both have process-wide state
+
+
+def shared_type(dtype: DType) -> Any:
+    """torch's type of the same name, if it has one that it can hold a tensor of."""
+    return getattr(torch, dtype.numpy_name, None) if dtype.bits >= 8 else None
 
 
 class Turns:
@@ -53,6 +60,11 @@ class Device:
         except (RuntimeError, TypeError, ValueError) as error:
             reason = str(error).splitlines()[0]
             raise GraphkilnError(f"too little device memory for {size} more bytes: {reason}") from None
+
+    def sent(self, value: Any) -> Any:
+        """An array as a tensor on the device, if torch has its type. Anything else stays as it is."""
+        dtype = shared_type(DType.of(value.dtype)) if isinstance(value, np.ndarray) else None
+        return value if dtype is None else as_torch(value, dtype).to(self.place)
 
     def holds(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and value.device.type == self.place.type

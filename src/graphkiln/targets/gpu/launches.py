@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from graphkiln.ir import Dim, dims
+from graphkiln.ir import Dim, Symbol, dims
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.liveness import plan_storage
 from graphkiln.schedule.steps import Kernel, Repeat, Schedule, Spread, Step, flattened
@@ -15,6 +15,8 @@ from graphkiln.targets.gpu.kernels.elementwise import Elementwise
 from graphkiln.targets.gpu.machine import Machine
 from graphkiln.targets.gpu.policy import GpuRoutine, Measure, Tiling
 from graphkiln.targets.gpu.writer import PARTS, Fault, KernelSource, Writer, Written
+
+Varying = frozenset[Symbol]  # sizes that depend on these are read from memory, and are not arguments
 
 _PRIVATE_ALIGNMENT = 16  # elements
 _SPREAD_TILING = Tiling(warps=8)
@@ -30,7 +32,7 @@ class Launch:
 
     def __init__(self, step: Kernel | Spread, machine: Machine, private: Sequence[Buffer] = ()) -> None:
         self.step, self._machine = step, machine
-        self._code: dict[tuple[Tiling, bool], Code] = {}
+        self._code: dict[tuple[Tiling, bool, Varying], Code] = {}
         programs = sum(tasks.count for tasks in step.groups) if isinstance(step, Spread) else 0
         # Each has a row for every program.
         self._private = {buffer: Buffer(buffer.dtype, (programs, _room(buffer))) for buffer in private}
@@ -89,32 +91,32 @@ class Launch:
                 break
         return min(tried, key=tried.__getitem__)
 
-    def code(self, tiling: Tiling, *, wide: bool = False) -> Code:
+    def code(self, tiling: Tiling, *, wide: bool = False, varying: Varying = frozenset()) -> Code:
         """Its sizes are for `with_parts` to measure, since one code serves any number of parts above 1."""
-        key = tiling._replace(parts=min(tiling.parts, 2)), wide
+        key = tiling._replace(parts=min(tiling.parts, 2)), wide, varying
         if key not in self._code:
-            self._code[key] = self._write(tiling, wide)
+            self._code[key] = self._write(tiling, wide, varying)
         return self._code[key]
 
-    def _write(self, tiling: Tiling, wide: bool) -> Code:
+    def _write(self, tiling: Tiling, wide: bool, varying: Varying) -> Code:
         if isinstance(self.step, Spread):
             k = Writer(self._machine, wide=wide)
             k.warps = tiling.warps
             self._write_spread(k, self.step)
-            return Code([k.finish(self.name)], [*self._private.values()])
+            return Code([k.finish(self.name, varying)], [*self._private.values()])
         if tiling.parts == 1:
-            return Code([self._write_kernel(self.step, tiling, wide)], [])
+            return Code([self._write_kernel(self.step, tiling, wide, varying)], [])
         halves = _routine(self.step).split(self.step)
         assert halves
         share, join = halves
         pairs = (share, tiling), (join, _routine(join).tilings(join, self._machine)[0])
-        return Code([self._write_kernel(*pair, wide) for pair in pairs], share.writes)
+        return Code([self._write_kernel(*pair, wide, varying) for pair in pairs], share.writes)
 
-    def _write_kernel(self, kernel: Kernel, tiling: Tiling, wide: bool) -> Written:
+    def _write_kernel(self, kernel: Kernel, tiling: Tiling, wide: bool, varying: Varying) -> Written:
         k = Writer(self._machine, wide=wide, is_split=tiling.parts > 1)
         k.warps = tiling.warps
         _routine(kernel).write(k, kernel, tiling)
-        return k.finish(_name(kernel))
+        return k.finish(_name(kernel), varying)
 
     def _write_spread(self, k: Writer, spread: Spread) -> None:
         with k.programs(sum(tasks.count for tasks in spread.groups)) as (program,):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -43,6 +43,7 @@ class Memory:
         ports = (buffer for buffer in schedule.inputs + schedule.outputs if buffer not in self._slot_of)
         self._planned = [*storage.planned, *([buffer] for buffer in ports)]
         self._arena = device.allocate(0)
+        self._lent: Mapping[Buffer, Any] = {}
         self._scratch = [device.allocate(0)]  # those that were outgrown stay, for the graphs that use them
         read = dict.fromkeys(buffer for step in flattened(schedule.steps) for buffer in step.reads)
         self._upload([buffer for buffer in read if buffer.contents is not None])
@@ -50,9 +51,10 @@ class Memory:
     def allocations(self) -> list[Any]:
         return [self._weights, self._arena, *self._blocks, *self._scratch]
 
-    def lay_out(self, measure: Measure) -> None:
-        """Place the arena's slots for one run's sizes."""
-        sizes = [max(_byte_count(buffer, measure) for buffer in slot) for slot in self._planned]
+    def lay_out(self, measure: Measure, lent: Mapping[Buffer, Any]) -> None:
+        """Place the arena's slots for one run's sizes. `lent` has the elements of a stream's own buffers."""
+        self._lent = lent
+        sizes = [max(0 if x in lent else _byte_count(x, measure) for x in slot) for slot in self._planned]
         if sum(sizes) > len(self._arena):
             first = not len(self._arena)
             self._announce_move()
@@ -65,7 +67,7 @@ class Memory:
 
     def reserve(self, buffer: Buffer, measure: Measure) -> None:
         """Make room for a buffer that is about to be written, keeping what it holds."""
-        if (slot := self._slot_of.get(buffer)) is not None:
+        if (slot := self._slot_of.get(buffer)) is not None and buffer not in self._lent:
             old, needed = self._blocks[slot], _byte_count(buffer, measure)
             if needed > len(old):
                 self._announce_move()
@@ -88,12 +90,13 @@ class Memory:
 
     def elements(self, buffer: Buffer) -> Any:
         """A vector with at least the buffer's elements."""
+        if buffer in self._lent:
+            return self._lent[buffer]
         block = self._blocks[self._slot_of[buffer]] if buffer in self._slot_of else self._places[buffer]
         return block.view(torch_type(buffer.dtype))
 
     def tensor(self, buffer: Buffer, measure: Measure) -> Any:
-        shape = [measure(dim) for dim in buffer.shape]
-        return self.elements(buffer)[: math.prod(shape)].view(shape)
+        return shaped(self.elements(buffer), [measure(dim) for dim in buffer.shape])
 
     def view(self, stored: Formula, measure: Measure) -> Any:
         """For a formula whose strides are not negative."""
@@ -119,6 +122,10 @@ class Memory:
         self._places = self._constants
         for buffer, array in zip(constants, arrays, strict=True):
             self.elements(buffer)[: array.size].copy_(as_torch(array.reshape(-1), torch_type(buffer.dtype)))
+
+
+def shaped(elements: Any, shape: Sequence[int]) -> Any:
+    return elements[: math.prod(shape)].view(shape)
 
 
 def fetched(tensor: Any, dtype: DType) -> Array:

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from graphkiln.errors import InputError
 from graphkiln.ir import Dim, Symbol, dims
 from graphkiln.ir.graph import where
+from graphkiln.runtime.abi import NEEDS_ROOM
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.steps import (
     Assign,
@@ -28,6 +29,10 @@ from graphkiln.targets.gpu.policy import Measure
 MAX_RECORDED_LAUNCHES = 4096
 
 Prepare: TypeAlias = Callable[[Step, Measure], list[Action]]  # makes a kernel or a spread ready to run
+
+
+class NeedsRoom(Exception):
+    """Its argument is the number of rows that a step in place would leave."""
 
 
 class Sizes:
@@ -52,6 +57,8 @@ class Sizes:
         try:
             step.condition.run(self._symbols, ())
         except InputError as error:
+            if step.condition.message == NEEDS_ROOM:
+                raise NeedsRoom(self(step.condition.a)) from None
             raise type(error)(f"{where(step.origin)}{error}") from None
 
 

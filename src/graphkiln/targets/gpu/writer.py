@@ -30,7 +30,13 @@ class Fault(NamedTuple):
     message: str
 
 
-Argument: TypeAlias = "Buffer | Fault | Dim"
+class Listed(NamedTuple):
+    """Numbers that a kernel reads from memory, so that they can change between replays of a graph."""
+
+    numbers: tuple[Dim, ...]
+
+
+Argument: TypeAlias = "Buffer | Fault | Listed | Dim"
 
 
 class Parameter(NamedTuple):
@@ -193,16 +199,35 @@ class Writer:
             self._functions[expression] = self._new_name(hint, 0)
         return self._functions[expression]
 
-    def finish(self, name: str) -> Written:
+    def finish(self, name: str, varying: frozenset[Symbol]) -> Written:
+        """The arguments that depend on `varying` are `Listed`."""
         assert self._programs is not None
+        preamble = self._listing(self._programs, varying)
         parameters = tuple(self._parameters.values())
         sizes = [x.name for x in parameters if not x.is_pointer and self.index_type is DType.INT64]
         # The interpreter gives each argument the narrowest type that holds its value.
-        body = _needed([*(f"{size} = {self.index(size)}" for size in sizes), *self._scopes[0].lines])
+        body = _needed(
+            [*preamble, *(f"{size} = {self.index(size)}" for size in sizes), *self._scopes[0].lines]
+        )
         functions = [_define(called, "a, b", [f"return {text}"]) for text, called in self._functions.items()]
         text = "\n\n".join([*functions, _define(name, ", ".join(x.name for x in parameters), body)])
         source = KernelSource(name, text, parameters, self.warps, self.contracts)
         return Written(source, tuple(key[0] for key in self._parameters), self._programs)
+
+    def _listing(self, programs: Dim, varying: frozenset[Symbol]) -> list[str]:
+        """The list starts with the number of programs that are needed, and the rest of the grid ends."""
+        sizes = {key: key[0] for key in self._parameters if isinstance(key[0], dims.Expr)}
+        listed = [(dim, self._parameters.pop(key)) for key, dim in sizes.items() if varying & dim.symbols]
+        if not listed and not varying & dims.symbols_of(programs):
+            return []
+        # Multiplying the quotients back tells Triton what divides each size.
+        words = self._parameter(
+            "listed", Listed((programs, *(dim // x.divisor for dim, x in listed))), DType.INT64
+        )
+        lines = [f"if tl.program_id(0) >= tl.load({words}):", "    return"]
+        for at, (_, x) in enumerate(listed, 1):
+            lines.append(f"{x.name} = {self.index(f'tl.load({words} + {at})')} * {x.divisor}")
+        return lines
 
     def _split(self, hint: str, number: str, inner_sizes: Sequence[str]) -> list[str]:
         position = []
@@ -222,7 +247,7 @@ class Writer:
     ) -> str:
         key = argument, hint, owner
         if key not in self._parameters:
-            is_pointer = isinstance(argument, Buffer | Fault)
+            is_pointer = isinstance(argument, Buffer | Fault | Listed)
             self._parameters[key] = Parameter(self._new_name(hint, 0), dtype, is_pointer, divisor)
         return self._parameters[key].name
 
