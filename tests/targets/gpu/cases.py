@@ -221,6 +221,7 @@ CASES = {
     "float16 layer of int4 weights": narrow_weights(np.float16, int4, 4),
     "uint4 weights": narrow_weights(np.float32, uint4, 2),
     "odd blocks of weights": narrow_weights(np.float32, int4, 3),
+    "one result of a product": Case(lambda g, a, b: a @ b, [(1, 5), (5, 1)]),
     "integer product": Case(lambda g, a, b: a @ b, [WRAPPING.reshape(2, 6, 20), WRAPPING.reshape(1, 20, 12)]),
     "float64 sum that is then narrowed": Case(
         lambda g, a, b: g.cast(a @ b - 2e8, DType.FLOAT32), [np.full(x, 1e4 + 1e-3) for x in ((9, 2), (2, 9))]

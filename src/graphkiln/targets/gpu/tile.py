@@ -126,7 +126,11 @@ class Tile:
         return self._spread(position)
 
     def address(self, formula: Formula) -> str:
-        return self._spread(self._sum("address", self._terms(formula.load)))
+        """Triton 3.7's interpreter cannot store through a pointer that is only broadcast."""
+        at = self._sum("address", self._terms(formula.load))
+        if at.sides == self._all:
+            return at.text
+        return self.k.let("address", f"{at.text} + {literal(0, DType.INT32, self.shape)}")
 
     def store(self, destination: Formula, formula: Formula, result: str | None = None) -> None:
         raw = self._stored_form(formula.expression, result)
