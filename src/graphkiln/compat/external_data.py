@@ -1,13 +1,12 @@
-"""Makes one self-contained model of a model whose weights are somewhere that it cannot name."""
+"""Reads a model whose weights are somewhere that it cannot name."""
 
 from __future__ import annotations
 
 import os
 
 import onnx
-from google.protobuf.message import EncodeError
 
-from graphkiln.frontends.onnx.loading import embed_data, load_bytes, load_file
+from graphkiln.frontends.onnx.loading import load_bytes, load_file
 from graphkiln.frontends.onnx.tensors import TensorReader
 
 _NO_FILE = "(a model in memory)"  # a reader is given a model's path, of which it uses the folder
@@ -24,12 +23,3 @@ def reader_for(
     if folder:
         return TensorReader(os.path.join(folder, _NO_FILE), files)
     return TensorReader(None if isinstance(model, bytes) else model, files)
-
-
-def self_contained(model: onnx.ModelProto, reader: TensorReader) -> bytes | onnx.ModelProto:
-    """As bytes if it can be, since only then is its code cached."""
-    embed_data(model, reader)
-    try:
-        return model.SerializeToString()
-    except (EncodeError, ValueError):  # over 2 GB
-        return model

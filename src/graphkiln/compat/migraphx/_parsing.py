@@ -7,11 +7,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec
 
-from graphkiln.compat.external_data import load_proto, reader_for, self_contained
+from graphkiln.compat.external_data import load_proto, reader_for
 from graphkiln.compat.migraphx._programs import Path, program, refuse_mxr
 from graphkiln.compat.migraphx._values import DynamicDimension, shape_with
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx import read_model
+from graphkiln.frontends.onnx.loading import embed_data
 from graphkiln.frontends.onnx.registry import CUSTOM, IMPORTERS, load_importers
 from graphkiln.support.foreign_formats import FROZEN_GRAPH, TensorFlowModel, tensorflow_model
 
@@ -68,7 +69,7 @@ def parse_onnx(
     refuse_mxr(filename)
     model: Any = filename
     if external_data_path:
-        model = self_contained(load_proto(filename), reader_for(filename, external_data_path))
+        model = embed_data(load_proto(filename), reader_for(filename, external_data_path))
     default = default_dyn_dim_value or _fixed(default_dim_value or 1)
     given = {name: list(map(_fixed, sizes)) for name, sizes in (map_input_dims or {}).items()}
     given |= {name: list(axes) for name, axes in (map_dyn_input_dims or {}).items()}

@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from graphkiln.compat.external_data import load_proto, reader_for, self_contained
+from graphkiln.compat.external_data import load_proto, reader_for
 from graphkiln.compat.onnxruntime._options import ModelChanges
 from graphkiln.errors import GraphkilnError, InputError
-from graphkiln.frontends.onnx.loading import load_with_data
+from graphkiln.frontends.onnx.loading import embed_data, load_with_data
 from graphkiln.quantizer.protos import all_graphs, as_files
 from graphkiln.support.text import type_of
 
@@ -33,7 +33,7 @@ def changed(
     if not (_replace_weights(proto.graph, changes) or changes.files or data_folder):
         return model, shapes
     files = {name: memoryview(contents) for name, contents in changes.files.items()}
-    return self_contained(proto, reader_for(model, data_folder, files)), shapes
+    return embed_data(proto, reader_for(model, data_folder, files)), shapes
 
 
 def _refuse_unseeded_draws(model: onnx.ModelProto) -> None:
