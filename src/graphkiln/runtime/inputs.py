@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from graphkiln.errors import InputError
 from graphkiln.runtime.device_tensors import adopt, is_foreign
@@ -92,20 +93,31 @@ def check_destinations(
         raise InputError(f"`out` is a dict of arrays by output name, not a {type(out).__name__}")
     shared = {name: x for name, x in out.items() if name in sources and _is_same(x, inputs[sources[name]])}
     taken = {sources[name] for name in shared}
-    in_use = [
-        (f"input {name!r}", x)
-        for name, x in inputs.items()
-        if isinstance(x, np.ndarray) and name not in taken
-    ]
     for name, array in out.items():
         if name not in specs or specs[name].kind != "tensor":
             raise InputError(f"`out` names {name!r}, which is not a tensor among the outputs {list(specs)}")
         if not (isinstance(array, np.ndarray) and array.dtype == specs[name].dtype and array.flags.carray):
             raise InputError(f"`out` must give a writable, contiguous array of {specs[name]} for {name!r}")
-        if rival := next((user for user, other in in_use if np.may_share_memory(array, other)), None):
-            raise InputError(f"the array that `out` gives for {name!r} overlaps {rival}")
-        in_use.append((f"output {name!r}", array))
+    read = {name: x for name, x in inputs.items() if isinstance(x, np.ndarray) and name not in taken}
+    _require_apart(out, read)
     return shared
+
+
+def _require_apart(out: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+    """In the order of their addresses, since a decoder has too many arrays to try each pair."""
+    groups = ("output", out), ("input", inputs)
+    spans = [(*byte_bounds(x), kind, name) for kind, group in groups for name, x in group.items() if x.size]
+    furthest = dict.fromkeys(["input", "output"], (0, ""))  # where the earlier ones end, and the last to end
+    for start, end, kind, name in sorted(spans):
+        if start < furthest["output"][0]:
+            raise InputError(
+                f"the array that `out` gives for {furthest['output'][1]!r} overlaps {kind} {name!r}"
+            )
+        if kind == "output" and start < furthest["input"][0]:
+            raise InputError(
+                f"the array that `out` gives for {name!r} overlaps input {furthest['input'][1]!r}"
+            )
+        furthest[kind] = max(furthest[kind], (end, name))
 
 
 def _is_same(a: Any, b: Any) -> bool:
