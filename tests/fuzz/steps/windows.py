@@ -131,14 +131,14 @@ def resize(g, x):
     return g.add("Resize", x, region, scales, mode=mode, coordinate_transformation_mode=places)
 
 
-@step()
+@step(3)
 def resize_by_either(g, x):
     """Both scales and sizes are given, and one of them turns out to be empty."""
     x = image(g, x)
     nothing = np.zeros(0, np.float32)
     scales = np.float32([1, 1, *g.choices([0.5, 2], k=x.rank - 2)])
     sizes = [np.array([*y.shape[:2], *g.choices([2, 5], k=x.rank - 2)]) for y in x.arrays]
-    is_scaled = g.usually([False] * RUNS, [True] * RUNS, [False, True, False])
+    is_scaled = g.choice([[False] * RUNS, [True] * RUNS, [False, True, False]])
     sizes = [y[: 0 if scaled else None] for y, scaled in zip(sizes, is_scaled, strict=True)]
     scales = g.case.value([scales if scaled else nothing for scaled in is_scaled], is_open=True)
     return g.add("Resize", x, nothing, scales, g.case.value(sizes, is_open=any(is_scaled)))
