@@ -1,9 +1,11 @@
 """`torch.compile(model, backend="graphkiln")`."""
 
 import copy
+import re
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -204,6 +206,43 @@ def test_a_bad_index_gets_torchs_own_error(monkeypatch):
     monkeypatch.setattr(Program, "run", lambda *arguments: runs.append(1) or run(*arguments))
     assert_same(fast, model, torch.tensor([1, 4]))
     assert runs == [1]
+
+
+def test_a_graph_that_torch_cannot_make_pure_runs_eagerly():
+    def function(integers, floats):
+        integers.add_(1)
+        floats.mul_(2)
+        return floats + 1
+
+    def on_aliases(call):
+        memory = torch.ones(4)
+        return call(memory[1:].view(torch.int32), memory[:3]), memory
+
+    with pytest.warns(match="cannot make it a pure function"):
+        torch.testing.assert_close(on_aliases(compiled(function)), on_aliases(function))
+
+
+def test_empty_scalar_and_transposed_weights_are_fixed(compilations):
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.nothing, self.scale = nn.Parameter(torch.ones(0, 3)), nn.Parameter(torch.tensor(2.0))
+            self.weight = nn.Parameter(torch.randn(5, 6)[1:4, 2:].t().detach())
+
+        def forward(self, x):
+            return torch.cat([x @ self.weight, self.nothing]) * self.scale
+
+    assert_same(compiled(model := Odd()), model, torch.randn(2, 4))
+    assert compilations == [3]
+
+
+def test_the_manuals_snippets_run():
+    page = (Path(__file__).parents[2] / "docs/pytorch.md").read_text("utf-8")
+    names = {}
+    for snippet in re.findall(r"^```python\n(.*?)^```", page, re.M | re.S):
+        exec(snippet, names)
+        torch.testing.assert_close(torch.as_tensor(names["y"]), names["module"](torch.ones(8, 4)))
+    assert "fast" in names
 
 
 def test_an_unknown_option_is_refused():

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils import _pytree as pytree
 
@@ -43,7 +44,14 @@ def backend(
         warn_of_eager(_NEEDS_GRADIENTS)
         return module.forward
     compiler = aot_autograd(fw_compiler=_eagerly, inference_compiler=partial(compile_graph, chosen))
-    return compiler(module, example_inputs)
+    try:
+        return compiler(module, example_inputs)
+    except RestartAnalysis:  # torch's own signal to trace again
+        raise
+    except Exception as error:  # eager torch can run more than torch can make pure
+        summary = str(error).strip().partition("\n")[0]
+        warn_of_eager(f"torch cannot make it a pure function: {summary}")
+        return module.forward
 
 
 def _eagerly(module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:

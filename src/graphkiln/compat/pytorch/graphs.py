@@ -65,7 +65,7 @@ class _Graph:
         self._weights = [
             i for i in self._inputs if i in weights and is_tensor(nodes[i]) and not open_axes(nodes[i])
         ]
-        self._translation = b""
+        self._translation, self._refusal = b"", ""
         self._programs: dict[_Marks, tuple[Program, list[int]]] = {}
         self._changes: Counter[int] = Counter()
 
@@ -75,7 +75,8 @@ class _Graph:
                 return self._run(args)
             except InputError as error:
                 results = self._eager(*args)  # a bad input gets torch's own error
-                warn_of_eager(f"its code does not take some inputs ({str(error).partition(':')[0]})")
+                self._refusal = self._refusal or str(error)
+                warn_of_eager(f"its code does not take some inputs: {self._refusal}")
                 return results
             except GraphkilnError as error:
                 self._obstacle = str(error)
@@ -198,5 +199,5 @@ def _array(value: Any) -> Any:
 
 def _tensor(array: Any, dtype: torch.dtype, order: list[int] | None) -> torch.Tensor:
     """Laid out as eager torch would have it, which the code that follows was traced for."""
-    tensor = as_torch(array, dtype)
+    tensor = as_torch(array, dtype).detach()  # autograd has rules for views
     return tensor if order is None else torch.empty_permuted(tensor.shape, order, dtype=dtype).copy_(tensor)
