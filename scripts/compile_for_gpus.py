@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphkiln.errors import NeedsExample
 from graphkiln.frontends.onnx import read_model
 from graphkiln.ir import Symbol, dims
 from graphkiln.schedule.growth import IN_PLACE, ROOM
@@ -69,21 +70,25 @@ class Use(NamedTuple):
         return bool(is_large) and self.programs < min(machine.processors, ENOUGH_PROGRAMS)
 
 
-def measures(path, module, default):
-    """One for each `case_*.npz` beside the model, whose arrays `in:NAME` give the sizes of its open axes."""
+def read(path, default):
+    """The model, and a measure for each `case_*.npz` beside it, whose arrays `in:NAME` are its inputs."""
 
-    def measure_by(sizes):
+    def measure_for(inputs):
+        pairs = (zip(x.shape, inputs[x.name].shape, strict=True) for x in module.graph.inputs if inputs)
+        sizes = {dim.name: size for pair in pairs for dim, size in pair if isinstance(dim, Symbol)}
         sizes |= {IN_PLACE.name: 0, ROOM.name: 0}
         return lambda dim: dims.substitute(dim, {x: sizes.get(x.name, default) for x in dims.symbols_of(dim)})
 
-    cases = sorted(path.parent.glob("case_*.npz"))
-    for case in cases:
-        with np.load(case) as arrays:
-            shapes = [(x.shape, arrays[f"in:{x.name}"].shape) for x in module.graph.inputs]
-        pairs = (pair for named, given in shapes for pair in zip(named, given, strict=True))
-        yield measure_by({dim.name: size for dim, size in pairs if isinstance(dim, Symbol)})
-    if not cases:
-        yield measure_by({})
+    files = map(np.load, sorted(path.parent.glob("case_*.npz")))
+    cases = [{key[3:]: file[key] for key in file if key.startswith("in:")} for file in files]
+    source = read_model(path)
+    try:
+        module = source.lower()
+    except NeedsExample:
+        if not cases:
+            raise
+        module, cases = source.lower(cases[0]), cases[:1]
+    return module, [measure_for(inputs) for inputs in cases or [{}]]
 
 
 def uses(model, launch, measure, arguments):
@@ -98,9 +103,8 @@ def collect(arguments):
     kernels = {name: {} for name in arguments.arch}
     found = (sorted(x.rglob("model.onnx")) if x.is_dir() else [x] for x in arguments.models)
     for path in (path for paths in found for path in paths):
-        module = read_model(path).lower()
+        module, sizes = read(path, arguments.size)
         name = path.parent.name if path.stem == "model" else path.stem
-        sizes = list(measures(path, module, arguments.size))
         for schedule in device_schedules(module):
             for architecture, by_source in kernels.items():
                 machine = ARCHITECTURES[architecture].allowing_tf32(arguments.tf32)
