@@ -66,6 +66,19 @@ def test_programs_share_a_long_cache_whose_later_rows_are_not_yet_there(large_gp
     assert "join_attention" in {source.name for source in cuda.sources}
 
 
+def test_no_tiling_is_tried_on_rows_that_are_not_yet_there(cuda, monkeypatch, tmp_path):
+    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path))
+    timed = []
+    monkeypatch.setattr("graphkiln.targets.gpu.device.Device.seconds", lambda *_: timed.append(1) or 1)
+    text = Text(4, graphkiln.compile(parse(ATTENDING), target="gpu", tune=True))
+    text.step()
+    assert timed
+    timed.clear()
+    text.step()
+    text.step()
+    assert "replay" in cuda.work() and not timed
+
+
 def test_streams_of_one_program_keep_apart():
     first = Text(2)
     second = Text(9, first.program)

@@ -36,7 +36,8 @@ class Binder:
     def __init__(self, device: Device, memory: Memory, faults: Faults) -> None:
         self.device, self.memory, self._faults = device, memory, faults
 
-    def tiling(self, launch: Launch, sizes: Measure) -> Tiling:
+    def tiling(self, launch: Launch, sizes: Measure, *, has_data: bool = True) -> Tiling:
+        """`has_data` says whether the launch's operands are in memory, at these sizes."""
         return launch.fitted(launch.choose(sizes), self.device.spills)
 
     def actions(

@@ -52,7 +52,7 @@ class SteppingGraph:
         self._fixed = {symbol: size for symbol, size in last.items() if symbol not in varying}
         memory.lay_out(sizes, state)
         self.ports = {x: memory.elements(x) for x in schedule.inputs + schedule.outputs}
-        tilings = {launch: binder.tiling(launch, sizes) for launch in launches.values()}
+        tilings = {launch: binder.tiling(launch, sizes, has_data=False) for launch in launches.values()}
         kernels = [x for launch, tiling in tilings.items() for x in launch.code(tiling).kernels]
         self._table = table = SizeTable(self._device, varying, sum(len(x.arguments) + 2 for x in kernels))
         self.words = table.words

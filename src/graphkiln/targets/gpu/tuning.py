@@ -39,7 +39,7 @@ class Tuner(Binder):
         super().__init__(device, memory, faults)
         self._choices = _Choices(device)
 
-    def tiling(self, launch: Launch, sizes: Measure) -> Tiling:
+    def tiling(self, launch: Launch, sizes: Measure, *, has_data: bool = True) -> Tiling:
         candidates, kernel = launch.candidates(sizes), launch.step
         if len(candidates) < 2 or not isinstance(kernel, Kernel) or 0 in map(sizes, kernel.results[0].shape):
             return super().tiling(launch, sizes)
@@ -47,9 +47,11 @@ class Tuner(Binder):
         magnitudes = [max(sizes(dim) - 1, 0).bit_length() for x in kernel.operands for dim in x.shape]
         key = digest_of(repr((launch.code(launch.tilings[0]).kernels[0].source, tiles, magnitudes)).encode())
         chosen = self._choices.get(key)
-        if chosen is None or not _is_usable(chosen, launch, tiles):
-            chosen = self._quickest(launch, kernel, sizes, candidates)
-            self._choices.put(key, chosen)
+        if chosen and _is_usable(chosen, launch, tiles):
+            return chosen
+        if not has_data:  # agreeing on whatever the memory holds would prove nothing
+            return super().tiling(launch, sizes)
+        self._choices.put(key, chosen := self._quickest(launch, kernel, sizes, candidates))
         return chosen
 
     def _quickest(
