@@ -87,15 +87,17 @@ def byte_product(left, right, *, is_weight):
     return Case(lambda g, x, y: g.matmul(x, y, DType.INT32), [a, b])
 
 
-def byte_convolution(dtype, zero):
+def byte_convolution(dtype, zero, groups=2, weights_zero=0, channels=64):
     """A zero point that is an array is an input."""
 
     def build(g, x, *given):
         window = Window((3, 2), (2, 1), (1, 2), (1, 0), (4, 5))
         zero_point = given[0] if given else g.constant(np.array(zero, dtype))
-        return g.emit(IntegerConv(window, 2), x, g.constant(codes(np.int8, 6, 32, 3, 2)), zero_point)
+        weights = codes(np.int8, 6, channels // groups, 3, 2)
+        steps = weights.astype(np.int16) - weights_zero if weights_zero else weights
+        return g.emit(IntegerConv(window, groups), x, g.constant(steps), zero_point)
 
-    return Case(build, [codes(dtype, 2, 64, 7, 6), *([zero] if isinstance(zero, np.ndarray) else [])])
+    return Case(build, [codes(dtype, 2, channels, 7, 6), *([zero] if isinstance(zero, np.ndarray) else [])])
 
 
 def narrow_weights(dtype, code_type, blocks):
@@ -217,6 +219,8 @@ CASES = {
     "int8 layer": byte_product(np.uint8, np.int8, is_weight=True),
     "product of unsigned bytes": byte_product(np.uint8, np.uint8, is_weight=False),
     "int8 convolution": byte_convolution(np.uint8, np.array(9, np.uint8)),
+    "convolution by uneven bytes": byte_convolution(np.int8, -3, groups=1, weights_zero=40),
+    "one channel of bytes": byte_convolution(np.uint8, 7, groups=1, weights_zero=-40, channels=1),
     "symmetric int8 convolution": byte_convolution(np.uint8, 128),
     "float16 layer of int4 weights": narrow_weights(np.float16, int4, 4),
     "uint4 weights": narrow_weights(np.float32, uint4, 2),

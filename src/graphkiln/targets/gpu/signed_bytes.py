@@ -36,26 +36,33 @@ def multiply_signed_bytes(g: Builder, node: Node) -> Value | None:
 
 @rewrite(IntegerConv)
 def convolve_signed_bytes(g: Builder, node: Node) -> Value | None:
-    """The image is padded with its zero point, whose share of each sum is then the same at every pixel."""
-    (x, weights, zero_point), window = node.inputs, node.op.window
-    if (
-        x.dtype not in BYTES
-        or weights.dtype is not DType.INT8
-        or weights.data is None
-        or weights.shape[1] == 1
-    ):
+    """The image is padded with its zero point, whose share of each sum is then the same at every pixel.
+
+    Weights that span a byte's range elsewhere are moved into int8's, and the windows' sums make up for it.
+    """
+    (x, weights, zero_point), window, groups = node.inputs, node.op.window, node.op.groups
+    is_depthwise = weights.shape[1] == 1 and groups > 1
+    if x.dtype not in BYTES or weights.data is None or not weights.data.size or is_depthwise:
+        return None
+    steps, inner = weights.data.astype(np.int32), tuple(range(1, weights.rank))
+    moves = np.clip(0, steps.max(inner, keepdims=True) - 127, steps.min(inner, keepdims=True) + 128)
+    if np.max(steps - moves) > 127 or (moves.any() and groups > 1):
         return None
     x, moved = _signed(g, x)
     zero = g.constant(moved, DType.INT32)
     if shifts(zero_point):
         zero = zero + g.cast(g.reshape(zero_point, ()), DType.INT32)
-    if not shifts(zero):
-        return g.emit(Conv(window, node.op.groups, DType.INT32), x, weights)
-    after = (dims.maximum(amount, 0) for amount in window.overhang(x.shape[2:]))
-    padded = g.pad(x, (0, 0, *window.before), (0, 0, *after), g.cast(zero, DType.INT8))
-    unpadded = replace(window, before=(0,) * window.rank)
-    totals = weights.data.sum(tuple(range(1, weights.rank)), np.int32, keepdims=True).swapaxes(0, 1)
-    return g.emit(Conv(unpadded, node.op.groups, DType.INT32), padded, weights) - zero * g.constant(totals)
+    if shifts(zero):
+        after = (dims.maximum(amount, 0) for amount in window.overhang(x.shape[2:]))
+        x = g.pad(x, (0, 0, *window.before), (0, 0, *after), g.cast(zero, DType.INT8))
+        window = replace(window, before=(0,) * window.rank)
+    convolution = Conv(window, groups, DType.INT32)
+    y = g.emit(convolution, x, g.constant((steps - moves).astype(np.int8)))
+    if moves.any():
+        sums = g.emit(convolution, x, g.constant(np.ones_like(steps[:1], np.int8)))
+        y = y + sums * g.constant(moves.swapaxes(0, 1), DType.INT32)
+    totals = steps.sum(inner, np.int32, keepdims=True).swapaxes(0, 1)
+    return y - zero * g.constant(totals) if shifts(zero) else y
 
 
 def has_byte_products(graph: Graph) -> bool:

@@ -105,6 +105,8 @@ class Product(GpuRoutine):
     def lighter(self, tiling: Tiling) -> Iterator[Tiling]:
         yield (tiling := tiling._replace(depth=min(tiling.depth, max(tiling.depth // 2, _LEAST_DOT_DEPTH))))
         yield (tiling := tiling._replace(warps=8))
+        while tiling.depth > _LEAST_DOT_DEPTH:
+            yield (tiling := tiling._replace(depth=tiling.depth // 2))
         if tiling.rows >= 64:
             yield tiling._replace(rows=tiling.rows // 2)
 
