@@ -16,7 +16,7 @@ _COMMANDS = {
     "time": ["perf", "--kernels", "0"],
 }
 _PRECISIONS = {"--fp16": "float16", "--bf16": "bfloat16", "--int8": "int8", "--int4-weights": "int4-weights"}
-_NEEDLESS = ("--onnx", "--enable-offload-copy", "--exhaustive-tune")
+_NEEDLESS = ("--onnx", "--enable-offload-copy")
 _EXAMPLE_AXES = "[{min:1,max:8},3,224,224]"
 
 
