@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from graphkiln.errors import NeedsExample
@@ -35,14 +36,21 @@ class _Shelf(NamedTuple):
 class Builder:
     """Its imports wait until they are needed, since a start from the cache needs none of them."""
 
-    def __init__(self, options: Options, slot: Slot | None = None) -> None:
-        self._options, self.slot = options, slot
+    def __init__(self, options: Options, slot: Slot | None = None, *, cpu: str | None = None) -> None:
+        """With `cpu`, new code is for that one, though this machine may have a better."""
+        self._asked, self.slot, self._cpu = options, slot, cpu
         self._lenders: list[Artifact] = []  # each has more weights than the last; new code borrows from it
+
+    @cached_property
+    def _options(self) -> Options:
+        """Only for new code: on some systems, finding the best CPU takes LLVM."""
+        is_other = self._cpu and self._cpu != self._asked.chosen_cpu
+        return self._asked._replace(cpu=self._cpu) if is_other else self._asked
 
     def executable(self, artifact: Artifact) -> NativeExecutable:
         if not self._lenders or artifact.weights.size > self._lenders[-1].weights.size:
             self._lenders.append(artifact)
-        return NativeExecutable(artifact, self._options.threads)
+        return NativeExecutable(artifact, self._asked.threads)
 
     def stored_variants(self) -> Iterator[Executable]:
         known = list(self._lenders)

@@ -33,9 +33,9 @@ class SavedRecipe(Recipe):
         self.options = Options(**known)._replace(threads=threads).checked()
         self._has_usable_code = not recompile and saved.obstacle is None
         self._saved_variants: tuple[Artifact, ...] = ()
-        if self._has_usable_code and saved.cpu != self.options.chosen_cpu:
+        if self._has_usable_code:
             # New variants may be saved beside that code, and so must ask no more of a CPU.
-            self.builder = Builder(self.options._replace(cpu=saved.cpu))
+            self.builder = Builder(self.options, cpu=saved.cpu)
 
     def open(self, path: str | None = None) -> Program:
         """What has to be compiled again is cached, if it came from a file at `path`."""
