@@ -16,6 +16,7 @@ NUMBERS = [-1e9, -1e9, 1e9, -9999, 1e20, 3e38, -3.4e38, np.nan, np.inf]
 _NEVER_OVERFLOWING = f"""{MOVING} Abs Atan Ceil Clip Elu Erf Floor Gelu HardSigmoid LeakyRelu Max MaxPool Min
     Neg ReduceMax ReduceMin Relu Round Sigmoid Sign Softmax Softplus Tanh""".split()
 _PERIODIC = ["Cos", "Mod", "Sin", "Tan"]
+_GATED = ["GRU", "LSTM"]  # ONNX Runtime's gates never quite close, so a share of a wild state gets through
 _PLACED_BY_FLOATS = ["GridSample", "Resize", "RoiAlign", "Upsample"]
 _HEADROOM = 32  # a rewrite may scale a number by about this much on the way to the same result
 
@@ -50,6 +51,11 @@ def wild_results(operator, fed, peer, ordinary):
 
     reach, doubt = (moved_by(_probes(wilds, mark)) for mark in (Mark.REACHED, Mark.UNKNOWN))
     inherited = moved_by(_noises(fed))
+    if operator in _GATED:
+        leak = ROUNDING["float32"] * max(
+            magnitude([x.array[x.marks == Mark.REACHED]]) for x in wilds.values()
+        )
+        inherited = [error + leak for error in inherited]
     is_beyond = operator in _PERIODIC or (operator not in _NEVER_OVERFLOWING and _squares_overflow(wilds))
     outcomes = []
     for y, value, reached, unknown, error in zip(results, ordinary, reach, doubt, inherited, strict=True):

@@ -131,17 +131,12 @@ def resize(g, x):
     return g.add("Resize", x, region, scales, mode=mode, coordinate_transformation_mode=places)
 
 
-@step(3)
+@step(8)
 def resize_by_either(g, x):
-    """Both scales and sizes are given, and one of them turns out to be empty."""
-    x = image(g, x)
-    nothing = np.zeros(0, np.float32)
-    scales = np.float32([1, 1, *g.choices([0.5, 2], k=x.rank - 2)])
-    sizes = [np.array([*y.shape[:2], *g.choices([2, 5], k=x.rank - 2)]) for y in x.arrays]
-    is_scaled = g.choice([[False] * RUNS, [True] * RUNS, [False, True, False]])
-    sizes = [y[: 0 if scaled else None] for y, scaled in zip(sizes, is_scaled, strict=True)]
-    scales = g.case.value([scales if scaled else nothing for scaled in is_scaled], is_open=True)
-    return g.add("Resize", x, nothing, scales, g.case.value(sizes, is_open=any(is_scaled)))
+    """Both scales and sizes are given, and the scales turn out to be empty."""
+    need(g.case.opset in (11, 12) and x.is_filled)  # later ones let an input be left out instead
+    nothing, sizes = np.zeros(0, np.float32), np.array(g.choices([1, 2, 5], k=x.rank))
+    return g.add("Resize", x, nothing, g.case.value([nothing] * RUNS, is_open=True), sizes)
 
 
 @step()
