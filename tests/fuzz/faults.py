@@ -114,7 +114,7 @@ FAULTS = [
     Fault(
         "An optional input that is empty only at run time counts as given",
         [Edit("frontends/onnx/absent_inputs.py", "if not unsure:", "if True:")],
-        first_seed=0,
+        first_seed=475,
     ),
     Fault(
         "Winograd's method takes a tile with a huge finite value",
