@@ -61,6 +61,8 @@ def wild_results(operator, fed, peer, ordinary):
     for y, value, reached, unknown, error in zip(results, ordinary, reach, doubt, inherited, strict=True):
         reached = (reached > 0) | (gaps(y.astype(value.dtype), value.arrays[0]) > 0)
         unknown = (unknown > 0) | np.isinf(error) | is_beyond
+        if operator in _GATED:  # its gates also turn NaN into a number, which then hides what reached it
+            unknown = unknown | unknown.any(-1, keepdims=True)
         outcomes.append(_marked(operator, y, value, reached, unknown, error) if reached.any() else None)
     return outcomes
 
