@@ -6,6 +6,9 @@ pools cannot slow a rival. Engines take turns; a round gives its median, and the
 graphkiln and ONNX Runtime get the model as it is, dynamic axes included; OpenVINO is given the
 exact shapes, which is its fastest mode. An engine whose answer is wrong gets no time.
 
+With --fast, graphkiln gets precision="fast" and OpenVINO its default, which is bfloat16 on a CPU that
+has it. graphkiln may then be off by 0.5% of an output's largest value, and a peer by 10%.
+
 A start is import, load and first run. graphkiln starts twice: with an empty cache, then with the
 cache that this left, and the slower latency counts. The summary gives geometric means of ratios.
 """
@@ -23,7 +26,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -31,19 +34,20 @@ from typing import Any
 from casefiles import Arrays, mismatch, model_folders, read_cases
 
 ROUND_SECONDS = 0.25
+FAST_TOLERANCE, FAST_PEER_TOLERANCE = 5e-3, 0.1
 
 # What to time, and how to read its result as arrays by name.
 Runner = tuple[Callable[[], Any], Callable[[Any], Arrays]]
 
 
-def open_graphkiln(model: Path, inputs: Arrays, threads: int) -> Runner:
+def open_graphkiln(model: Path, inputs: Arrays, threads: int, fast: bool) -> Runner:
     import graphkiln
 
-    program = graphkiln.compile(model, threads=threads)
+    program = graphkiln.compile(model, threads=threads, **({"precision": "fast"} if fast else {}))
     return lambda: program.run(inputs), dict
 
 
-def open_onnxruntime(model: Path, inputs: Arrays, threads: int) -> Runner:
+def open_onnxruntime(model: Path, inputs: Arrays, threads: int, fast: bool) -> Runner:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -56,14 +60,14 @@ def open_onnxruntime(model: Path, inputs: Arrays, threads: int) -> Runner:
     return lambda: session.run(names, inputs), lambda values: dict(zip(names, values, strict=True))
 
 
-def open_openvino(model: Path, inputs: Arrays, threads: int) -> Runner:
+def open_openvino(model: Path, inputs: Arrays, threads: int, fast: bool) -> Runner:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # send no usage data
     import openvino
 
     core = openvino.Core()
     network = core.read_model(model)
     network.reshape({name: list(value.shape) for name, value in inputs.items()})
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"INFERENCE_NUM_THREADS": threads} | ({} if fast else {"INFERENCE_PRECISION_HINT": "f32"})
     request = core.compile_model(network, "CPU", settings).create_infer_request()
     return (
         lambda: request.infer(inputs, share_inputs=True, share_outputs=True),
@@ -80,21 +84,26 @@ ENGINES = {
 PEERS = ("onnxruntime", "openvino")
 
 
-def serve(engine: str, folder: Path, threads: int, pipe: Connection) -> None:
+def serve(engine: str, folder: Path, threads: int, fast: bool, pipe: Connection) -> None:
     """Load and check the model, report the cost of that, then time one round per request."""
     try:
         case = next(read_cases(folder))
+        if fast:
+            allowed = FAST_PEER_TOLERANCE if engine in PEERS else FAST_TOLERANCE
+            case = replace(case, tolerance=max(allowed, case.tolerance or 0))
         start = time.perf_counter()
-        run, by_name = ENGINES[engine](folder / "model.onnx", dict(case.inputs), threads)
+        run, by_name = ENGINES[engine](folder / "model.onnx", dict(case.inputs), threads, fast)
         result = run()
         first_answer = time.perf_counter() - start
-        problem = mismatch(case, by_name(result))
+        problem = mismatch(case, outputs := by_name(result))
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
     if problem:
         pipe.send(" ".join(problem.split())[:120])
         return
-    pipe.send((first_answer, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024))
+    peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    errors = (abs(outputs[name] - x).max() / abs(x).max() for name, x in case.outputs.items() if fast)
+    pipe.send((first_answer, peak_mib, float(max(errors, default=0))))
     while pipe.recv():
         run()
         times: list[float] = []
@@ -110,6 +119,7 @@ class Result:
     problem: str = ""
     first_answer: float = 0.0
     peak_mib: float = 0.0
+    largest_error: float = 0.0  # as a share of the largest value, with --fast
     rounds: list[float] = field(default_factory=list)
 
     @property
@@ -119,17 +129,19 @@ class Result:
     def __str__(self) -> str:
         if self.problem:
             return "-"
+        if self.largest_error:
+            return f"{self.latency * 1e3:.4g} ms (error {self.largest_error:.1e})"
         return f"{self.latency * 1e3:.4g} ms ({self.first_answer:.2f} s, {self.peak_mib:.0f} MiB)"
 
 
-def race(folder: Path, engines: list[str], threads: int, rounds: int) -> dict[str, Result]:
+def race(folder: Path, engines: list[str], threads: int, fast: bool, rounds: int) -> dict[str, Result]:
     context = multiprocessing.get_context("spawn")
     results = {engine: Result() for engine in engines}
     workers = {}
     try:
         for engine in engines:
             ours, theirs = context.Pipe()
-            process = context.Process(target=serve, args=(engine, folder, threads, theirs))
+            process = context.Process(target=serve, args=(engine, folder, threads, fast, theirs))
             process.start()
             theirs.close()
             try:
@@ -140,7 +152,7 @@ def race(folder: Path, engines: list[str], threads: int, rounds: int) -> dict[st
                 results[engine].problem = reply
                 process.join()
                 continue
-            results[engine].first_answer, results[engine].peak_mib = reply
+            results[engine] = Result("", *reply)
             workers[engine] = process, ours
             os.kill(process.pid, signal.SIGSTOP)
         for _ in range(rounds):
@@ -198,6 +210,7 @@ def main() -> int:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peers-only", action="store_true")
+    parser.add_argument("--fast", action="store_true")
     for bar in ("--min-mean", "--min-worst"):
         parser.add_argument(bar, type=float, default=0.0, metavar="RATIO")
     for bar in ("--max-cold", "--max-cached", "--max-memory"):
@@ -214,7 +227,7 @@ def main() -> int:
     for folder in folders:
         with tempfile.TemporaryDirectory() as cache:
             os.environ["GRAPHKILN_CACHE"] = cache
-            results = race(folder, engines, args.threads, args.rounds)
+            results = race(folder, engines, args.threads, args.fast, args.rounds)
         ratio = compare(results)
         ratios += [ratio] if ratio else []
         cells = "".join(f"{result!s:30}" for result in results.values())
