@@ -136,7 +136,8 @@ class Writer:
     @contextmanager
     def sweep(self, size: Dim, length: int) -> Iterator[str]:
         """Goes through the blocks of a sum that are this program's to add, and gives the number of each."""
-        count = self.size(dims.ceil_div(size, length), "rounds")
+        # For RDNA, LLVM unrolls a loop of constant length and starts all its loads, which then spill.
+        count = (self.argument if self.machine.is_rdna else self.size)(dims.ceil_div(size, length), "rounds")
         bounds = (self.size(PART), count, self.size(PARTS, "parts")) if self.is_split else (count,)
         with self.loop("round", *bounds) as block:
             yield block
