@@ -40,15 +40,16 @@ class Suppression(GpuRoutine):
             kept, last = k.variable("kept", literal(0, whole)), k.variable("last", literal(-1, whole))
             rounds = k.variable("rounds", f"tl.minimum({most}, {count})")
             with k.block(f"while {kept} < {rounds}"):
-                newest = Side(2, 1, [k.let("newest", f"{last} + tl.arange(0, 1)")], "")
-                box = _corners(k, newest._replace(mask=f"({newest.coordinates[0]} >= 0)"), group, corners)
+                newest = k.let("newest", f"{last} + tl.arange(0, 1)")
+                is_any_kept = k.let("is_any_kept", f"{newest} >= 0")
+                box = _corners(k, Side(2, 1, [newest], is_any_kept), group, corners)
                 top = k.variable("top", literal(-math.inf, _REAL, (_BOXES,)))
                 at = k.variable("at", literal(-1, whole, (_BOXES,)))
                 with k.sweep(scores.shape[2], _BOXES) as block:
                     side = Side.block(k, "box", 2, scores.shape[2:], block, _BOXES)
                     (number,), score = side.coordinates, Tile(k, side, leading=group).filled(scores, math.nan)
                     overlaps = f"{_overlap(k, _corners(k, side, group, corners), box)} > {threshold}"
-                    is_out = k.let("is_out", f"({last} >= 0) & (({number} == {last}) | ({overlaps}))")
+                    is_out = k.let("is_out", f"{is_any_kept} & (({number} == {last}) | ({overlaps}))")
                     struck = Tile(k, side, leading=group).restrict(is_out)
                     struck.store(scores, Formula.filled(scores.shape, math.nan, _REAL))
                     is_waiting = k.let("is_waiting", f"({score} == {score}) & ({is_out} == 0)")
