@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from graphkiln.ir import DType, Symbol
+from graphkiln.runtime.processor import runnable_cpus
 from graphkiln.targets.cpu.isa.machine import KIB, MACHINES
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.isa.microkernels import cheapest
 from graphkiln.targets.cpu.isa.microkernels.int16_pairs import Int16Pairs
 from graphkiln.targets.cpu.kernels.matmul.plan import plan_product
-from tests.graphs import agrees
+from tests.graphs import agrees, normal
 
 MACHINE = MACHINES["x86-64-v4"]
 PLAIN = Microkernel.on(MACHINE, DType.FLOAT32)
@@ -29,6 +30,17 @@ def test_deep_panels_are_cut_into_even_slabs_that_fit_the_cache(l2_bytes, slab):
     machine = dataclasses.replace(MACHINE, l2_bytes=l2_bytes)
     plan = plan_product(machine, PLAIN, Symbol("rows"), columns=768, steps=3000)
     assert (plan.slab, plan.has_slabs, plan.prefetches) == (slab, True, True)
+
+
+@pytest.mark.parametrize(
+    ("rows", "lent"), [(0, 0), (2, 0), (6, 0), (7, 2), (128, 2), (9, 1), (10, 0), (12, 0)]
+)
+def test_a_short_last_tile_takes_rows_from_the_one_before(rows, lent):
+    machine = MACHINES["x86-64-v3"]
+    assert plan_product(machine, Microkernel.on(machine, DType.FLOAT32), rows, 64, 64).lent_rows == lent
+    weights = normal(70, 32)
+    for count in rows, "m":
+        agrees(lambda g, x: x @ g.constant(weights), (count, 70), sizes=[{"m": rows}], cpu=runnable_cpus()[0])
 
 
 def test_a_window_is_cut_between_its_taps():

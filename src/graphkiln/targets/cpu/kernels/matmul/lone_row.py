@@ -51,9 +51,10 @@ def _lone_row(f: Function, tile: Microkernel, count: int) -> None:
 
 
 def _accumulators(tile: Microkernel, panel: Pointer) -> Accumulators:
-    """With a vector to a cache line, a core looks far ahead by itself, and much prefetching is in its way."""
+    """Prefetch only where the core would not look far enough ahead by itself: elsewhere it is in the way."""
     f, size = panel.f, tile.panel_dtype.itemsize
     ahead = Prefetch(f.pointer(panel.address + _DISTANCE), tile.width * size)
     if f.machine.vector_bytes < CACHE_LINE:
-        return Accumulators(f, tile, ahead, lines_per_fetch=1)
+        is_plain = tile.panel_rows == 1 and size == 4  # few instructions to a cache line
+        return Accumulators(f, tile, None if is_plain else ahead, lines_per_fetch=1)
     return Accumulators(f, tile, ahead if size >= 4 else None)

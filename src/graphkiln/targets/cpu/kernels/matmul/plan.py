@@ -19,6 +19,7 @@ from graphkiln.targets.cpu.isa.microkernel import Microkernel
 MOST_NARROW_ROWS = 4  # with more, it is quicker to widen a slab once than to do so in each tile
 _TILES_IN_LARGE_BLOCK = 48  # fetching a panel is then a small share, and the block's rows still fit the cache
 _TILES_IN_SMALL_BLOCK = 4  # if the weights stay cached, so that the rows stay in the first cache
+_BUSY_SUMS = 8  # with fewer in a tile, its two multipliers wait for their own results
 _SHALLOW_DEPTH = 128  # below this, passing the sums through memory is a large share of a tile's work
 
 
@@ -30,6 +31,7 @@ class Plan(NamedTuple):
     slab: int
     prefetches: bool  # the next slab of weights
     wide: Microkernel | None  # what many rows take, on a slab that has been widened for it
+    lent_rows: Dim  # that the last tile takes over from the one before it
     is_shallow: bool  # then an epilogue may take its sums straight from the registers
 
     @property
@@ -67,7 +69,17 @@ def plan_product(
         slab=slab,
         prefetches=not stays_cached,
         wide=wide,
+        lent_rows=_lent_rows(microkernel, rows),
         is_shallow=shares_little
         and dims.known_le(taps * steps * microkernel.words, _SHALLOW_DEPTH)
         and not dims.known_le(rows, microkernel.rows - 1),
     )
+
+
+def _lent_rows(microkernel: Microkernel, rows: Dim) -> Dim:
+    """A short last tile takes as long as a busy one, so 6 and 2 rows are better done as 4 and 4."""
+    busy = -(-_BUSY_SUMS // microkernel.vectors)
+    if microkernel.vectors != 2 or microkernel.rows <= busy:
+        return 0
+    last = (rows + microkernel.rows - 1) % microkernel.rows + 1
+    return dims.clamp(busy - last, 0, microkernel.rows - busy) * dims.less(microkernel.rows, rows)

@@ -165,7 +165,7 @@ class _ProductWriter:
     ) -> None:
         """Some consecutive tiles of one block, against one panel."""
         k, plan, tile, table = self.k, self.plan, self.tile, self.table
-        depth, extent, rows = k.opaque(self.depth), k.opaque(plan.extent), k.opaque(self.rows)
+        depth, extent = k.opaque(self.depth), k.opaque(plan.extent)
         group_position, pitch = (
             k.unravel(group, table.left.shape[: table.group_rank]),
             tile.width * tile.panel_rows,
@@ -184,8 +184,7 @@ class _ProductWriter:
             for _ in filter(None, k.either(widens)):
                 k.call(k.unit.shared(_widen, tile), part, self.wide_slab, count)
             for index in k.range(begin, end):
-                first_row = (block_start + index) * tile.rows
-                height = (rows - first_row).at_most(tile.rows)
+                first_row, height = self._rows_of(block_start + index)
                 place = _Place(group, first_row, height, panel * tile.width)
                 used, used_part = left, part
                 if inside := table.fill(group_position, first_row, height):
@@ -211,13 +210,22 @@ class _ProductWriter:
                     with k.if_(is_last):
                         self._write_results(place, sums)
 
+    def _rows_of(self, number: Val) -> tuple[Val, Val]:
+        """A tile's first row, and how many it has."""
+        k, size = self.k, self.tile.rows
+        first, stop = number * size, ((number + 1) * size).at_most(k.opaque(self.rows))
+        if self.plan.lent_rows != 0:
+            border, lent = k.opaque((self.plan.tiles - 1) * size), k.opaque(self.plan.lent_rows)
+            first, stop = (x.eq(border).select(x - lent, x) for x in (first, stop))
+        return first, stop - first
+
     def _multiply(
         self, height: Val, left: Left, slab: Pointer, sums: Pointer, first_step: Int, ahead: Prefetch | None
     ) -> None:
         """Only a lone row may round differently, so that no result depends on the tile that it falls in."""
         k = self.k
         tallest = replace(self.tile, rows=MOST_NARROW_ROWS) if self.plan.wide else self.tile
-        for tile in by_height(k, tallest, height, self.rows):
+        for tile in by_height(k, tallest, height, self.rows, self.plan.lent_rows):
             # Prefetching every line, or in bursts, gets in the way of the hardware's own.
             is_in_the_way = tile.rows == 1 and tile.panel_dtype.itemsize < 4
             prefetch = None if is_in_the_way else ahead
@@ -238,7 +246,7 @@ class _ProductWriter:
         if ahead:
             rows_read = narrow.panel_rows * wide.elements, narrow.elements * wide.panel_rows
             ahead = ahead._replace(step=ahead.step * rows_read[0] // rows_read[1])
-        for tile in by_height(self.k, wide, height, self.rows):
+        for tile in by_height(self.k, wide, height, self.rows, self.plan.lent_rows):
             left = Left(self.table.start, 1, count, first * wide.words)
             multiply(self.k, tile, left, self.wide_slab, sums, start, ahead)
 

@@ -78,11 +78,17 @@ def point_at_rows(
         table[row] = (first + (row if last_row is None else f.minimum(row, last_row)) * stride).address
 
 
-def by_height(f: Function, tile: Microkernel, height: Int, rows: Dim | None = None) -> Iterator[Microkernel]:
-    """Branches to the microkernel with `height` rows. Knowing the `rows` of all tiles leaves fewer cases."""
+def by_height(
+    f: Function, tile: Microkernel, height: Int, rows: Dim | None = None, lent: Dim = 0
+) -> Iterator[Microkernel]:
+    """Branches to the microkernel with `height` rows.
+
+    Knowing the `rows` of all tiles, and how many are `lent` to the last, leaves fewer cases.
+    """
     cases = [tile.rows, *range(1, tile.rows)]  # the commonest first
-    if isinstance(rows, int):
-        cases = [n for n in dict.fromkeys([min(rows, tile.rows), rows % tile.rows]) if n] or [1]
+    if isinstance(rows, int) and isinstance(lent, int):
+        whole = min(rows, tile.rows)
+        cases = [n for n in dict.fromkeys([whole, whole - lent, rows % tile.rows + lent]) if n] or [1]
     for case in f.switch(height, cases):
         yield replace(tile, rows=case)
 
