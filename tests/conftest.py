@@ -1,6 +1,8 @@
 import contextlib
+import os
 import shutil
 import tempfile
+from importlib.util import find_spec
 
 import pytest
 
@@ -20,6 +22,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if find_spec("torch") and find_spec("triton"):
+        import torch
+
+        if not torch.cuda.is_available():
+            # Triton reads this when it is imported, which any test module may cause through torch.
+            os.environ["TRITON_INTERPRET"] = "1"
     if config.getoption("emulate_avx512"):
         from tests.emulated_avx512 import emulate_avx512
 
