@@ -64,7 +64,8 @@ class Caller:
 
 @pytest.mark.usefixtures("programs")
 def test_a_second_caller_is_helped_while_the_first_still_has_its_job_open():
-    has_begun, is_helped, helper = threading.Event(), threading.Event(), []
+    has_begun, needs_help, is_helped = (threading.Event() for _ in range(3))
+    helper = []
 
     def slow(first, last, thread):
         if thread == 0:
@@ -74,10 +75,13 @@ def test_a_second_caller_is_helped_while_the_first_still_has_its_job_open():
             has_begun.wait(PATIENT_SECONDS)
 
     def needy(first, last, thread):
-        if thread:
+        if thread == 0:
+            needs_help.set()
+            is_helped.wait(PATIENT_SECONDS)
+        else:
+            needs_help.wait(PATIENT_SECONDS)  # or a quick worker would take the caller's unit too
             helper.append(thread)
             is_helped.set()
-        is_helped.wait(PATIENT_SECONDS)
 
     with ThreadPoolExecutor(1) as other:
         other.submit(Caller(2).run, slow, 2)
