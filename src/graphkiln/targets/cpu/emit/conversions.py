@@ -5,36 +5,20 @@ Narrow floats are float32 in registers, and integers below a byte are bytes. In 
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from graphkiln.ir import DType
+from graphkiln.ir.float_formats import FLOAT_FORMATS
 from graphkiln.targets.cpu.emit.values import Val
 
 _UNSIGNED = {1: DType.UINT8, 2: DType.UINT16, 4: DType.UINT32, 8: DType.UINT64}
 
-
-class _Format(NamedTuple):
-    mantissa_bits: int
-    bias: int
-    largest: int  # the code of the largest finite magnitude
-    infinity: int | None
-    nan: int | None  # a format whose NaN is the sign bit alone has no negative zero
-
-
-_FORMATS = {
-    DType.FLOAT16: _Format(10, 15, 0x7BFF, 0x7C00, 0x7E00),
-    DType.BFLOAT16: _Format(7, 127, 0x7F7F, 0x7F80, 0x7FC0),
-    DType.FLOAT8_E5M2: _Format(2, 15, 0x7B, 0x7C, 0x7E),
-    DType.FLOAT8_E4M3FN: _Format(3, 7, 0x7E, None, 0x7F),
-    DType.FLOAT8_E5M2FNUZ: _Format(2, 16, 0x7F, None, 0x80),
-    DType.FLOAT8_E4M3FNUZ: _Format(3, 8, 0x7F, None, 0x80),
-    DType.FLOAT6_E3M2: _Format(2, 3, 0x1F, None, None),
-    DType.FLOAT6_E2M3: _Format(3, 1, 0x1F, None, None),
-    DType.FLOAT4_E2M1: _Format(1, 1, 0x7, None, None),
-}
-
 NATIVE_TYPES = frozenset(
-    [DType.BOOL, DType.FLOAT32, DType.FLOAT64, *_FORMATS, *(dtype for dtype in DType if dtype.is_integer)]
+    [
+        DType.BOOL,
+        DType.FLOAT32,
+        DType.FLOAT64,
+        *FLOAT_FORMATS,
+        *(dtype for dtype in DType if dtype.is_integer),
+    ]
 )
 
 
@@ -52,11 +36,11 @@ def decode(raw: Val, dtype: DType) -> Val:
     """From what memory holds to a register."""
     if dtype.is_integer and dtype.bits < 8:
         return raw.to(register_type(dtype)) << (8 - dtype.bits) >> (8 - dtype.bits)
-    if dtype not in _FORMATS:
+    if dtype not in FLOAT_FORMATS:
         return raw.to(dtype)
     if dtype is DType.FLOAT16 and raw.f.machine.converts_float16:
         return raw.bits_as(dtype).to(DType.FLOAT32)
-    code, form, sign_bit = raw.to(DType.UINT32), _FORMATS[dtype], 1 << (dtype.bits - 1)
+    code, form, sign_bit = raw.to(DType.UINT32), FLOAT_FORMATS[dtype], 1 << (dtype.bits - 1)
     if dtype is DType.BFLOAT16:
         return (code << 16).bits_as(DType.FLOAT32)
     magnitude = code & (sign_bit - 1)
@@ -72,11 +56,11 @@ def encode(x: Val, dtype: DType) -> Val:
     """From a register to what memory holds. A float64 is rounded only once."""
     if dtype.is_integer and dtype.bits < 8:
         return x.to(DType.UINT8) & (2**dtype.bits - 1)
-    if dtype not in _FORMATS:
+    if dtype not in FLOAT_FORMATS:
         return x.to(memory_type(dtype))
     if dtype is DType.FLOAT16 and x.dtype is DType.FLOAT32 and x.f.machine.converts_float16:
         return x.to(dtype).bits_as(DType.UINT16)
-    form, sign_bit, word = _FORMATS[dtype], 1 << (dtype.bits - 1), _UNSIGNED[x.dtype.itemsize]
+    form, sign_bit, word = FLOAT_FORMATS[dtype], 1 << (dtype.bits - 1), _UNSIGNED[x.dtype.itemsize]
     mantissa_bits, bias = (23, 127) if x.dtype is DType.FLOAT32 else (52, 1023)
     dropped, magnitude = mantissa_bits - form.mantissa_bits, abs(x)
     bits = magnitude.bits_as(word)
@@ -96,7 +80,7 @@ def cast(x: Val, dtype: DType) -> Val:
     """The IR's `Cast`."""
     if x.dtype.is_float and dtype.is_integer:
         x = _truncated(x, dtype)
-    elif dtype in _FORMATS and not x.dtype.is_float:
+    elif dtype in FLOAT_FORMATS and not x.dtype.is_float:
         x = x.to(DType.FLOAT64 if x.dtype.bits > 16 else DType.FLOAT32)
     return x.to(dtype) if register_type(dtype) is dtype else decode(encode(x, dtype), dtype)
 
