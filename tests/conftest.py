@@ -3,6 +3,7 @@ import os
 import shutil
 import tempfile
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -54,13 +55,23 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def empty_cache(private_cache):
-    """So that no test runs code which another compiled, perhaps with a part of the compiler replaced."""
+def cache_folder(private_cache):
+    """Empty, so that no test runs code which another compiled, perhaps with a pass replaced."""
     folder = tempfile.mkdtemp(dir=private_cache)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRAPHKILN_CACHE", folder)
-        yield
+        yield Path(folder)
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """A list that grows each time that the cpu target generates code."""
+    from graphkiln.targets import cpu
+
+    calls, original = [], cpu.build_artifact
+    monkeypatch.setattr(cpu, "build_artifact", lambda *given: calls.append(1) or original(*given))
+    return calls
 
 
 @pytest.fixture(autouse=True, scope="session")

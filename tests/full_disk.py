@@ -1,6 +1,8 @@
 """A disk with no room, as far as this process can tell."""
 
 import contextlib
+import sys
+from unittest import mock
 
 import pytest
 
@@ -12,7 +14,9 @@ def full_disk(room=100):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
-        yield
+        # An import would leave half a .pyc file, which every later process would fail to load.
+        with mock.patch.object(sys, "dont_write_bytecode", True):
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 

@@ -43,6 +43,5 @@ def forget_tanh_of_a_product(g, node):
 
 
 @pytest.fixture
-def planted(monkeypatch, tmp_path):
-    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "cache"))
+def planted(monkeypatch):
     monkeypatch.setitem(cpu.PIPELINE.stages, "planted", Stage([[forget_tanh_of_a_product]]))

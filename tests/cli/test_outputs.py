@@ -68,13 +68,12 @@ def test_a_type_that_numpy_lacks_is_written_as_float32(kiln):
     ],
 )
 @pytest.mark.usefixtures("planted")
-def test_on_a_full_disk_the_old_files_stay(kiln, tmp_path, line, status, room):
+def test_on_a_full_disk_the_old_files_stay(kiln, tmp_path, cache_folder, line, status, room):
     kiln(line, status)
-    shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+    shutil.rmtree(cache_folder, ignore_errors=True)
     for file in contents(tmp_path).keys() - {tmp_path / "m.onnx"}:
         file.write_bytes(b"old")
     before = contents(tmp_path)
     with full_disk(room):
         assert "error: cannot write" in kiln(line, status=1)
-    shutil.rmtree(tmp_path / "cache", ignore_errors=True)
     assert contents(tmp_path) == before

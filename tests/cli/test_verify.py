@@ -67,7 +67,6 @@ def test_a_wrong_rewrite_of_quantised_layers_is_found(kiln, monkeypatch, tmp_pat
     def multiply_integers(g, node):
         return None if (product := right(g, node)) is None else product + product
 
-    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setitem(vars(rule), "function", multiply_integers)
     report = kiln("verify m.onnx --quantize int8 --bisect --json", status=1)
     assert (report["node"], report["rewrite"]["rule"]) == ("MatMul 'dense'", "multiply_integers")

@@ -19,19 +19,6 @@ X = random(3, 64)
 USUAL, BROADCASTING = {"x": X, "z": X}, {"x": X, "z": X[:1]}
 
 
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-@pytest.fixture
-def builds(monkeypatch):
-    calls, original = [], cpu.build_artifact
-    monkeypatch.setattr(cpu, "build_artifact", lambda *given: calls.append(1) or original(*given))
-    return calls
-
-
 def weights(seed=0):
     return random(64, 64, seed=seed)
 
@@ -68,7 +55,7 @@ def test_a_model_in_memory_is_known_by_its_contents(builds):
     check_layer(graphkiln.compile(proto), 1)
 
 
-def test_a_later_process_finds_the_variants_with_no_compiler(builds, tmp_path):
+def test_a_later_process_finds_the_variants_with_no_compiler(tmp_path):
     onnx.save(summed_layer(), tmp_path / "m.onnx")
     check_sums(graphkiln.compile(tmp_path / "m.onnx"), [0, 1])
     script = """
@@ -105,11 +92,11 @@ def test_variants_share_the_packed_weights(tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["list", "deleted lender", "each entry"])
-def test_damage_costs_only_a_compilation(cache, damage):
+def test_damage_costs_only_a_compilation(cache_folder, damage):
     check_sums(graphkiln.compile(summed_layer()), [0, 1])
-    entries = sorted(cache.glob("*.entry"), key=lambda path: path.stat().st_size)
+    entries = sorted(cache_folder.glob("*.entry"), key=lambda path: path.stat().st_size)
     if damage == "list":
-        (listing,) = cache.glob("*.variants")
+        (listing,) = cache_folder.glob("*.variants")
         listing.write_bytes(b"\xff\0/../" + listing.read_bytes()[9:])
     elif damage == "deleted lender":
         entries[-1].unlink()

@@ -26,7 +26,6 @@ def leave_the_contents(path):
 @pytest.fixture(params=["m.onnx", "m.data"])
 def large_file(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "cache"))
     nodes = [node("Add", "i j", "k"), node("Gather", "table k", "y")]
     proto = model(nodes, {"i": tensor("q", ["n"]), "j": tensor("q", ["m"])}, ["y"], {"table": TABLE})
     onnx.save(proto, "m.onnx", save_as_external_data=request.param == "m.data", location="m.data")

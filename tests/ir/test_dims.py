@@ -1,7 +1,7 @@
 import operator
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from graphkiln.errors import ModelError
@@ -27,7 +27,13 @@ trees = st.recursive(
     max_leaves=7,
 )
 bindings = st.fixed_dictionaries({symbol: st.integers(symbol.low, symbol.high) for symbol in (n, m, signed)})
-properties = settings(max_examples=250, deadline=None, derandomize=True, database=None)
+properties = settings(
+    max_examples=250,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 
 
 def build(tree):

@@ -64,8 +64,7 @@ print([task.get() for task in [gevent.spawn(serve, rows) for rows in (2, 1, 1)]]
 
 @pytest.mark.skipif(sys.platform == "win32", reason="gevent needs a network there")
 @pytest.mark.parametrize("patching", ["early", "late"])
-def test_greenlets_compile_and_run(product, tmp_path, monkeypatch, patching):
-    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "cache"))
+def test_greenlets_compile_and_run(product, tmp_path, patching):
     onnx.save(parse("(float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }"), tmp_path / "m.onnx")
     assert run_script(WITH_GREENLETS, patching, product, tmp_path / "m.onnx") == str([[512.0] * 2] * 3)
 

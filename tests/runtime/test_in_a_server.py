@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -17,30 +16,27 @@ import pytest
 import graphkiln
 from graphkiln.targets import cpu
 from tests.onnx_models import assert_same, model, node, parse, random, tensor
+from tests.processes import ENDLESS, PATIENT_SECONDS, in_a_fresh_process, passes_in_a_fork
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
 
-ENDLESS = """(float[n] x) => (float[n] y) {
-    y = Loop("", "", x) <body = body (int64 i, bool go, float[n] a) => (bool on, float[n] b) {
-        on = Identity(go)
-        b = Tanh(a)
-    }>
-}"""
-
 EXITS_WHILE_RUNNING = """
-import sys, threading, time
+import sys, threading
 import numpy as np
 import graphkiln
+from graphkiln.runtime.stopping import checking
 
-def serve(program, x):
-    while True:
-        program.run({"x": x})
+def serve(program, x, has_begun):
+    with checking(has_begun.set):
+        while True:
+            program.run({"x": x})
+            has_begun.set()
 
 for path, shape in zip(sys.argv[1:], [(100_000,), (500, 64)]):
-    arguments = graphkiln.load(path, threads=2), np.ones(shape, np.float32)
+    arguments = graphkiln.load(path, threads=2), np.ones(shape, np.float32), threading.Event()
     threading.Thread(target=serve, args=arguments, daemon=True).start()
+    arguments[-1].wait()
 del arguments
-time.sleep(0.3)
 """
 
 
@@ -65,24 +61,32 @@ def resident_megabytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
+def memory_around_a_huge_input(program):
+    assert program.run({"n": 4})["y"] == 6
+    program.release_memory()  # or the run could reuse what compiling has freed
+    before = resident_megabytes()
+    program.run({"n": 16e6})
+    held = resident_megabytes()
+    program.release_memory()
+    released = resident_megabytes()
+    assert program.run({"n": 5})["y"] == 10
+    return held - before, released - before
+
+
 @pytest.mark.parametrize("ending", ["y = Identity(s)", "t = Cast<to = 8>(s) y = Cast<to = 1>(t)"])
 def test_memory_for_one_huge_input_can_be_released(ending):
     start = "r = Range(zero, n, one) c = CumSum(r, axis) s = ReduceMax<keepdims = 0>(c)"
     constants = "<float zero = {0}, float one = {1}, int64 axis = {0}>"
     program = graphkiln.compile(parse(f"(float n) => (float y) {constants} {{ {start} {ending} }}"))
-    assert program.run({"n": 4})["y"] == 6
-    before = resident_megabytes()
-    program.run({"n": 16e6})
-    assert resident_megabytes() > before + 50
-    program.release_memory()
-    assert resident_megabytes() < before + 10 and program.run({"n": 5})["y"] == 10
+    held, released = in_a_fresh_process(memory_around_a_huge_input, program)
+    assert held > 50 and released < 10
 
 
 def test_a_process_exits_cleanly_with_runs_in_flight(layers, tmp_path):
     graphkiln.compile(parse(ENDLESS)).save(tmp_path / "endless.kiln")
     layers.save(tmp_path / "layers.kiln")
     command = [sys.executable, "-c", EXITS_WHILE_RUNNING, tmp_path / "endless.kiln", tmp_path / "layers.kiln"]
-    finished = subprocess.run(command, capture_output=True, timeout=120)
+    finished = subprocess.run(command, capture_output=True, timeout=PATIENT_SECONDS)
     assert (finished.returncode, finished.stderr) == (0, b"")
 
 
@@ -99,10 +103,7 @@ def test_a_child_that_is_forked_during_a_run_can_run(layers):
     server.start()
     try:
         for _ in range(10):
-            if (child := os.fork()) == 0:
-                signal.alarm(60)
-                os._exit(0 if np.array_equal(layers.run(feeds)["y"], expected) else 1)
-            assert os.waitpid(child, 0)[1] == 0
+            assert passes_in_a_fork(lambda: np.array_equal(layers.run(feeds)["y"], expected))
     finally:
         stop.set()
         server.join()
@@ -121,12 +122,10 @@ def test_a_child_that_is_forked_while_a_variant_compiles_can_compile(monkeypatch
 
     monkeypatch.setattr(cpu, "build_artifact", slowly)
     with ThreadPoolExecutor(1) as server:
-        server.submit(program.run, {"x": x, "axes": [0]})
-        assert has_begun.wait(60)
-        if (child := os.fork()) == 0:
-            signal.alarm(60)
-            os._exit(0 if program.run({"x": x, "axes": [1]})["y"].shape == (3, 1) else 1)
-    assert os.waitpid(child, 0)[1] == 0
+        run = server.submit(program.run, {"x": x, "axes": [0]})
+        assert has_begun.wait(PATIENT_SECONDS)
+        assert passes_in_a_fork(lambda: program.run({"x": x, "axes": [1]})["y"].shape == (3, 1))
+    assert run.result()["y"].shape == (1, 6)
 
 
 def test_eight_threads_on_several_programs_get_the_same_bits_as_one(layers):
@@ -159,46 +158,55 @@ def test_callers_who_need_the_same_variant_compile_it_once(caplog):
     assert sum("compiling a variant" in line for line in caplog.messages) == 2
 
 
-def test_the_workers_of_an_idle_program_go_to_sleep_and_stay_so(layers):
-    def activity():
-        """Each other thread's state, and how often it has given up its core."""
-        others = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}
-        lines = (
-            Path(f"/proc/self/task/{thread}/status").read_text().splitlines() for thread in sorted(others)
-        )
-        return [line for status in lines for line in status if "State" in line or "ctxt_switches" in line]
+def activity():
+    """Each other thread's state, and how often it has given up its core."""
+    others = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}
+    lines = (Path(f"/proc/self/task/{thread}/status").read_text().splitlines() for thread in sorted(others))
+    return [line for status in lines for line in status if "State" in line or "ctxt_switches" in line]
 
-    layers.run({"x": random(2000, 64)})
+
+def workers_go_to_sleep(program):
+    program.run({"x": random(2000, 64)})
     for _ in range(200):
         before = activity()
         time.sleep(0.3)
-        if activity() == before and not any("running" in line for line in before):
-            break
-    else:
-        pytest.fail("a thread is still busy")
-    assert before
+        if before and activity() == before and not any("running" in line for line in before):
+            return True
+    return False
+
+
+def test_the_workers_of_an_idle_program_go_to_sleep_and_stay_so(layers):
+    assert in_a_fresh_process(workers_go_to_sleep, layers)
+
+
+def growth_over_many_runs(program):
+    x = random(400, 64)
+    program.run({"x": x})
+    before = resident_megabytes()
+    for run in range(100_000):
+        program.run({"x": x[: run // 50 % 400 if run % 50 == 0 else 1]})
+        if run % 100 == 0:
+            with pytest.raises(graphkiln.GraphkilnError):
+                program.run({"x": x[0]})
+    return resident_megabytes() - before
 
 
 def test_memory_is_flat_over_many_runs_shapes_and_errors(layers):
-    x = random(400, 64)
-    layers.run({"x": x})
-    before = resident_megabytes()
-    for run in range(100_000):
-        layers.run({"x": x[: run // 50 % 400 if run % 50 == 0 else 1]})
-        if run % 100 == 0:
-            with pytest.raises(graphkiln.GraphkilnError):
-                layers.run({"x": x[0]})
-    assert resident_megabytes() - before < 2
+    assert in_a_fresh_process(growth_over_many_runs, layers) < 2
 
 
-def test_a_dropped_program_gives_its_memory_back(layers, tmp_path):
-    layers.save(path := tmp_path / "layers.kiln")
+def memory_and_files_after_loads(path):
     feeds, readings = {"x": random(1000, 64)}, []
     for count in (20, 200):
         for _ in range(count):
             graphkiln.load(path, threads=1).run(feeds)
         readings.append((resident_megabytes(), len(os.listdir("/proc/self/fd"))))
-    (memory, files), (later_memory, later_files) = readings
+    return readings
+
+
+def test_a_dropped_program_gives_its_memory_back(layers, tmp_path):
+    layers.save(path := tmp_path / "layers.kiln")
+    (memory, files), (later_memory, later_files) = in_a_fresh_process(memory_and_files_after_loads, path)
     assert later_memory - memory < 4
     assert later_files == files
 

@@ -34,12 +34,6 @@ print(y.sum(), "llvmlite" in sys.modules)
 """
 
 
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
 def write_model(path, seed=0):
     """Gives its weights."""
     weights = random(40, 30, seed=seed)
@@ -47,7 +41,7 @@ def write_model(path, seed=0):
     return weights
 
 
-def test_a_process_killed_while_it_fills_the_cache_holds_up_no_other(cache, tmp_path):
+def test_a_process_killed_while_it_fills_the_cache_holds_up_no_other(cache_folder, tmp_path):
     weights = write_model(path := tmp_path / "m.onnx")
 
     def start(script):
@@ -61,20 +55,20 @@ def test_a_process_killed_while_it_fills_the_cache_holds_up_no_other(cache, tmp_
     totals, compiled = zip(*(process.communicate(timeout=300)[0].split() for process in waiting), strict=True)
     assert list(map(float, totals)) == pytest.approx([3 * weights.sum()] * 2, rel=1e-4)
     assert sorted(compiled) == ["False", "True"]
-    assert len(list(cache.glob("*.entry"))) == 1
+    assert len(list(cache_folder.glob("*.entry"))) == 1
 
 
 @pytest.mark.parametrize("room", [0, 1000])
-def test_on_a_full_disk_the_cache_is_skipped_and_keeps_what_it_has(cache, tmp_path, room):
+def test_on_a_full_disk_the_cache_is_skipped_and_keeps_what_it_has(cache_folder, tmp_path, room):
     old, new = (write_model(tmp_path / f"{seed}.onnx", seed) for seed in range(2))
     graphkiln.compile(tmp_path / "0.onnx")
-    before = contents(cache)
+    before = contents(cache_folder)
     with full_disk(room):
         programs = [graphkiln.compile(tmp_path / f"{seed}.onnx") for seed in (1, 0)]
     programs.append(graphkiln.compile(tmp_path / "1.onnx"))
     assert_same([program.run({"x": X})["y"] for program in programs], [X @ new, X @ old, X @ new])
-    assert before.items() <= contents(cache).items()
-    assert not list(cache.glob("*.partial"))
+    assert before.items() <= contents(cache_folder).items()
+    assert not list(cache_folder.glob("*.partial"))
 
 
 def test_on_a_full_disk_saving_is_an_error_and_keeps_the_old_file(tmp_path):

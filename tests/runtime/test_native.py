@@ -1,10 +1,7 @@
 import ctypes
 import gc
 import os
-import signal
 import sys
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -15,6 +12,7 @@ import graphkiln
 from graphkiln.runtime import numpy_layout
 from graphkiln.runtime.abi import Array, Binding
 from tests.onnx_models import assert_same, const, graph, model, node, node_model, parse, random, tensor
+from tests.processes import ENDLESS, interrupt, passes_in_a_fork
 
 
 def network():
@@ -63,18 +61,7 @@ def test_concurrent_callers_get_the_same_bits_as_one(serialised):
 def test_a_forked_child_gets_a_pool_of_its_own(serialised):
     program, feeds = graphkiln.compile(serialised, threads=3), {"x": random(1, 32, 20, 20)}
     expected = program.run(feeds)
-    if (child := os.fork()) == 0:
-        signal.alarm(30)
-        os._exit(0 if same_bits(program.run(feeds), expected) else 1)
-    assert os.waitpid(child, 0)[1] == 0
-
-
-ENDLESS = """(float x) => (float y) {
-    y = Loop("", "", x) <body = body (int64 i, bool go, float a) => (bool on, float b) {
-        on = Identity(go)
-        b = Neg(a)
-    }>
-}"""
+    assert passes_in_a_fork(lambda: same_bits(program.run(feeds), expected))
 
 
 def short_loops(depth):
@@ -88,21 +75,19 @@ def short_loops(depth):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
-@pytest.mark.parametrize("proto", [parse(ENDLESS), short_loops(7)], ids=["one", "nested"])
-def test_a_run_releases_the_gil_and_an_endless_loop_can_be_interrupted(proto):
-    program = graphkiln.compile(proto)
-    sender = threading.Thread(target=lambda: time.sleep(0.3) or os.kill(os.getpid(), signal.SIGINT))
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):
-        sender.start()
-        program.run({"x": np.array(1, np.float32)})
-    signal.signal(signal.SIGINT, previous)
+@pytest.mark.parametrize(
+    ("proto", "shape"), [(parse(ENDLESS), [1]), (short_loops(7), [])], ids=["one", "nested"]
+)
+def test_a_run_releases_the_gil_and_an_endless_loop_can_be_interrupted(proto, shape):
+    interrupt(graphkiln.compile(proto), {"x": np.ones(shape, np.float32)})
 
 
 def test_outputs_are_fresh_and_no_reference_leaks():
     proto, feeds = node_model("Identity", [random(4)])
     program, x = graphkiln.compile(proto), feeds["x0"]
-    first, before = program.run(feeds)["y0"], (sys.getrefcount(x), sys.getrefcount(x.dtype))
+    first = program.run(feeds)["y0"]
+    gc.collect()  # garbage holds the dtype too, and might be collected in the loop
+    before = sys.getrefcount(x), sys.getrefcount(x.dtype)
     for _ in range(100):
         assert not np.shares_memory(program.run(feeds)["y0"], first)
     assert (sys.getrefcount(x), sys.getrefcount(x.dtype)) == before

@@ -1,8 +1,6 @@
 """Callers share the workers, whatever the others do meanwhile."""
 
 import ctypes
-import os
-import signal
 import sys
 import threading
 import time
@@ -15,17 +13,10 @@ import graphkiln
 from graphkiln.runtime import pool as pools
 from graphkiln.runtime.abi import DESK_COUNT, Context, Job
 from tests.onnx_models import model, node, parse, random, tensor
+from tests.processes import ENDLESS, PATIENT_SECONDS, interrupt, passes_in_a_fork
 
 WORD = ctypes.c_int64
 KERNEL = ctypes.CFUNCTYPE(WORD, *[WORD] * 6)
-PATIENT_SECONDS = 120
-
-ENDLESS = """(float[n] x) => (float[n] y) {
-    y = Loop("", "", x) <body = body (int64 i, bool go, float[n] a) => (bool on, float[n] b) {
-        on = Identity(go)
-        b = Cos(a)
-    }>
-}"""
 
 
 @pytest.fixture(scope="module")
@@ -144,22 +135,12 @@ def test_callers_get_the_same_bits_amid_forks_interruptions_and_released_memory(
             time.sleep(0.005)
         return False
 
-    def fork_and_interrupt():
-        if (child := os.fork()) == 0:
-            signal.alarm(PATIENT_SECONDS)
-            os._exit(0 if all(map(is_right, range(12))) else 1)
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
-            endless.run({"x": np.ones(50_000, np.float32)})
-        assert os.waitpid(child, 0)[1] == 0
-
-    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     with ThreadPoolExecutor(DESK_COUNT + 3) as callers:
         servers = [callers.submit(serve, turn) for turn in range(DESK_COUNT + 3)]
         try:
             for _ in range(4):
-                fork_and_interrupt()
+                assert passes_in_a_fork(lambda: all(map(is_right, range(12))))
+                interrupt(endless, {"x": np.ones(50_000, np.float32)})
         finally:
             stop.set()
-            signal.signal(signal.SIGVTALRM, previous)
     assert all(server.result() for server in servers)

@@ -15,7 +15,7 @@ from graphkiln import GraphkilnError, InputError
 from graphkiln.compat.onnxruntime import _environment
 from graphkiln.runtime.processor import runnable_cpus
 from tests.onnx_models import assert_same, model, node, parse, random, tensor
-from tests.runtime.test_native import ENDLESS
+from tests.processes import ENDLESS, PATIENT_SECONDS
 
 X, W = random(16, 128), random(128, 128)
 
@@ -138,16 +138,21 @@ def test_a_profile_names_the_runs_and_nodes(ort, tmp_path):
     assert names.count("model_run") == sum("dense" in x and x.endswith("_kernel_time") for x in names) == 2
 
 
+# As it is freed, the original's session waits for its threads, and one may still want the GIL for a callback.
+KEPT_SESSIONS = []
+
+
 def test_run_async_calls_back_with_results_or_an_error(ort):
     options, calls = ort.SessionOptions(), queue.Queue()
     options.intra_op_num_threads = 2
     session, feed = ort.InferenceSession(LAYER, options), {"x": X}
+    KEPT_SESSIONS.append(session)
     session.run_async(["y"], feed, lambda *given: calls.put(given), "mine")
-    results, data, error = calls.get(timeout=60)
+    results, data, error = calls.get(timeout=PATIENT_SECONDS)
     assert_same(results, [X @ W])
     assert (data, error) == ("mine", "")
     session.run_async(["y"], {"x": X[:, :2].copy()}, lambda *given: calls.put(given), None)
-    assert "x" in calls.get(timeout=60)[2]
+    assert "x" in calls.get(timeout=PATIENT_SECONDS)[2]
 
 
 def test_terminate_refuses_runs_until_it_is_cleared(ort):
@@ -168,7 +173,7 @@ def test_terminate_ends_a_loop_on_another_thread():
 
     def work():
         try:
-            session.run(None, {"x": np.array(1, "f")}, options)
+            session.run(None, {"x": np.ones(1, "f")}, options)
         except GraphkilnError as error:
             errors.append(str(error))
 
@@ -176,5 +181,5 @@ def test_terminate_ends_a_loop_on_another_thread():
     worker.join(0.3)
     assert worker.is_alive()
     options.terminate = True
-    worker.join(60)
+    worker.join(PATIENT_SECONDS)
     assert len(errors) == 1 and "terminate flag" in errors[0]
