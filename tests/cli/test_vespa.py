@@ -82,6 +82,15 @@ def test_hexadecimal_that_looks_like_a_number_or_a_word(digits, expected):
     assert printed["value"]["values"] == expected
 
 
+def test_a_batch_of_strings_that_look_like_numbers(tmp_path):
+    (tmp_path / "s.sd").write_text("""schema s {
+        document s { field kind type string {} }
+        rank-profile p { first-phase { expression: attribute(kind) == "7" } }
+    }""")
+    options = "--batch", "attribute(kind)", "--input", 'attribute(kind)=["7", "3d", "7.0"]'
+    assert evaluate(tmp_path / "s.sd", *options) == {"first-phase": [1, 0, 0]}
+
+
 def test_a_mapped_tensor():
     printed = evaluate("t * 2", "--input", "t=tensor(k{}):{a: 1}")
     assert printed["value"] == {"type": "tensor(k{})", "cells": [{"address": {"k": "a"}, "value": 2}]}

@@ -1,9 +1,11 @@
 import json
 import math
+from unittest.mock import Mock
 
 import pytest
 
 from graphkiln import InputError, vespa
+from graphkiln.vespa.reranking import scoring
 from tests.vespa_models import application
 
 SCHEMA = """schema doc {
@@ -82,6 +84,18 @@ def test_the_logged_first_phase_is_a_last_resort(tmp_path):
     assert ranking(tmp_path, "", result({"firstPhase": 7})) == [("a", 7)]
 
 
+def test_a_misspelt_function_to_recompute_is_refused(tmp_path):
+    with pytest.raises(InputError, match="no function 'txet' to recompute"):
+        rerank(tmp_path, "", result({"text": 1}), recompute=["txet"])
+
+
+def test_results_that_differ_in_unread_values_share_their_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(scoring, "program_for", compiler := Mock(wraps=scoring.program_for))
+    logged = [result({"text": number, f"unread{number}": 0}) for number in range(3)]
+    assert ranking(tmp_path, "", logged) == [("a", 0), ("a", 1), ("a", 2)]
+    assert compiler.call_count == 1
+
+
 def test_a_drop_limit(tmp_path):
     hits = rerank(tmp_path, "first-phase { rank-score-drop-limit: 1 }", result({"text": 1}, {"text": 2}))
     assert [(hit.id, hit.new_place) for hit in hits] == [("b", 1), ("a", None)]
@@ -104,10 +118,8 @@ def test_the_schema_tells_a_string_from_a_number_in_quotes(tmp_path):
     logged = result({})
     logged["root"]["children"][0]["fields"] |= {"kind": "7", "price": "2.5"}
     phases = "first-phase { expression: attribute(price) + (attribute(kind) == query(kind)) }"
-    scores = [
-        ranking(tmp_path, phases, logged, query)[0][1] for query in ({}, {"kind": "7"}, {"kind": "7.0"})
-    ]
-    assert scores == [3.5, 3.5, 2.5]
+    queries = {}, {"kind": "7"}, {"kind": "'7'"}, {"kind": "7.0"}
+    assert [ranking(tmp_path, phases, logged, query)[0][1] for query in queries] == [3.5, 3.5, 3.5, 2.5]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

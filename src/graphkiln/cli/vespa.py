@@ -1,4 +1,4 @@
-"""`graphkiln vespa`: export a model as ranking expressions, and evaluate ranking expressions."""
+"""`graphkiln vespa`: export a model as ranking expressions, evaluate them, and re-rank logged results."""
 
 from __future__ import annotations
 
@@ -20,6 +20,9 @@ Types = Annotated[
     Several,
     typer.Option("--type", metavar="FEATURE=TYPE", help="The type of a feature that no file declares."),
 ]
+ProfileName = Annotated[str | None, typer.Option(help="Which of a schema's rank profiles.")]
+Target = Annotated[str, typer.Option(help="cpu, or ref for the NumPy interpreter.")]
+Threads = Annotated[int | None, typer.Option(help="By default, one for each core.")]
 
 
 @app.command()
@@ -89,13 +92,13 @@ def evaluate(
         Several,
         typer.Option("--output", help="A phase, a function or an expression; by default, the phases."),
     ] = None,
-    profile: Annotated[str | None, typer.Option(help="Which of a schema's rank profiles.")] = None,
+    profile: ProfileName = None,
     batch: Annotated[
         Several, typer.Option(metavar="FEATURE", help="A feature that has a value for each document.")
     ] = None,
     time: Annotated[bool, typer.Option("--time", help="Also report how long a run takes.")] = False,
-    target: Annotated[str, typer.Option(help="cpu, or ref for the NumPy interpreter.")] = "cpu",
-    threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None,
+    target: Target = "cpu",
+    threads: Threads = None,
 ) -> None:
     """Compute a rank profile or an expression, and print the results as Vespa's JSON."""
     from graphkiln.runtime.options import Options
@@ -124,13 +127,13 @@ def rerank(
         Path | None, typer.Option(help="A JSON object of the query's features, or one for each result.")
     ] = None,
     types: Types = None,
-    profile: Annotated[str | None, typer.Option(help="Which of a schema's rank profiles.")] = None,
+    profile: ProfileName = None,
     recompute: Annotated[
         Several, typer.Option(metavar="FUNCTION", help="Compute it, though the hits have a value for it.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each hit.")] = False,
-    target: Annotated[str, typer.Option(help="cpu, or ref for the NumPy interpreter.")] = "cpu",
-    threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None,
+    target: Target = "cpu",
+    threads: Threads = None,
 ) -> None:
     """Rank the hits of logged results again, and show each one's old and new score and place."""
     from graphkiln import vespa

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphkiln.errors import GraphkilnError, InputError, ModelError
-from graphkiln.frontends.vespa.language.syntax import string_value
 from graphkiln.frontends.vespa.language.types import Type
 from graphkiln.frontends.vespa.mapped.ports import COUNTS, LABELS
-from graphkiln.frontends.vespa.mapped.values import Blocks
+from graphkiln.frontends.vespa.mapped.values import Blocks, from_collection
 from graphkiln.frontends.vespa.outputs import Lowered
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Program, Tensors
 from graphkiln.signature import Spec
-from graphkiln.vespa._feature_values import collection_value
+from graphkiln.vespa._feature_values import is_batch, strings_as_numbers
 from graphkiln.vespa._tensor import Tensor, blocks_of
 
 if TYPE_CHECKING:
@@ -111,13 +110,14 @@ class ProfileProgram(Program):
             if key in inputs:
                 parts = self._read(name, key, inputs[key])
                 arrays |= _arrays(name, parts, mapped, is_batched=name + COUNTS in self._inputs)
-                for part in parts if self._mapped_outputs else ():
-                    hashed.update(part.hashed)
+                if self._mapped_outputs:  # the results of one batch share a table, which is copied once
+                    for table in {id(part.hashed): part.hashed for part in parts}.values():
+                        hashed.update(table)
             elif name in self._needed and not gives_scores:
                 raise InputError(f"missing input {key!r}, for {mapped}")
         for source in inputs.keys() & self._lowered.collections.values():
             if source in self._needed:  # a field of one string can be read as a number too
-                arrays[source] = _as_numbers(inputs[source])
+                arrays[source] = strings_as_numbers(inputs[source])
             else:
                 del arrays[source]
         return self._with_scores if gives_scores else self._arrays, arrays, hashed
@@ -125,14 +125,14 @@ class ProfileProgram(Program):
     def _read(self, name: str, key: str, value: Any) -> list[Blocks]:
         """A part for each document. `key` is the feature's own name, or that of the collection behind it."""
         type, is_batched = self._mapped_inputs[name], name + COUNTS in self._inputs
-        if is_batched and not isinstance(value, list | tuple | np.ndarray):
+        if is_batched and not is_batch(value):
             raise InputError(
                 f"input {key!r} is in the batch, so it needs a list with a value for each document"
             )
         parts: list[Blocks] = []
         try:
             for each in value if is_batched else [value]:
-                parts.append(blocks_of(each if key == name else collection_value(name)(each, type), type))
+                parts.append(blocks_of(each, type) if key == name else from_collection(name, each, type))
         except ModelError as error:
             document = f", document {len(parts)}" if is_batched else ""
             raise InputError(f"input {key!r}{document}: {error}") from None
@@ -153,12 +153,6 @@ def _arrays(name: str, parts: list[Blocks], type: Type, *, is_batched: bool) -> 
         name + LABELS: np.concatenate([no_ids, *(part.ids for part in parts)], 1),
         name + COUNTS: np.array([len(part.cells) for part in parts], np.int64),
     }
-
-
-def _as_numbers(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [string_value(item) if isinstance(item, str) else item for item in value]
-    return string_value(value) if isinstance(value, str) else value
 
 
 def _as_features(specs: dict[str, Spec], mapped: Mapping[str, Type]) -> dict[str, Spec]:

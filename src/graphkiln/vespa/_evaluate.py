@@ -17,7 +17,7 @@ from graphkiln.ir import Array
 from graphkiln.runtime.options import Options
 from graphkiln.support.files import read_arrays
 from graphkiln.vespa._adapter import program_for
-from graphkiln.vespa._feature_values import as_batch, stated_type, typed_value
+from graphkiln.vespa._feature_values import as_batch, is_batch, stated_type, typed_value, with_strings_hashed
 from graphkiln.vespa._loading import expression_output, profile_outputs
 from graphkiln.vespa._tensor import Tensor
 
@@ -52,7 +52,7 @@ class Evaluation:
         self.inputs = {name: given[name] for name in self._lowered.collections.values() if name in given}
         needed = self._lowered.needed
         constants = wanted.profile.features.keys() - self._lowered.input_types.keys()
-        for name, value in wanted.profile.with_strings_hashed(given).items():
+        for name, value in with_strings_hashed(wanted.profile, given).items():
             if name.startswith("constant(") and name in constants:
                 raise InputError(f"{name} is a constant, not an input")
             if name in needed and name not in self.inputs:
@@ -98,7 +98,7 @@ def _first(documents: Any) -> Any:
 
 
 def _documents(value: Any, type: Type) -> Any:
-    if not isinstance(value, list) and not getattr(value, "ndim", 0):
+    if not is_batch(value):
         raise ModelError("it is in the batch, so it needs a list with a value for each document")
     return as_batch([typed_value(each, type) for each in value], type)
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphkiln.frontends.vespa import values
+from graphkiln.frontends.vespa.language.syntax import string_value
 from graphkiln.frontends.vespa.language.types import SCALAR, Type
-from graphkiln.frontends.vespa.mapped.values import from_labels, from_weighted_set
+from graphkiln.frontends.vespa.mapped.values import from_collection
+from graphkiln.frontends.vespa.profiles.profile import Profile
 from graphkiln.ir import Array
 from graphkiln.vespa._tensor import Tensor, blocks_of
 
@@ -36,10 +38,32 @@ def feature_value(value: Any, type: Type) -> Array | Tensor:
     return (values.from_literal if isinstance(value, str) else values.from_json)(value, type)
 
 
-def collection_value(feature: str) -> Callable[[Any, Type], Tensor]:
-    """Reads the field or the query's value that a feature such as `tensorFromLabels(..)` is made from."""
-    read = from_labels if feature.startswith("tensorFromLabels(") else from_weighted_set
-    return lambda collection, type: Tensor._of(type, read(collection, type))
+def collection_value(feature: str, collection: Any, type: Type) -> Tensor:
+    return Tensor._of(type, from_collection(feature, collection, type))
+
+
+def strings_as_numbers(value: Any) -> Any:
+    """One document's value, or a batch of them."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OU":
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [string_value(item) if isinstance(item, str) else item for item in value]
+    return string_value(value) if isinstance(value, str) else value
+
+
+def with_strings_hashed(profile: Profile, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Text for a feature that is declared a string is one, even if it looks like a number."""
+    hashed = dict(given)
+    for name, value in given.items():
+        if name in profile.features and profile.features[name].is_string:
+            hashed[name] = strings_as_numbers(
+                values.without_quotes(value) if isinstance(value, str) else value
+            )
+    return hashed
+
+
+def is_batch(value: Any) -> bool:
+    return isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))
 
 
 def as_batch(documents: Sequence[Array | Tensor], type: Type) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +22,7 @@ def expression_output(
 ) -> Outputs:
     profile = Profile()
     profile.declare(inputs or {})
-    return Outputs(profile, {OUTPUT: expression}, listed(batch), OnnxReader())
+    return Outputs(profile, {OUTPUT: expression}, name_list(batch), OnnxReader())
 
 
 def profile_outputs(
@@ -33,12 +34,18 @@ def profile_outputs(
 ) -> Outputs:
     profile = read_profile(path, name)
     profile.declare(inputs or {})
-    if not (outputs := usual_outputs(profile) if outputs is None else listed(outputs)):
+    if not (outputs := usual_outputs(profile) if outputs is None else name_list(outputs)):
         raise ModelError(f"the profile in {path} has no phase or function to compute")
-    return Outputs(profile, {output: output for output in outputs}, listed(batch), OnnxReader())
+    return Outputs(profile, {output: output for output in outputs}, name_list(batch), OnnxReader())
 
 
-def listed(names: Collection[str]) -> list[str]:
+def profile_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ModelError(f"a rank profile is given by its path, not as a {type(path).__name__}")
+    return Path(path)
+
+
+def name_list(names: Collection[str]) -> list[str]:
     """One name may stand for a list of it."""
     if not (isinstance(names, Collection) and all(isinstance(name, str) for name in names)):
         raise GraphkilnError(f"expected a list of names, not {names!r}")

@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
-from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.language.parser import parse_text
 from graphkiln.frontends.vespa.language.printer import format_expression
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Program
-from graphkiln.vespa._loading import OUTPUT, expression_output, listed
+from graphkiln.vespa._loading import OUTPUT, expression_output, name_list, profile_path
 from graphkiln.vespa._recipes import VespaRecipe
 
 
@@ -38,7 +37,7 @@ def compile(
     output, have one more in front, for the documents. A value with a mapped dimension goes in as a `Tensor`
     or as Vespa's JSON, and comes out as a `Tensor`; in a batch, as a list of those.
     """
-    arguments = {"expression": expression, "inputs": inputs, "batch": listed(batch)}
+    arguments = {"expression": expression, "inputs": inputs, "batch": name_list(batch)}
     return _compiled(VespaRecipe(arguments, Options(target, threads)))
 
 
@@ -57,14 +56,12 @@ def load(
     `outputs` are phases, such as "first-phase", functions or expressions; by default, the phases. `inputs`
     gives the types of features that the files do not declare. `batch` is as for `compile`.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise ModelError(f"a rank profile is given by its path, not as a {type(path).__name__}")
     arguments = {
-        "path": path,
-        "outputs": None if outputs is None else listed(outputs),
+        "path": profile_path(path),
+        "outputs": None if outputs is None else name_list(outputs),
         "profile": profile,
         "inputs": inputs,
-        "batch": listed(batch),
+        "batch": name_list(batch),
     }
     return _compiled(VespaRecipe(arguments, Options(target, threads)))
 

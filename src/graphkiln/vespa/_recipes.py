@@ -43,6 +43,8 @@ class LoadedProfile:
             self._fingerprints[path].require_unchanged(path)
         if missing := [name for name in module.inputs if name not in example]:
             raise InputError(f"missing input {missing[0]!r}")
+        if unknown := [name for name in example if name not in module.inputs]:
+            raise InputError(f"unknown input {unknown[0]!r}")
         return module
 
     def adapted(self, program: Program) -> Program:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from graphkiln import vespa
+from graphkiln import InputError, vespa
 from tests.vespa_models import evaluate
 
 NAN, INF = np.nan, np.inf
@@ -25,3 +25,5 @@ def test_a_string_has_the_value_that_vespa_gives_it():
     assert evaluate("a == 'sh\\x6fes'", a=4.1364920688258525e206) == 1
     assert evaluate("'a\\tb'") == vespa.string_value("a\tb")
     assert np.isfinite([vespa.string_value(str(number)) for number in range(20_000)]).all()
+    with pytest.raises(InputError, match="takes text, not int"):
+        vespa.string_value(7)

@@ -223,6 +223,8 @@ def test_numbers_that_json_lacks():
     [
         ({}, "missing input 'm'"),
         ({"m": {"a": [1, 2]}}, "a list with a value for each document"),
+        ({"m": np.array(1)}, "a list with a value for each document"),
+        ({"m": [{}], "a labels": [[1]]}, "unknown input 'a labels'"),
         ({"m": [{}, {"a": [1, 2, 3]}]}, r"'m', document 1: .* blocks have shape \[3\]"),
         ({"m": [{"a": "010"}]}, "3 hexadecimal digits"),
         ({"m": [np.ones((1, 2))]}, "neither an object"),
@@ -242,12 +244,30 @@ def test_a_bad_value(inputs, message):
         ((MIXED, [1, 2]), r"not \[rows, 2\]"),
         ((MIXED, [[1, 2]], ["a", "b"]), "a label for each of its 1 rows"),
         ((MIXED, [[1, 2]], [0.5]), "neither a string nor an integer"),
+        ((MIXED, [[1, 2j]]), "its cells are complex"),
         (("tensor(j{},k{})", [1]), "a dict with the keys"),
     ],
 )
 def test_a_bad_tensor(arguments, message):
     with pytest.raises(InputError, match=message):
         vespa.Tensor(*arguments)
+
+
+def test_cells_that_are_integers_too_large_for_int64():
+    assert vespa.Tensor("tensor(k{})", [10**30]).cells.tolist() == [1e30]
+
+
+def test_the_results_of_a_batch_go_into_another_run():
+    program = vespa.compile("a * 2", TYPES, batch=["a"], target="ref")
+    doubled = program.run({"a": [{"red": 1}, {"blue": 2}]})["value"]
+    results = program.run({"a": [*doubled, {"pink": 3}]})["value"]
+    assert list(map(cells, results)) == [{"red": 4}, {"blue": 8}, {"pink": 6}]
+
+
+@pytest.mark.parametrize(("source", "labels"), [("query(t)", ["a", "b"]), ("attribute(t)", ["[a b]"])])
+def test_only_a_query_spells_a_list_as_text(source, labels):
+    program = vespa.compile(f"tensorFromLabels({source})", target="ref")
+    assert program.run({source: "[a b]"})["value"].labels == {"t": labels}
 
 
 SHOP = {
@@ -288,7 +308,7 @@ def test_a_profile_with_collections_defaults_and_constants(tmp_path):
     program = vespa.load(application(tmp_path, SHOP), batch=batch, target="ref")
     assert set(program.inputs) == {*batch, "query(likes)"}
     assert program.outputs["liked"].shape == ("documents", "tags")
-    inputs = {"attribute(tags)": [["a", "b", 3], None], "attribute(brand)": ["acme", "other"]}
+    inputs = {"attribute(tags)": [["a", "b", 3], None], "attribute(brand)": np.array(["acme", "other"])}
     for each in program, pickle.loads(pickle.dumps(program)):
         results = each.run(inputs | {"query(likes)": "{a:2,3:7}"})
         assert {name: list(map(cells, result)) for name, result in results.items()} == {

@@ -29,15 +29,14 @@ from graphkiln.frontends.vespa.mapped.labels import label_id
 from graphkiln.frontends.vespa.mapped.slices import as_label, sliced
 from graphkiln.frontends.vespa.models import ModelReader, Models
 from graphkiln.frontends.vespa.named import Named, Sizes, hide, index_along, reveal, scalar
-from graphkiln.frontends.vespa.profiles.profile import Function
+from graphkiln.frontends.vespa.profiles.profile import PHASE_FEATURES, Function
 from graphkiln.frontends.vespa.scopes import Scope
 from graphkiln.ir import DType
 
-_PHASE_FEATURES = {"firstPhase": "first-phase", "secondPhase": "second-phase"}
 _MODEL_FEATURES = ("onnx", "onnxModel", "onnx_vespa")
 
 RESERVED = frozenset({
-    *FUNCTIONS, *cellwise.UNARY, *cellwise.BINARY, *LAMBDA_TAKERS, *_PHASE_FEATURES, *_MODEL_FEATURES,
+    *FUNCTIONS, *cellwise.UNARY, *cellwise.BINARY, *LAMBDA_TAKERS, *PHASE_FEATURES, *_MODEL_FEATURES,
     "attribute", "case", "constant", "default", "diag", "f", "false", "in", "query",
     "random", "range", "rankingExpression", "tensor", "true", *CELLS,
 })  # fmt: skip
@@ -199,8 +198,8 @@ class Lowering:
             return (yield self._own_function(name, arguments, scope))
         feature = feature_name(scope.feature(node))
         if feature not in self.features.given:
-            if _PHASE_FEATURES.get(feature) in profile.phases:
-                return (yield self.phase(_PHASE_FEATURES[feature]))
+            if PHASE_FEATURES.get(feature) in profile.phases:
+                return (yield self.phase(PHASE_FEATURES[feature]))
             if name in _MODEL_FEATURES and arguments and profile.root:
                 return (yield self._models.output(scope.feature(node)))
             if name in boosted.READERS and (total := (yield self._boosted(scope.feature(node)))):

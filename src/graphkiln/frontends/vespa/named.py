@@ -121,9 +121,8 @@ def stored(g: Builder, value: Value, cell: str) -> Value:
     value = g.cast(value, DType.FLOAT32)
     if cell == "float":
         return value
-    return g.emit(
-        Bitcast(DType.FLOAT32), g.emit(Bitcast(DType.UINT32), value) & 0xFFFF0000
-    )  # Vespa truncates
+    truncated = g.emit(Bitcast(DType.UINT32), value) & 0xFFFF0000  # Vespa does not round to bfloat16
+    return g.emit(Bitcast(DType.FLOAT32), truncated)
 
 
 def hide(type: Type) -> dict[str, Hidden]:

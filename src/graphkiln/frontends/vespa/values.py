@@ -19,7 +19,7 @@ from graphkiln.frontends.vespa.language.parser import parse_text
 from graphkiln.frontends.vespa.language.types import CELLS, MAX_LITERAL_CELLS, SCALAR, Type
 from graphkiln.frontends.vespa.named import stored
 from graphkiln.frontends.vespa.profiles.paths import noted
-from graphkiln.ir import Array, DType
+from graphkiln.ir import Array
 from graphkiln.ops import Builder
 from graphkiln.support.files import unreadable
 
@@ -71,19 +71,22 @@ def from_json(document: Any, type: Type) -> Array:
 
 def from_literal(text: str, type: Type) -> Array:
     """A number, a string in quotes, or a tensor such as `[1, 2]`, `{{x:0}: 1}` or `tensor(x[2]):[1, 2]`."""
-    text = text.strip()
-    if is_quoted := len(text) > 1 and text[0] == text[-1] in "\"'":
-        text = text[1:-1]
+    written = text.strip()
+    text = without_quotes(written)
     if type == SCALAR:
         try:
             return np.array(float({"true": "1", "false": "0"}.get(text, text)))
         except ValueError:
-            if not is_quoted:
+            if text == written:
                 raise ModelError(f"expected a number, not {text[:40]!r}") from None
             return np.array(syntax.string_value(text))
     if re.fullmatch(r"[0-9A-Fa-f]+", text):
         return from_json(text, type)
     return numbers_in(parsed_literal(text, type), type)
+
+
+def without_quotes(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] in "\"'" else text
 
 
 def parsed_literal(text: str, type: Type) -> syntax.Cells:
@@ -131,7 +134,7 @@ def _from_values(values: Any, type: Type) -> Array:
         raise ValueError("its rows differ in length")
     if cells.shape not in (type.shape, (math.prod(type.shape),)):
         raise ValueError(f"its values have shape {list(cells.shape)}")
-    return narrowed(cells.astype(np.float64).reshape(type.shape), type)
+    return narrowed(cells.reshape(type.shape), type)
 
 
 def _from_cells(cells: list[dict[str, Any]], type: Type) -> Array:
@@ -172,7 +175,13 @@ def narrowed(numbers: Array, type: Type) -> Array:
     """As cells of this type, converted just as a program would convert them."""
     if numbers.dtype == type.dtype.numpy:
         return numbers
+    if numbers.dtype.kind in "cmM":
+        raise ValueError(f"its cells are {numbers.dtype}")
+    numbers = numbers.astype(np.float64, copy=False)
+    if type.cell in ("double", "float"):  # NumPy rounds these alike, and a log has one for every hit
+        with np.errstate(over="ignore"):
+            return numbers.astype(type.dtype.numpy, copy=False)
     g = Builder()
-    cells = g.cast(stored(g, g.constant(numbers, DType.FLOAT64), type.cell), type.dtype).data
+    cells = g.cast(stored(g, g.constant(numbers), type.cell), type.dtype).data
     assert cells is not None, "a result no larger than its operand is always folded"
     return cells

@@ -18,7 +18,7 @@ from graphkiln.errors import GraphkilnError, InputError, ModelError
 from graphkiln.frontends.vespa.profiles.profile import Profile
 from graphkiln.frontends.vespa.profiles.schema import read_declarations
 from graphkiln.ir import Module, Value
-from graphkiln.vespa._loading import listed
+from graphkiln.vespa._loading import name_list
 from graphkiln.vespa.exporter.bindings import Binding, Bindings, bind_inputs
 from graphkiln.vespa.exporter.check import verify
 from graphkiln.vespa.exporter.deployment import NOT_FOR_PROFILES
@@ -121,7 +121,7 @@ def _only_schema(folder: Path) -> str:
 def _with_outputs(module: Module, names: Sequence[str] | None) -> Module:
     if names is None:
         return module
-    names, values = listed(names), dict(zip(module.output_names, module.graph.outputs, strict=True))
+    names, values = name_list(names), dict(zip(module.output_names, module.graph.outputs, strict=True))
     if not names or any(name not in values for name in names):
         raise InputError(f"`outputs` is {names!r}, but the model's are {', '.join(map(repr, values))}")
     chosen = {name: values[name] for name in names}

@@ -29,9 +29,7 @@ Binding: TypeAlias = str | Sequence[str]
 class Bindings:
     sources: dict[str, BoundInput] = field(default_factory=dict)  # by the model's input
     features: dict[str, Type] = field(default_factory=dict)  # all that the sources read
-    words: set[str] = field(
-        default_factory=lambda: set(NOT_FOR_FUNCTIONS)
-    )  # that a function's name would hide
+    words: set[str] = field(default_factory=lambda: set(NOT_FOR_FUNCTIONS))  # that no function may be named
     modules: dict[str, Module] = field(default_factory=dict)  # that compute the sources from the features
 
 
@@ -70,9 +68,7 @@ def _bind(bindings: Bindings, value: Value, binding: Binding, known: Profile) ->
     lowered = Outputs(known, {value.name: f"({text})"}, (), OnnxReader()).lower()
     (type,) = lowered.output_types.values()
     sizes, needed = ([size for size in each if size > 1] for each in (type.shape, shape))
-    if mapped := [
-        name for name, each in lowered.input_types.items() if each.mapped and name in lowered.module.inputs
-    ]:
+    if mapped := [name for name, each in lowered.needed.items() if each.mapped]:
         raise ModelError(f"an export reads only dense features, and {mapped[0]} has a mapped dimension")
     if type.mapped or sizes not in (needed, [math.prod(shape)]):
         raise ModelError(
@@ -81,7 +77,7 @@ def _bind(bindings: Bindings, value: Value, binding: Binding, known: Profile) ->
     text = f"({text})" if isinstance(node, Operation) else text
     bindings.sources[value.name] = BoundInput(text, type, is_feature)
     bindings.modules[value.name] = lowered.module
-    bindings.features |= {name: lowered.input_types[name] for name in lowered.module.inputs}
+    bindings.features |= lowered.needed
     if not is_feature:
         bindings.words.update(filter(None, map(bare_name, descendants(node))))
 

@@ -51,9 +51,8 @@ def _printed_as_infinity(root: Expression) -> Expression | None:
     constants: set[Expression] = set()
     for node in reversed(list(descendants(root))):
         is_call = isinstance(node, Call) and node.arguments and node.name in _SCALAR_FUNCTIONS
-        if (is_call or isinstance(node, Literal | Operation | Group)) and constants.issuperset(
-            children(node)
-        ):
+        is_foldable = is_call or isinstance(node, Literal | Operation | Group)
+        if is_foldable and constants.issuperset(children(node)):
             constants.add(node)
     pending = [root]
     while pending:

@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from graphkiln.frontends.vespa.profiles.profile import PHASES, Profile
 from graphkiln.frontends.vespa.profiles.schema import read_profile
 from graphkiln.ir import Array
 from graphkiln.runtime.options import Options
-from graphkiln.vespa._loading import listed
+from graphkiln.vespa._loading import name_list, profile_path
 from graphkiln.vespa.reranking.results import LoggedHit, feature_key, read_results
 from graphkiln.vespa.reranking.scoring import SCORE_SO_FAR, MissingFeature, Scorer, logged_scores
 
@@ -61,32 +60,26 @@ def rerank(
         target: As for `load`.
         threads: As for `load`.
     """
-    if not isinstance(profile, str | os.PathLike):
-        raise ModelError(f"a rank profile is given by its path, not as a {type(profile).__name__}")
-    read = read_profile(Path(profile), name)
-    read.declare(inputs or {})
-    read.features = {key: replace(x, name=key) for key, x in read.features.items()}  # as the hits name them
-    if not read.phases:
+    rules = read_profile(profile_path(profile), name)
+    rules.declare(inputs or {})
+    rules.features = {key: replace(x, name=key) for key, x in rules.features.items()}  # as the hits name them
+    if not rules.phases:
         raise ModelError(f"the profile in {profile} has no phase to run")
-    scorer = Scorer(
-        read, {feature_key(x) or x for x in listed(recompute)}, Options(target, threads).checked()
-    )
+    scorer = Scorer(rules, name_list(recompute), Options(target, threads).checked())
     results = read_results(result)
     ranked = []
     for number, (hits, own) in enumerate(zip(results, _queries(query, len(results)), strict=True)):
-        scores, order = _ranked(read, scorer, hits, own) if hits else (np.zeros(0), [])
-        places: dict[int, int | None] = {index: place for place, index in enumerate(order, 1)}
-        for index, place in (
-            places | {index: None for index in range(len(hits)) if index not in places}
-        ).items():
-            ranked.append(
-                Hit(number, hits[index].id, index + 1, hits[index].relevance, place, float(scores[index]))
-            )
+        scores, order = _ranked(rules, scorer, hits, own) if hits else (np.zeros(0), [])
+        places = {index: place for place, index in enumerate(order, 1)}
+        dropped = [index for index in range(len(hits)) if index not in places]
+        for index in order + dropped:
+            hit, score = hits[index], float(scores[index])
+            ranked.append(Hit(number, hit.id, index + 1, hit.relevance, places.get(index), score))
     return ranked
 
 
 def _queries(query: Any, count: int) -> list[dict[str, Any]]:
-    queries = query if isinstance(query, list | tuple) else [query or {}] * count
+    queries = query if isinstance(query, list | tuple) else [{} if query is None else query] * count
     if len(queries) != count or not all(isinstance(each, Mapping) for each in queries):
         raise InputError(
             f"the query is a dict of features, or a list with one for each of the {count} result(s)"

@@ -7,6 +7,7 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 
+from graphkiln.support.text import printable
 from graphkiln.vespa._tensor import json_number
 from graphkiln.vespa.reranking.phases import Hit
 
@@ -23,10 +24,8 @@ def table_lines(hits: Sequence[Hit]) -> Iterator[str]:
         for hit in own:
             rise = hit.old_place - (hit.new_place or hit.old_place)
             scores = f"{hit.new_score:.6g}", f"{hit.old_score:.6g}"
-            id = hit.id if hit.id.isprintable() else ascii(hit.id)
-            yield _ROW.format(
-                hit.new_place or "dropped", hit.old_place, f"{rise:+}" if rise else "", *scores, id
-            )
+            places = hit.new_place or "dropped", hit.old_place, f"{rise:+}" if rise else ""
+            yield _ROW.format(*places, *scores, printable(hit.id))
 
 
 def json_lines(hits: Sequence[Hit]) -> Iterator[str]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from graphkiln.errors import InputError, ModelError
 from graphkiln.frontends.vespa.language.syntax import string_value
 from graphkiln.frontends.vespa.language.types import SCALAR, Type
 from graphkiln.frontends.vespa.outputs import Lowered, Outputs
-from graphkiln.frontends.vespa.profiles.profile import Profile
+from graphkiln.frontends.vespa.profiles.profile import PHASE_FEATURES, Profile
 from graphkiln.ir import Array
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Program
@@ -22,14 +23,13 @@ from graphkiln.vespa._feature_values import (
     feature_value,
     stated_type,
     typed_value,
+    with_strings_hashed,
 )
 from graphkiln.vespa._loading import OnnxReader
 from graphkiln.vespa._tensor import Tensor
-from graphkiln.vespa.reranking.results import LoggedHit
+from graphkiln.vespa.reranking.results import LoggedHit, feature_key
 
 SCORE_SO_FAR = "relevanceScore"
-
-_PHASE_FEATURES = {"firstPhase": "first-phase", "secondPhase": "second-phase"}
 
 Given = frozenset[tuple[str, str | None]]  # features, each with the type that its value states
 
@@ -42,9 +42,13 @@ class Scorer:
     """Many results share its compiled code. The functions in `recompute` ignore their logged values."""
 
     def __init__(self, profile: Profile, recompute: Collection[str], options: Options) -> None:
-        self._profile, self._recompute, self._options = profile, recompute, options
+        self._profile, self._options = profile, options
+        self._recompute = {feature_key(name) or name for name in recompute}
+        for name in self._recompute - {*profile.functions, *PHASE_FEATURES}:
+            if "(" not in name:  # or else it is a model's score, such as lightgbm(..)
+                raise InputError(f"the profile has no function {name!r} to recompute")
         self._lowered: dict[tuple[str, Given], Lowered] = {}
-        self._programs: dict[tuple[str, Given], Program] = {}
+        self._programs: dict[tuple[str, frozenset[tuple[str, Type]]], Program] = {}  # by what they read
 
     def scores(
         self, phase: str, hits: Sequence[LoggedHit], query: Mapping[str, Any], known: Mapping[str, Array]
@@ -52,12 +56,11 @@ class Scorer:
         """`known` has `SCORE_SO_FAR`, and the scores of any earlier phases that all these hits have had."""
         logged = {name: value for hit in reversed(hits) for name, value in hit.features.items()}
         logged = {name: value for name, value in logged.items() if name not in self._recompute}
-        query = {
-            name: value for name, value in logged.items() if name.startswith("query(")
-        } | self._profile.with_strings_hashed(query)
+        logged_query = {name: value for name, value in logged.items() if name.startswith("query(")}
+        query = logged_query | with_strings_hashed(self._profile, query)
         # The phases are what the caller is trying out, so their logged scores are a last resort. So is
         # computing a function that some hits have a value for, and others lack.
-        preferred = {name for name in logged if _PHASE_FEATURES.get(name) not in self._profile.phases}
+        preferred = {name for name in logged if PHASE_FEATURES.get(name) not in self._profile.phases}
         everywhere = {name for name in logged if all(name in hit.features for hit in hits)}
         failure = None
         for names in (preferred, preferred & everywhere, everywhere):
@@ -70,11 +73,15 @@ class Scorer:
             except MissingFeature as error:
                 failure = failure or error
                 continue
-            if key not in self._programs:
-                self._programs[key] = program_for(self._lowered[key], self._options)
-            return self._programs[key].run(inputs)[phase]
+            return self._program(phase, self._lowered[key]).run(inputs)[phase]
         assert failure
         raise failure
+
+    def _program(self, phase: str, lowered: Lowered) -> Program:
+        """Results that differ only in values that the phase does not read share one."""
+        if (key := (phase, frozenset(lowered.needed.items()))) not in self._programs:
+            self._programs[key] = program_for(lowered, self._options)
+        return self._programs[key]
 
     def _lower(self, phase: str, values: Mapping[str, Any]) -> Lowered:
         functions = {
@@ -108,7 +115,7 @@ class Scorer:
         inputs: dict[str, Any] = {}
         for name, type in lowered.needed.items():
             source = lowered.collections.get(name, name)  # what the feature is made from, or else itself
-            read = collection_value(name) if source != name else typed_value
+            read = partial(collection_value, name) if source != name else typed_value
             if name in known:
                 inputs[name] = known[name]
             elif not source.startswith("query("):
@@ -132,7 +139,7 @@ class Scorer:
         value, declared = hit.fields[field], self._profile.features.get(name)
         if type == SCALAR and isinstance(value, str) and (declared is None or declared.is_string):
             value = string_value(value)
-        read = collection_value(name) if source != name else feature_value
+        read = partial(collection_value, name) if source != name else feature_value
         return _converted(read, value, type, f"field {field} of {hit.where}")
 
 

@@ -252,9 +252,8 @@ class _Tree(Transformer[Token, Any]):
             if len(labels) < len(type.mapped):
                 raise at.error("a label is a name, an integer or a string")
             indices = [literal_index(by_name[name], name, type) for name in type.names]
-            blocks.setdefault(labels, {})[
-                int(np.ravel_multi_index(indices, type.shape)) if indices else 0
-            ] = value
+            position = int(np.ravel_multi_index(indices, type.shape)) if indices else 0
+            blocks.setdefault(labels, {})[position] = value
         return _literal(written, blocks)
 
     def labelled(self, written: _Written, entries: list[tuple[str, Any]]) -> Expression:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import xxhash
 
+from graphkiln.errors import InputError
 from graphkiln.frontends.vespa.language.spans import Span
 from graphkiln.frontends.vespa.language.types import Type
 
@@ -126,6 +127,8 @@ def ungrouped(node: Expression) -> Expression:
 
 def string_value(text: str) -> float:
     """The number that Vespa has for a string. It is a hash, so only `==` and `in` make sense of it."""
+    if not isinstance(text, str):
+        raise InputError(f"string_value takes text, not {type(text).__name__}")
     bits = xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
     if bits & _EXPONENT == _EXPONENT:  # it would be NaN or infinite, so the exponent loses its lowest bit
         bits ^= _EXPONENT & -_EXPONENT

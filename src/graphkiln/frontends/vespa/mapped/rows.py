@@ -82,9 +82,8 @@ def outer_of(*operands: Named) -> Sizes:
     outer: Sizes = {}
     for x in operands:
         for axis, size in x.sizes.items():
-            outer |= (
-                axis.outer if isinstance(axis, Rows) else {axis: size} if isinstance(axis, Hidden) else {}
-            )
+            if isinstance(axis, Hidden):
+                outer |= axis.outer if isinstance(axis, Rows) else {axis: size}
     return outer
 
 
@@ -131,9 +130,8 @@ def kept(g: Builder, rows: Rows, flags: Value) -> tuple[Rows, Value]:
     """The rows whose flag is set, and their positions among all."""
     positions = g.emit(NonZero(Symbol("blocks", late=True)), flags)
     offsets = g.gather(running_totals(g, g.cast(flags, DType.INT64)), 0, rows.offsets)
-    return Rows(
-        labels_at(g, rows, positions), rows.outer, g.gather(rows.owners, 0, positions), offsets
-    ), positions
+    subset = Rows(labels_at(g, rows, positions), rows.outer, g.gather(rows.owners, 0, positions), offsets)
+    return subset, positions
 
 
 def labels_at(g: Builder, rows: Rows, positions: Value) -> dict[str, Value]:

@@ -40,9 +40,8 @@ def with_addresses(addresses: Sequence[Address], cells: Array, type: Type) -> Bl
 
 def ids_of(labels: Iterable[str]) -> tuple[Array, dict[int, str]]:
     ids = list(map(label_id, texts := list(labels)))
-    return np.array(ids, np.int64), {
-        id: text for id, text in zip(ids, texts, strict=True) if id >= FIRST_HASH
-    }
+    hashed = {id: text for id, text in zip(ids, texts, strict=True) if id >= FIRST_HASH}
+    return np.array(ids, np.int64), hashed
 
 
 def from_json(document: Any, type: Type) -> Blocks:
@@ -73,36 +72,45 @@ def from_literal(text: str, type: Type) -> Blocks:
                 f":{values.from_hex(found[1], type).astype(float).ravel().tolist()}" if found[1] else found[0]
             )
 
-    text = text.strip()
-    if len(text) > 1 and text[0] == text[-1] in "\"'":
-        text = text[1:-1]
+    text = values.without_quotes(text.strip())
     if type.dimensions and not re.search(r"\{\s*\{", text):
         text = _HEX_BLOCK.sub(spelled_out, text)
     literal = values.parsed_literal(text, type)
     return with_addresses(literal.addresses, values.numbers_in(literal, type), type)
 
 
-def from_labels(collection: Any, type: Type) -> Blocks:
-    """For `tensorFromLabels`: a string or an integer, a list of them, or a query's text `[a b]`."""
-    if isinstance(collection, str) and collection.startswith("[") and collection.endswith("]"):
-        collection = _items(collection)
+def from_collection(feature: str, collection: Any, type: Type) -> Blocks:
+    """`tensorFromLabels(..)` or `tensorFromWeightedSet(..)`, from the field or query value that it reads.
+
+    Only a query spells a collection as text, `[a b]` or `{a:2,b:3}`. A field's brackets are part of a label.
+    """
+    function, _, source = feature.partition("(")
+    is_text = source.startswith("query(") and isinstance(collection, str)
+    brackets = collection[:1] + collection[-1:] if is_text else ""
+    with values.expecting(type):
+        if function == "tensorFromLabels":
+            return _from_labels(_items(collection) if brackets == "[]" else collection, type)
+        if brackets == "{}":
+            items = _items(collection)
+            collection = dict(zip(items[::2], items[1::2], strict=True))
+        return _from_weighted_set(collection, type)
+
+
+def _from_labels(collection: Any, type: Type) -> Blocks:
+    """A string or an integer, or a list of them."""
     items = collection.tolist() if isinstance(collection, np.ndarray | np.generic) else collection
     items = items if isinstance(items, list | tuple) else [items]
     addresses: list[Address] = [(str(item),) for item in items if isinstance(item, str | int | np.integer)]
     return with_addresses(addresses, np.ones(len(addresses)), type)
 
 
-def from_weighted_set(collection: Any, type: Type) -> Blocks:
-    """For `tensorFromWeightedSet`: weights by label, a list of items with them, or a query's `{a:2,b:3}`."""
-    with values.expecting(type):
-        if isinstance(collection, str) and collection.startswith("{") and collection.endswith("}"):
-            items = _items(collection)
-            collection = dict(zip(items[::2], items[1::2], strict=True))
-        elif isinstance(collection, list) and all(isinstance(entry, dict) for entry in collection):
-            collection = {entry["item"]: entry["weight"] for entry in collection}
-        weights = collection if isinstance(collection, Mapping) else {}
-        cells = np.trunc(np.array(list(map(float, weights.values()))))
-        return with_addresses([(str(label),) for label in weights], cells, type)
+def _from_weighted_set(collection: Any, type: Type) -> Blocks:
+    """Weights by label, or a list of items with them."""
+    if isinstance(collection, list) and all(isinstance(entry, dict) for entry in collection):
+        collection = {entry["item"]: entry["weight"] for entry in collection}
+    weights = collection if isinstance(collection, Mapping) else {}
+    cells = np.trunc(np.array(list(map(float, weights.values()))))
+    return with_addresses([(str(label),) for label in weights], cells, type)
 
 
 def _items(bracketed: str) -> list[str]:

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.vespa.language.parser import parse, parse_text
 from graphkiln.frontends.vespa.language.printer import feature_name
 from graphkiln.frontends.vespa.language.spans import Span
-from graphkiln.frontends.vespa.language.syntax import Call, Expression, string_value
+from graphkiln.frontends.vespa.language.syntax import Call, Expression
 from graphkiln.frontends.vespa.profiles.paths import application_root, path_inside, read_span, schema_folder
 
 PHASES = ("first-phase", "second-phase", "global-phase")
+PHASE_FEATURES = {"firstPhase": "first-phase", "secondPhase": "second-phase"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,14 +77,6 @@ class Profile:
             if not isinstance(type, str):
                 raise ModelError(f"the type of {name} is text such as 'tensor<float>(x[3])', not {type!r}")
             self.features[canonical_feature(name)] = Feature(name, type)
-
-    def with_strings_hashed(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The values of features, with a number for the text of each that is declared a string."""
-        strings = {name for name, feature in self.features.items() if feature.is_string}
-        return {
-            name: string_value(x) if name in strings and isinstance(x, str) else x
-            for name, x in values.items()
-        }
 
     def path(self, name: str) -> Path:
         if self.root is None:
