@@ -35,6 +35,14 @@ def test_bands_of_an_image_give_the_same_bits_for_any_threads():
     same_bits_for_any_threads(build, normal(2, 3, 101, 37))
 
 
+def test_a_large_image_of_one_row_is_not_cut_into_bands(cpu):
+    def build(g, x):
+        wide = conv(g, conv(g, x, normal(64, 16, 1, 1)), normal(64, 1, 1, 3), 64)
+        return conv(g, wide, normal(16, 64, 1, 1))
+
+    assert "Spread" not in kinds(agrees(build, (1, 16, 1, 4000), cpu=cpu))
+
+
 def perceptron(g, x):
     hidden = g.apply("tanh", g.concat([x, x * x], 1) @ g.constant(normal(20, 48)))
     return (hidden @ g.constant(normal(48, 16)) + hidden[:, 5:21]) @ g.constant(normal(16, 1))

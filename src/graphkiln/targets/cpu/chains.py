@@ -87,6 +87,7 @@ class _Chainer:
         return (
             self.uses[made.buffer] == 2
             and made.rank > 3
+            and made.shape[1] != 1  # one row cannot be cut into bands
             and isinstance(image, int)
             and image * made.dtype.itemsize > self.budget
             and made.load == Load(made.buffer, 0, dense_strides(made.shape))
