@@ -5,8 +5,9 @@ import pytest
 
 import graphkiln
 from graphkiln.ir import DType, dims
-from graphkiln.ops import Pool, Sort
+from graphkiln.ops import Pool, Sort, Window
 from graphkiln.ops.overlap_add import OverlapAdd
+from graphkiln.schedule.strides import nominal
 from tests.graphs import agrees, compiled, kinds, module_of, normal, run
 from tests.onnx_models import parse
 from tests.targets.cpu.test_products import conv, window
@@ -108,6 +109,14 @@ def test_large_windows_are_pooled_an_axis_at_a_time(dtype):
     assert kinds(code) == ["Planar"] * 3
 
 
+def test_passes_of_a_pool_keep_their_layout_whatever_an_open_size_is_guessed_to_be():
+    def build(g, x):
+        x = x[..., nominal(x.shape[-1]) :]  # which leaves a size that is guessed to be 0
+        return g.emit(Pool("max", window(x, (29, 3))), x)
+
+    agrees(build, (1, 1, 100, "n"), sizes=[{"n": 260}])
+
+
 def test_a_depthwise_multiplier_on_a_channels_last_image(cpu):
     def build(g, x):
         return conv(g, g.move_axis(x, 3, 1), normal(22, 1, 3, 3), 11, pad=1)
@@ -124,6 +133,11 @@ def test_overlapping_windows_add_up(cpu, geometry):
         return g.emit(OverlapAdd(taps, image.shape[2:]), g.reshape(values, shape))
 
     agrees(build, (1, 1, "h", "w"), sizes=[*IMAGES, {"h": 2, "w": 2}], cpu=cpu)
+
+
+def test_overlapping_truths_stay_true(cpu):
+    taps = Window((3,), (1,), (1,), (0,), (40,))
+    agrees(lambda g, x: g.emit(OverlapAdd(taps, (42,)), x), normal(2, 3, 40) > 0, cpu=cpu)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8, np.uint32, np.int64, np.uint64])

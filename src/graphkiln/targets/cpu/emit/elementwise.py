@@ -19,6 +19,10 @@ def _extreme(bounded: Callable[[Val, Val], Val], a: Val, b: Val) -> Val:
     return b.is_nan().select(b, bounded(a, b)) if a.dtype.is_float else bounded(a, b)
 
 
+def _add(a: Val, b: Val) -> Val:
+    return a | b if a.dtype is DType.BOOL else a + b
+
+
 def _quotient(a: Val, divisor: Val, is_constant: bool) -> Val:
     """No CPU divides vectors of integers, but floats that hold them exactly give the same quotients."""
     if is_constant or a.dtype.bits > 32:  # LLVM multiplies by a constant's inverse
@@ -87,10 +91,11 @@ _FUNCTIONS_IN = {
 ELEMENTWISE: dict[str, Callable[..., Val]] = {
     **{name: getattr(module, name) for module, names in _FUNCTIONS_IN.items() for name in names},
     **{name: _intrinsic(name) for name in ("floor", "ceil", "trunc", "sqrt")},
-    **{name: getattr(operator, name) for name in ("neg", "abs", "add", "sub", "mul", "xor", "lt", "le")},
+    **{name: getattr(operator, name) for name in ("neg", "abs", "sub", "mul", "xor", "lt", "le")},
     "round": _intrinsic("rint"),
     "isnan": Val.is_nan,
     "sign": _sign,
+    "add": _add,
     "div": _divide,
     "mod": _modulo,
     "fmod": _remainder,

@@ -19,6 +19,7 @@ from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel
 from graphkiln.targets.cpu.emit import Int, Val
 from graphkiln.targets.cpu.emit.conversions import decode, encode
+from graphkiln.targets.cpu.emit.elementwise import ELEMENTWISE
 from graphkiln.targets.cpu.kernels.convolution.sliding import coordinate
 from graphkiln.targets.cpu.kernels.formula_vectors import Line
 from graphkiln.targets.cpu.kernels.lowerings import lowers
@@ -56,8 +57,8 @@ class Overlapping(CpuRoutine):
         width = k.machine.lanes(image.dtype) if stride == 1 else 1  # scalars are quicker than a scatter
         for column, lanes in k.sweep(first.at_most(stop), stop, width):
             home = start + column * stride
-            total = decode(home.load(lanes), image.dtype) + line.value(taps.expression, column, lanes)
-            home.store(encode(total, image.dtype), lanes)
+            old, term = decode(home.load(lanes), image.dtype), line.value(taps.expression, column, lanes)
+            home.store(encode(ELEMENTWISE["add"](old, term), image.dtype), lanes)
 
 
 @lowers(OverlapAdd)

@@ -74,10 +74,11 @@ def _lower_pool(s: Scheduler, node: Node) -> Formula:
     x = s.contiguous(value, -1 if in_planes else 1)
 
     def one_pass(x: Formula, window: Window) -> Formula:
-        x = x if x.is_stored else s.copy(x, x.order())
+        x = x if in_planes else channels_last(x)
+        x = x if x.is_stored else s.copy(x)
         if in_planes:
             return slide_in_planes(s, x, window, combine)
-        return channels_first(slide(s, channels_last(x), window, combine))
+        return channels_first(slide(s, x, window, combine))
 
     # Taps for each input element. Vectors along the width also pay for the elements that a stride skips.
     reads = math.prod(window.kernel) / math.prod(window.strides[:-1] if in_planes else window.strides)
