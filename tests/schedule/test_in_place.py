@@ -64,3 +64,38 @@ def test_a_trip_copies_no_table(name):
     )
     maps = [step for step in repeat.body if isinstance(step, Kernel) and isinstance(step.routine, Map)]
     assert maps and all(dims.known_le(dims.product(step.results[0].shape), COLUMNS) for step in maps)
+
+
+def test_a_product_sees_the_table_that_was_flattened_before_a_scatter(target):
+    weights = ", ".join(map(str, random(24, 5).ravel()))
+    proto = parse(f"""(int64 n, float[1, 4, 6] x, float[1, 5] h) => (float[1, 4, 6] y, float[1, 5] z) {{
+        y, z = Loop<body = trip (int64 i, bool go, float[1, 4, 6] table, float[1, 5] row)
+            => (bool more, float[1, 4, 6] table2, float[1, 5] row2)
+            <float[24, 5] w = {{{weights}}}, int64[1, 3] at = {{0, 1, 2}}, float[1] mark = {{100}}> {{
+            more = Identity(go)
+            turned = Transpose<perm = [0, 2, 1]>(table)
+            flat = Flatten(turned)
+            table2 = ScatterND(table, at, mark)
+            row2 = MatMul(flat, w)
+        }}>(n, , x, h)
+    }}""")
+    check(target, proto, {"n": np.array(1), "x": random(1, 4, 6), "h": random(1, 5)})
+
+
+def test_attention_sees_the_mask_that_was_made_before_a_scatter(target):
+    proto = parse("""(int64 n, float[1, 20] x, float[9, 8] h, float[8, 20] k, float[20, 8] v,
+        float[9, 1] rows) => (float[1, 20] y, float[9, 8] z) {
+        y, z = Loop<body = trip (int64 i, bool go, float[1, 20] columns, float[9, 8] q)
+            => (bool more, float[1, 20] columns2, float[9, 8] q2)
+            <int64[1, 2] at = {0, 2}, float[1] mark = {100}> {
+            more = Identity(go)
+            mask = Mul(rows, columns)
+            columns2 = ScatterND(columns, at, mark)
+            scores = MatMul(q, k)
+            masked = Add(scores, mask)
+            weights = Softmax(masked)
+            q2 = MatMul(weights, v)
+        }>(n, , x, h)
+    }""")
+    shapes = {"x": (1, 20), "h": (9, 8), "k": (8, 20), "v": (20, 8), "rows": (9, 1)}
+    check(target, proto, {"n": np.array(1), **{name: random(*shape) for name, shape in shapes.items()}})

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from graphkiln.ir import Dim, Graph, Node, Require, Shape, Symbol, Value, dims
-from graphkiln.ops import Concat
+from graphkiln.ops import Concat, Scatter
 from graphkiln.ops.control import UNEVEN_STACK
 from graphkiln.ops.shape_rules import with_item
 from graphkiln.schedule.appending import claim
@@ -88,9 +88,9 @@ def lower_loop(s: Scheduler, node: Node) -> list[Formula]:
         s.write(_retyped(value, home.shape), home)
 
     stacks = [s.allocate(value.dtype, (trip + 1, *value.shape[1:])) for value in node.outputs[count:]]
-    permit_overwriting(s, body, [x for x, grows in zip(carried, appendings, strict=True) if not grows])
+    replaced = [x for x, grows in zip(carried, appendings, strict=True) if not grows]
     with s.block() as steps:
-        outputs = s.add_graph(body, [Formula((), Load(None, trip, ())), *carried, *captures])
+        outputs = _add_body(s, body, [Formula((), Load(None, trip, ())), *carried, *captures], replaced)
         following = [
             appending.append(s, old, output) if appending else old if output == old else fresh_copy(s, output)
             for appending, old, output in zip(appendings, carried, outputs[1:], strict=False)
@@ -105,6 +105,17 @@ def lower_loop(s: Scheduler, node: Node) -> list[Formula]:
     finals = [*carried, *(stack.narrowed(0, 0, trip) for stack in stacks)]
     s.steps.append(Assign(_matched(fresh, node.outputs, finals)))
     return [_retyped(final, value.shape) for final, value in zip(finals, node.outputs, strict=True)]
+
+
+def _add_body(s: Scheduler, body: Graph, inputs: list[Formula], replaced: list[Formula]) -> list[Formula]:
+    """Its scatters may overwrite the carried values that each trip replaces."""
+    permit_overwriting(s, body, replaced)
+    has_scatter = any(isinstance(node.op, Scatter) for node in body.nodes)
+    buffers = {x.buffer for x in replaced if has_scatter}
+    s.overwritable |= buffers
+    outputs = s.add_graph(body, inputs)
+    s.overwritable -= buffers
+    return outputs
 
 
 def _without_appending(body: Graph, appendings: Sequence[_Appending | None]) -> Graph:

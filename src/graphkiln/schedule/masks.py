@@ -60,7 +60,7 @@ def mask_formula(s: Scheduler, mask: Value, contiguous: int) -> Formula:
     def trace(value: Value, depth: int) -> bool:
         if value.rank < 2 or 1 in value.shape[-2:] or value.tensor.size == 1:
             leaves[value] = None
-            return True
+            return s.is_settled(value)
         node = value.producer
         is_cheap = isinstance(node.op, Elementwise | Cast | View) and depth < _MAX_INLINED_NODES
         if node not in nodes and not (is_cheap and all(trace(x, depth + 1) for x in node.inputs)):

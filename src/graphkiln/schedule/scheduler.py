@@ -44,11 +44,16 @@ class Scheduler:
         self.homes: dict[Value, Formula] = {}  # where a value belongs, if it is stored
         self.growths: dict[Value, Growth] = {}  # the values that extend an input of the whole graph
         self.memo: dict[Hashable, Any] = {}  # for lowerings to share packed weights
+        self.overwritable: set[Buffer] = set()  # those that the loops being scheduled may scatter into
         self._repeated: set[Value] = set()
         self._parts: dict[Value, tuple[Node, Dim]] = {}  # the Concat that a value goes into, and where
 
     def __getitem__(self, value: Value) -> Formula:
         return self.formulas[value]
+
+    def is_settled(self, value: Value) -> bool:
+        """Whether its formula still holds. A node's own operands always do, but those behind them may not."""
+        return self.overwritable.isdisjoint(load.buffer for load in loads(self[value].expression))
 
     def add_graph(
         self,
@@ -61,7 +66,8 @@ class Scheduler:
     ) -> list[Formula]:
         """Schedule a graph, writing each output that has a home.
 
-        If `lazy`, shared values are recomputed. The inputs in `repeated` are, even where they broadcast.
+        If `lazy`, no value is stored for being shared or long, since it may read a kernel's `Result`.
+        The inputs in `repeated` are not stored where they broadcast, either.
         """
         self._repeated.update(
             x for x, formula in zip(graph.inputs, inputs, strict=True) if formula in repeated
@@ -75,7 +81,7 @@ class Scheduler:
         for node in graph.nodes:
             self.origin = node.origin or caller
             self.formulas.update(zip(node.outputs, self._lower(node), strict=True))
-            for value in node.outputs:
+            for value in () if lazy else node.outputs:
                 formula = self[value]
                 if len(formula.parts) > _MAX_FORMULA_PARTS or (value in shared and not is_trivial(formula)):
                     self.store(value)
@@ -84,7 +90,7 @@ class Scheduler:
             self.write(self[value], home)
         return [self[value] for value in graph.outputs]
 
-    def expand(self, node: Node, *, lazy: bool = False) -> list[Formula]:
+    def expand(self, node: Node) -> list[Formula]:
         """Schedule a composite as its decomposition."""
         g = Builder()
         inputs = [g.input(value.type, binds=()) for value in node.inputs]
@@ -92,7 +98,7 @@ class Scheduler:
             x if v.data is None else g.constant(v.data) for x, v in zip(inputs, node.inputs, strict=True)
         ]
         graph = g.finish(as_tuple(node.op.decompose(g, *operands)))
-        return self.add_graph(graph, [self.store(value) for value in node.inputs], lazy=lazy)
+        return self.add_graph(graph, [self.store(value) for value in node.inputs])
 
     @contextmanager
     def block(self) -> Iterator[list[Step]]:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from graphkiln.ir import run_graph
-from graphkiln.ops import Softmax
+from graphkiln.ops import Softmax, attention
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.processor import runnable_cpus
 from graphkiln.targets import cpu as cpu_target
@@ -111,6 +111,14 @@ def test_a_mask_that_layers_share_is_not_stored_if_it_is_made_of_rows_and_column
     length = module.graph.inputs[1].shape[0]
     assert not any(x.shape.count(length) > 1 for step in steps for x in step.writes)
     agrees(build, (*heads, "n", 8), ("n",), sizes=[{"n": 1}, {"n": 150}])
+
+
+def test_several_computed_masks_make_one_long_formula():
+    def build(g, q, k, v, rows, columns):
+        masks = [g.apply("tanh", (rows * (2 + n) + columns) * (3 + n) - 1) * (5 + n) for n in range(5)]
+        return attention.attend(g, q, k, v, lambda scores: sum(masks, scores))
+
+    assert "FlashAttention" in kinds(agrees(build, (9, 8), (20, 8), (20, 8), (9, 1), (1, 20)))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

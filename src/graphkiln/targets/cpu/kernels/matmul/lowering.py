@@ -71,18 +71,12 @@ def _integer_matmul(s: Scheduler, a: Value, b: Value, shape: Shape) -> Formula:
 def _flattened_in_place(s: Scheduler, node: Node) -> tuple[Formula, Formula] | None:
     """Where the left operand flattens a channels-last tensor, reorder the weights' rows in place of it."""
     a, b = node.inputs
-    if (
-        not isinstance(a.producer.op, Reshape)
-        or s[b].array() is None
-        or a.dtype is not node.output.dtype.wide
-    ):
+    if not isinstance(a.producer.op, Reshape) or not s.is_settled(tensor := a.producer.inputs[0]):
         return None
-    source, kept = s[a.producer.inputs[0]], a.rank - 1
-    if (
-        not source.is_stored
-        or source.shape[:kept] != a.shape[:-1]
-        or not all(isinstance(n, int) for n in source.shape[kept:])
-    ):
+    source, kept = s[tensor], a.rank - 1
+    if s[b].array() is None or a.dtype is not node.output.dtype.wide or not source.is_stored:
+        return None
+    if source.shape[:kept] != a.shape[:-1] or not all(isinstance(n, int) for n in source.shape[kept:]):
         return None
     order = [*range(kept), *(kept + axis for axis in order_of(source.strides[kept:]))]
     left = source.transposed(order).reshaped(a.shape)
