@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from graphkiln import ModelError
-from graphkiln.compat.migraphx import op
+from graphkiln.compat.migraphx import op, program, shape
 from tests.compat.test_migraphx import built
 from tests.onnx_models import assert_same, node_model, onnxruntime_outputs, random
 
@@ -112,3 +112,11 @@ def test_a_small_classifier(target):
 def test_wrong_attributes_are_named(operator, message):
     with pytest.raises(ModelError, match=message):
         applied(operator, IMAGE)
+
+
+def test_a_shape_depends_only_on_the_instructions_that_lead_to_it():
+    main = program().get_main_module()
+    x = main.add_parameter("x", shape(lens=[2, 3]))
+    main.add_instruction(op("softmax", axis=9), [x])
+    turned = main.add_instruction(op("transpose", permutation=[1, 0]), [x])
+    assert main.add_instruction(op("relu"), [turned]).shape().lens() == [3, 2]

@@ -2,4 +2,4 @@
 
 import os
 
-STAND_INS = os.path.join(os.path.dirname(__file__), "stand_ins")
+STAND_INS = os.path.join(os.path.dirname(__file__), "stand_ins")  # what `graphkiln exec` puts on the path

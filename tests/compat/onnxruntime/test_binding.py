@@ -120,3 +120,13 @@ def run_with_output(array, state=X):
 def test_slips_are_explained(slip, message):
     with pytest.raises(InputError, match=message):
         slip(ours.InferenceSession(CELL).io_binding())
+
+
+@pytest.mark.parametrize(("shape", "message"), [(3, "list of sizes"), ([2**40, 2**20], "out of memory")])
+def test_a_value_of_an_impossible_shape_is_refused(shape, message):
+    with pytest.raises(InputError, match=message):
+        ours.OrtValue.ortvalue_from_shape_and_type(shape, np.float32)
+
+
+def test_a_value_of_numpys_strings_has_onnxs_type():
+    assert ours.OrtValue.ortvalue_from_numpy(np.array(["a"])).data_type() == "tensor(string)"

@@ -14,6 +14,7 @@ import graphkiln.compat.onnxruntime as ours
 from graphkiln import GraphkilnError, InputError
 from graphkiln.compat.onnxruntime import _environment
 from graphkiln.runtime.processor import runnable_cpus
+from tests.full_disk import contents, full_disk
 from tests.onnx_models import assert_same, model, node, parse, random, tensor
 from tests.processes import ENDLESS, PATIENT_SECONDS
 
@@ -126,6 +127,14 @@ def test_the_written_model_stands_alone(split, tmp_path):
     (folder := tmp_path / "out").mkdir()
     ours.InferenceSession(split, ours.SessionOptions(optimized_model_filepath=str(folder / "o.onnx")))
     assert_same(ours.InferenceSession(folder / "o.onnx").run(None, {"x": X}), [X @ W])
+
+
+def test_on_a_full_disk_the_model_that_was_written_before_stays(tmp_path):
+    options = ours.SessionOptions(optimized_model_filepath=str(tmp_path / "o.onnx"))
+    ours.InferenceSession(LAYER, options)
+    with pytest.raises(GraphkilnError, match=r"cannot write .*o\.onnx"), full_disk():
+        ours.InferenceSession(LAYER, options)
+    assert contents(tmp_path) == {tmp_path / "o.onnx": LAYER}
 
 
 def test_a_profile_names_the_runs_and_nodes(ort, tmp_path):

@@ -88,8 +88,18 @@ class module:
     def _constant(self, array: Any) -> str:
         return self._node("Constant", value=numpy_helper.from_array(np.asarray(array)))
 
+    def _needed_for(self, results: Sequence[str]) -> list[onnx.NodeProto]:
+        """So that asking for one shape does not copy and read every weight."""
+        needed, nodes = set(results), []
+        for node in reversed(self._nodes):
+            if not needed.isdisjoint(node.output):
+                needed.update(node.input)
+                nodes.append(node)
+        return nodes[::-1]
+
     def _model(self, results: Sequence[str] = ()) -> onnx.ModelProto:
         """With no `add_return`, the result is the last instruction."""
+        nodes = self._needed_for(results) if results else self._nodes
         results = results or self._returned or list(filter(None, [self._last]))
         ends = [helper.make_node("Identity", [value], [f"#output_{i}"]) for i, value in enumerate(results)]
         inputs = []
@@ -97,7 +107,7 @@ class module:
             axes = [axis.min if axis.is_fixed() else None for axis in x.dyn_dims()] or x.lens()
             inputs.append(helper.make_tensor_value_info(name, _type_code(x.type()), axes))
         outputs = [helper.make_empty_tensor_value_info(end.output[0]) for end in ends]
-        graph = helper.make_graph([*self._nodes, *ends], "main", inputs, outputs)
+        graph = helper.make_graph([*nodes, *ends], "main", inputs, outputs)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)])
 
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec
 
-from graphkiln.compat.external_data import load_proto, reader_for
+from graphkiln.compat._external_data import load_proto, reader_for
 from graphkiln.compat.migraphx._programs import Path, program, refuse_mxr
 from graphkiln.compat.migraphx._values import DynamicDimension, shape_with
 from graphkiln.errors import ModelError

@@ -12,7 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from graphkiln.compat.pointers import array_at
+from graphkiln.compat._pointers import array_at
 from graphkiln.errors import InputError
 from graphkiln.signature import Spec
 

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from graphkiln.compat._pointers import array_at
 from graphkiln.compat.onnxruntime._devices import require_cpu
-from graphkiln.compat.onnxruntime._values import Array, OrtValue, contents, dtype_of
-from graphkiln.compat.pointers import array_at
+from graphkiln.compat.onnxruntime._values import OrtValue, contents, dtype_of
 from graphkiln.errors import InputError
+from graphkiln.runtime.elements import Array
 from graphkiln.support.text import type_of
 
 if TYPE_CHECKING:
@@ -133,5 +134,5 @@ def _bound_array(name: str, address: int, element_type: Any, shape: Sequence[int
 def _require_room(name: str, result: Any, array: Array) -> None:
     is_alike = isinstance(result, np.ndarray) and (result.dtype, result.shape) == (array.dtype, array.shape)
     if not (is_alike and array.flags.writeable):
-        bound = f"{array.dtype}{list(array.shape)}"
+        bound = type_of(array)
         raise InputError(f"output {name!r} is {type_of(result)}, and cannot be written to the bound {bound}")

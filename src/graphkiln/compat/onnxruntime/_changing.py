@@ -10,11 +10,12 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from graphkiln.compat.external_data import load_proto, reader_for
+from graphkiln.compat._external_data import load_proto, reader_for
 from graphkiln.compat.onnxruntime._options import ModelChanges
 from graphkiln.errors import GraphkilnError, InputError
 from graphkiln.frontends.onnx.loading import embed_data, load_with_data
 from graphkiln.quantizer.protos import all_graphs, as_files
+from graphkiln.runtime.saved import replacing
 from graphkiln.support.text import type_of
 
 Source = str | bytes | onnx.ModelProto
@@ -77,11 +78,7 @@ def write_model(source: Source, path: Path) -> None:
         if path.exists() and os.path.samefile(source, path):
             return
         source = load_with_data(source)
-    try:
-        for file, pieces in (
-            {path: [source]} if isinstance(source, bytes) else as_files(source, path)
-        ).items():
-            with open(file, "wb") as stream:
-                stream.writelines(pieces)
-    except OSError as error:
-        raise GraphkilnError(f"cannot write {path}: {error.strerror}") from None
+    files = {path: [source]} if isinstance(source, bytes) else as_files(source, path)
+    for file, pieces in files.items():
+        with replacing(file) as stream:
+            stream.writelines(pieces)

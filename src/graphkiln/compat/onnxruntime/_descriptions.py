@@ -91,7 +91,7 @@ class Describer:
     @cached_property
     def _outline(self) -> ModelProto:
         """The model without its nodes and weights."""
-        from graphkiln.compat.external_data import load_proto  # slow to import
+        from graphkiln.compat._external_data import load_proto  # slow to import
 
         model = load_proto(self._model)
         for field in ("node", "initializer", "sparse_initializer", "value_info"):

@@ -14,6 +14,7 @@ from typing import Any
 from graphkiln.compat.onnxruntime._devices import PROVIDER
 from graphkiln.errors import GraphkilnError
 from graphkiln.runtime.program import Program, Tensors
+from graphkiln.runtime.saved import replacing
 
 
 class Trace:
@@ -38,11 +39,8 @@ class Trace:
             now += duration
 
     def write(self) -> str:
-        try:
-            with open(self._path, "w") as file:
-                json.dump(self._events, file, indent=0)
-        except OSError as error:
-            raise GraphkilnError(f"cannot write {self._path}: {error.strerror}") from None
+        with replacing(self._path) as file:
+            file.write(json.dumps(self._events, indent=0).encode())
         return self._path
 
     def _microseconds(self) -> int:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from graphkiln.compat._pointers import checked_shape
 from graphkiln.compat.onnxruntime._descriptions import tensor_type
 from graphkiln.compat.onnxruntime._devices import require_cpu
-from graphkiln.compat.pointers import checked_shape
 from graphkiln.errors import InputError
-
-Array: TypeAlias = np.ndarray[Any, Any]
+from graphkiln.runtime.elements import Array
+from graphkiln.support.text import type_of
 
 
 def dtype_of(element_type: Any) -> np.dtype[Any]:
@@ -66,7 +66,10 @@ class OrtValue:
         memory_info: Any = None,
     ) -> OrtValue:
         require_cpu(device_type)
-        return cls(np.zeros(checked_shape(shape), dtype_of(element_type)))
+        try:
+            return cls(np.zeros(checked_shape(shape), dtype_of(element_type)))
+        except (MemoryError, ValueError):
+            raise InputError(f"out of memory: a tensor of shape {shape} cannot be allocated") from None
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
@@ -91,8 +94,9 @@ class OrtValue:
 
     def data_type(self) -> str:
         if self.is_tensor_sequence() and self._contents:
-            return f"seq({tensor_type(self._contents[0].dtype.name)})"
-        return tensor_type(self.numpy().dtype.name)
+            return f"seq({OrtValue(self._contents[0]).data_type()})"
+        dtype = self.numpy().dtype
+        return tensor_type("string" if dtype.kind in "SU" else dtype.name)
 
     def element_type(self) -> int:
         from onnx import helper  # slow to import
@@ -117,7 +121,7 @@ class OrtValue:
     def update_inplace(self, data: Array | OrtValue) -> None:
         array, new = self.numpy(), np.asarray(data)
         if (new.dtype, new.size) != (array.dtype, array.size):
-            raise InputError(f"{new.dtype}{list(new.shape)} does not fill {array.dtype}{list(array.shape)}")
+            raise InputError(f"{type_of(new)} does not fill {type_of(array)}")
         if not array.flags.writeable:
             raise InputError("this OrtValue was made from a read-only array")
         array[...] = new.reshape(array.shape)

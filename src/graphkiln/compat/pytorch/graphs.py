@@ -147,16 +147,14 @@ class _Graph:
 
 def _obstacle(module: torch.fx.GraphModule) -> str | None:
     for node in (x for part in module.modules() if hasattr(part, "graph") for x in part.graph.nodes):
-        is_attention = "scaled_dot_product" in str(
-            node.target
-        )  # with dropout, it would have been taken apart
+        # Attention with dropout would have been taken apart.
+        is_attention = "scaled_dot_product" in str(node.target)
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not is_attention:
             return f"it draws torch's random numbers, in {node.target}; is the module in eval mode?"
-        if node.op == "placeholder" and not isinstance(
-            node.meta.get("val"), torch.Tensor | torch.SymInt | int
-        ):
-            return f"it takes a {type(node.meta.get('val')).__name__}"
-        for value in pytree.tree_leaves(node.meta.get("val")):
+        traced = node.meta.get("val")
+        if node.op == "placeholder" and not isinstance(traced, torch.Tensor | torch.SymInt | int):
+            return f"it takes a {type(traced).__name__}"
+        for value in pytree.tree_leaves(traced):
             if not isinstance(value, torch.Tensor):
                 continue
             if not value.is_cpu or value.layout != torch.strided:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -15,7 +15,9 @@ from graphkiln.errors import InputError
 
 
 def checked_shape(shape: Sequence[int] | None) -> tuple[int, ...]:
-    if shape is None or not all(isinstance(size, Integral) and int(size) >= 0 for size in shape):
+    if not isinstance(shape, Iterable) or not all(
+        isinstance(size, Integral) and int(size) >= 0 for size in shape
+    ):
         raise InputError(f"a shape is a list of sizes, none of them negative, not {shape!r}")
     return tuple(map(int, shape))
 
