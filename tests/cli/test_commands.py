@@ -97,6 +97,9 @@ def test_generated_inputs_suit_a_decoder():
         ("run m.kiln --quantize int8", "needs an ONNX model"),
         ("compile m.onnx --emit c-library -o sem", "sem_destroy belongs to C"),
         ("compile m.onnx --cpu x86-99", "unknown CPU"),
+        ("compile m.onnx --cpu armv8-a --precision half", "unknown precision"),
+        ("compile m.onnx --emit c-library --precision half", "unknown precision"),
+        ("generate . \udcff", "not valid text"),
         ("compile m.onnx --cpu skylake", "unknown CPU"),
         ("inspect m.onnx --stage raw", "unknown stage"),
         ("inspect m.onnx --draw m.gif", ".dot, .svg or .png"),
@@ -138,6 +141,14 @@ def test_the_drivers_list_of_operators(kiln):
 
 def test_without_fast_math_there_is_no_winograd():
     assert translate(["perf", "m.onnx", "--disable-fast-math"]) == ["perf", "m.onnx", "--no-winograd"]
+
+
+def test_a_tensorflow_model_is_not_taken_for_an_options_value(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("saved").mkdir()
+    Path("saved/saved_model.pb").touch()
+    assert translate(["run", "--cpu", "saved"]) == ["run", "--target", "cpu", "saved"]
+    assert translate(["run", "--fill0", "x", "saved"]) == ["run", "--fill0", "x", "saved"]
 
 
 def test_inspect_describes_a_model(kiln):

@@ -48,6 +48,24 @@ def test_a_name_stays_text_in_a_header(kiln, awkward):
     subprocess.run(["cc", "-Wall", "-Werror", "-fsyntax-only", "main.c"], check=True)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "compile net.onnx --emit c-library",
+        "compile net.onnx -o net.weights",
+        "run net.onnx -o net.weights",
+        "quantize net.onnx float16 -o net.weights",
+    ],
+)
+def test_no_output_takes_the_place_of_the_models_data(kiln, tmp_path, line):
+    onnx.save(
+        onnx.load("m.onnx"), "net.onnx", save_as_external_data=True, location="net.weights", size_threshold=0
+    )
+    before = contents(tmp_path)
+    assert "net.weights is the model's external data" in kiln(line, status=1)
+    assert contents(tmp_path) == before
+
+
 def test_a_type_that_numpy_lacks_is_written_as_float32(kiln):
     onnx.save(parse("(float[2] x) => (bfloat16[2] y) { y = Cast<to = 16>(x) }"), "b.onnx")
     kiln("run b.onnx --fill1 x -o b.npz")

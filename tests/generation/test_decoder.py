@@ -86,6 +86,8 @@ def test_an_encoder_takes_its_own_inputs(tmp_path, merged):
         assert generated(decoder, PROMPT, inputs={"input_ids": [source]}) == greedy(PROMPT, 6, source)
     with pytest.raises(InputError, match=r"has an encoder.*input_ids"):
         generated(decoder, PROMPT)
+    with pytest.raises(InputError, match="'input_ids' must be"):
+        generated(decoder, PROMPT, inputs={"input_ids": [[1], [2, 3]]})
     (tmp_path / "encoder_model.onnx").unlink()
     with pytest.raises(ModelError, match="no encoder is beside it"):
         Decoder(tmp_path)

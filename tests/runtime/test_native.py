@@ -180,6 +180,13 @@ def test_a_request_too_large_for_memory_is_an_error(sizes):
     assert program.run({"x1": [2, 3]})["y0"].shape == (2, 3)
 
 
+@pytest.mark.parametrize("runs", [0, 1.5, "2"])
+def test_a_profile_needs_a_number_of_runs(runs):
+    proto, feeds = node_model("Neg", [random(4)])
+    with pytest.raises(graphkiln.GraphkilnError, match="at least one run"):
+        graphkiln.compile(proto).profile(feeds, runs)
+
+
 def test_a_profile_names_nodes_and_counts_operations():
     nodes = [node("MatMul", "x w", "h", name="dense"), node("Relu", "h", "y", name="gate")]
     x = random(30, 40)

@@ -222,6 +222,9 @@ def test_bad_paths_are_named(tmp_path):
         graphkiln.load(tmp_path / "absent")
     with pytest.raises(GraphkilnError, match="not a regular file"):
         graphkiln.compile(parse(ADD)).save(tmp_path)
+    for wrong in 3, "a\0b":
+        with pytest.raises(GraphkilnError, match="not a path"):
+            graphkiln.compile(parse(ADD)).save(wrong)
 
 
 def test_a_pickle_carries_the_code(target, caplog):

@@ -65,5 +65,6 @@ def _write_library(model: ModelOptions, stem: Path) -> list[Path]:
     stem = stem.with_suffix("") if stem.suffix in (".o", ".h") else stem
     library = build_library(model.lower(), model.options, stem.name)
     files = {Path(f"{stem}{extension}"): pieces for extension, pieces in library.items()}
+    model.check_outputs(*files)
     write_files(files)
     return list(files)

@@ -11,7 +11,7 @@ import typer
 
 import graphkiln
 from graphkiln.cli.reports import print_line
-from graphkiln.errors import ModelError
+from graphkiln.errors import InputError, ModelError
 from graphkiln.support.text import printable
 
 
@@ -36,6 +36,8 @@ def generate(
     from graphkiln.generation.folders import Folder
     from graphkiln.generation.text import Tokenizer
 
+    if re.search("[\\ud800-\\udfff]", text):  # how Python keeps an argument's undecodable bytes
+        raise InputError("the prompt is not valid text in this terminal's encoding")
     folder = Folder(model)
     tokenizer = Tokenizer(folder)
     prompt = asked = tokenizer.encode_chat(text) if chat else tokenizer.encode(text)

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from graphkiln.errors import InputError
+from graphkiln.support.foreign_formats import tensorflow_model
 
 _COMMANDS = {
     "read": ["inspect", "--stage", "imported"],
@@ -27,7 +28,7 @@ def translate(arguments: Sequence[str]) -> list[str]:
 
     def take(pattern: str) -> list[str]:
         taken = []
-        while rest and re.fullmatch(pattern, rest[0]):
+        while rest and re.fullmatch(pattern, rest[0]) and not tensorflow_model(rest[0]):
             taken.append(rest.popleft())
         return taken
 
@@ -81,4 +82,5 @@ def _pinned_axes(name: str, text: str) -> str:
 
 def _names_a_cpu(word: str) -> bool:
     """As opposed to the model or an option, which may follow `migraphx-driver`'s bare `--cpu`."""
-    return bool(re.fullmatch(r"\w[\w-]*(\.\d[\w-]*)?", word)) and not os.path.isfile(word)
+    is_model = os.path.isfile(word) or tensorflow_model(word)
+    return bool(re.fullmatch(r"\w[\w-]*(\.\d[\w-]*)?", word)) and not is_model

@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from graphkiln.support.text import printable, type_of
+from graphkiln.support.text import first_few, printable, type_of
 
 
 def print_line(text: str, *, err: bool = False) -> None:
@@ -40,11 +40,6 @@ def print_table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> 
 
 def describe_inputs(inputs: dict[str, Any]) -> str:
     return first_few([f"{name} {type_of(value)}" for name, value in inputs.items()], 3) or "none"
-
-
-def first_few(items: Sequence[str], count: int) -> str:
-    others = f" and {len(items) - count} more" if len(items) > count else ""
-    return ", ".join(items[:count]) + others
 
 
 def megabytes(size: int) -> str:

@@ -8,6 +8,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -75,18 +76,22 @@ class ModelOptions:
         path = self._converted(foreign) if (foreign := tensorflow_model(self.source)) else self.source
         return self._quantized(path, self.quantize) if self.quantize else path
 
+    @functools.cached_property
+    def _scratch(self) -> tempfile.TemporaryDirectory[str]:
+        """It lasts as long as this object."""
+        return tempfile.TemporaryDirectory(prefix="graphkiln-")
+
+    def _scratch_file(self, stem: str) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._scratch.name), f"{stem}.onnx")
+
     def _converted(self, model: TensorFlowModel) -> str:
-        """An ONNX file of the same name, which lasts as long as this object."""
         from graphkiln.compilation.tensorflow_models import as_onnx
         from graphkiln.diagnostics.outputs import write_file
 
-        self._conversion = tempfile.TemporaryDirectory(prefix="graphkiln-")
-        file = Path(self._conversion.name, f"{Path(os.path.abspath(model.path)).stem}.onnx")
-        write_file(file, as_onnx(model))
+        write_file(file := self._scratch_file(Path(os.path.abspath(model.path)).stem), as_onnx(model))
         return str(file)
 
     def _quantized(self, path: str, mode: str) -> str:
-        """A file of the same name, which lasts as long as this object."""
         from graphkiln.diagnostics.outputs import write_files
         from graphkiln.diagnostics.samples import Wishes, suitable_inputs
         from graphkiln.quantizer.protos import as_files
@@ -99,9 +104,7 @@ class ModelOptions:
                 suitable_inputs(graphkiln.compile(path, shapes=self.shapes), {}, Wishes({}, 1, {}, 0))
             ]
         model = graphkiln.quantize(path, mode, calibration)
-        self._folder = tempfile.TemporaryDirectory(prefix="graphkiln-")
-        file = Path(self._folder.name, f"{Path(path).stem}.onnx")
-        write_files(as_files(model, file))
+        write_files(as_files(model, file := self._scratch_file(Path(path).stem)))
         return str(file)
 
     @property
@@ -116,16 +119,9 @@ class ModelOptions:
     def options(self) -> Options:
         from graphkiln.runtime.options import Options
 
-        return Options(
-            self.target,
-            self.threads,
-            self.cpu,
-            self.winograd,
-            self.tf32,
-            self.precision,
-            self.skip_padding,
-            self.tune,
-        )
+        chosen = Options(**{name: getattr(self, name) for name in Options._fields})
+        chosen._replace(cpu=None).checked()  # some commands take a CPU that this machine cannot run
+        return chosen
 
     @property
     def onnx_path(self) -> str:
@@ -143,10 +139,23 @@ class ModelOptions:
             raise GraphkilnError(f"this needs an ONNX model, and {self.name} is a saved program")
 
     def check_outputs(self, *paths: Path | None) -> None:
-        """Refuses, before any work is done, to write over the model."""
-        for path in filter(None, paths):
-            if path.exists() and os.path.exists(self.source) and path.samefile(self.source):
-                raise GraphkilnError(f"{path} is the model itself; choose another output")
+        """Refuses to write over the model or its external data."""
+        if not (taken := [path for path in paths if path and path.exists()]):
+            return
+        for file, role in self._own_files.items():
+            if clash := next((path for path in taken if path.samefile(file)), None):
+                raise GraphkilnError(f"{clash} is {role}; choose another output")
+
+    @functools.cached_property
+    def _own_files(self) -> dict[str, str]:
+        from graphkiln.frontends.onnx import read_model
+
+        if not os.path.isfile(self.source):
+            return {}
+        files = {self.source: "the model itself"}
+        with suppress(GraphkilnError):  # it is no ONNX model, or the command will say what is wrong
+            files |= dict.fromkeys(read_model(self.source).files.values(), "the model's external data")
+        return files
 
     def compile(self) -> Program:
         if not self.is_saved:

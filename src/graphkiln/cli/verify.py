@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from graphkiln.cli.feeds import Feeds
-from graphkiln.cli.reports import describe_inputs, first_few, print_json, print_line, print_table
+from graphkiln.cli.reports import describe_inputs, print_json, print_line, print_table
 from graphkiln.cli.shared_options import Json, ModelOptions, with_option_groups
 from graphkiln.diagnostics.peers import PEERS
 from graphkiln.errors import GraphkilnError
-from graphkiln.support.text import type_of
+from graphkiln.support.text import first_few, type_of
 
 if TYPE_CHECKING:
     from graphkiln.diagnostics.trials import Trials

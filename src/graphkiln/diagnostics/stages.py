@@ -24,7 +24,7 @@ def format_stage(module: Module, options: Options, stage: str) -> str:
     if stage in _NATIVE_STAGES:
         parts = cpu.PIPELINE.native_parts(cpu.prepare(module.graph))
         return "\n\n".join(_NATIVE_STAGES[stage](cpu.write_program(part, options)) for part in parts)
-    pipeline = target_named(options._replace(cpu=None).checked().target).PIPELINE
+    pipeline = target_named(options.target).PIPELINE
     # How many stages have run by then. `ref` has none, so each name shows its graph as it was imported.
     counts = {name: count for count, name in enumerate(["imported", *(PORTABLE | pipeline.stages)])}
     counts |= {"optimised": len(PORTABLE), "expanded": len(pipeline.stages)}

@@ -19,7 +19,8 @@ from graphkiln.generation.recipe import compile_decoder
 from graphkiln.generation.sampling import Sampler
 from graphkiln.generation.steps import Step
 from graphkiln.runtime.device_tensors import to_numpy
-from graphkiln.runtime.memory import Array
+from graphkiln.runtime.elements import Array
+from graphkiln.runtime.inputs import conform
 from graphkiln.runtime.options import Options
 from graphkiln.runtime.program import Tensors
 from graphkiln.runtime.stream import Stream
@@ -136,10 +137,9 @@ class Decoder:
         if not inputs or not isinstance(inputs, Mapping):
             raise InputError(f"this model has an encoder, so `inputs` must be a dict that gives {specs}")
         given = dict(inputs)
-        if "attention_mask" in specs and "input_ids" in given:
-            given.setdefault(
-                "attention_mask", np.ones_like(given["input_ids"], specs["attention_mask"].dtype)
-            )
+        if "attention_mask" in specs and "input_ids" in specs and "input_ids" in given:
+            ids = conform({"input_ids": specs["input_ids"]}, {"input_ids": given["input_ids"]})["input_ids"]
+            given.setdefault("attention_mask", np.ones_like(ids, specs["attention_mask"].dtype))
         encoded = next(iter(self._encoder.run(given).values()))
         if len(encoded) != 1:
             raise InputError(f"`inputs` must be a batch of one, not of {len(encoded)}")

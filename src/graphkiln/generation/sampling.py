@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from graphkiln.errors import InputError
-from graphkiln.runtime.memory import Array
+from graphkiln.runtime.elements import Array
 
 _INTEGER = int, np.integer
 _NUMBER = int, np.integer, float, np.floating

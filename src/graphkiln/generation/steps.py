@@ -9,7 +9,7 @@ import numpy as np
 
 from graphkiln.errors import ModelError
 from graphkiln.generation import names
-from graphkiln.runtime.memory import Array
+from graphkiln.runtime.elements import Array
 from graphkiln.runtime.program import Program, Tensors
 from graphkiln.signature import Spec
 

@@ -12,6 +12,7 @@ from graphkiln.errors import InputError
 from graphkiln.runtime.device_tensors import adopt, is_foreign
 from graphkiln.runtime.elements import as_array, convert
 from graphkiln.signature import Spec
+from graphkiln.support.text import first_few
 
 _NAMES_SHOWN = 4
 
@@ -75,11 +76,7 @@ def describe(specs: Mapping[str, Spec], inputs: Mapping[str, Any]) -> str:
             declared, shape = specs[name], tuple(value.shape)
             form = f"{declared}" + ("" if shape == declared.shape else f" with shape {list(shape)}")
             alike.setdefault(form, []).append(repr(name))
-    parts = []
-    for form, names in alike.items():
-        others = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        parts.append(f"{', '.join(names[:_NAMES_SHOWN])}{others}: {form}")
-    return "; ".join(parts)
+    return "; ".join(f"{first_few(names, _NAMES_SHOWN)}: {form}" for form, names in alike.items())
 
 
 def check_destinations(

@@ -152,8 +152,8 @@ class Program:
 
     def profile(self, inputs: Mapping[str, Any], runs: int = 10) -> Profile:
         """Each kernel's mean time over some runs, with its ONNX nodes and its share of the peak."""
-        if runs < 1:
-            raise GraphkilnError(f"a profile needs at least one run, not {runs}")
+        if not (hasattr(runs, "__index__") and runs > 0):
+            raise GraphkilnError(f"a profile needs at least one run, and a whole number, not {runs!r}")
         return self._dispatch(inputs, lambda code, arrays: code.profile(arrays, runs))
 
     def _require_keeper(self) -> Keeper:

@@ -139,7 +139,9 @@ def open_saved(path: str) -> Saved:
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """A new file that takes the place of `path` only once it is complete."""
-    final = os.path.realpath(path)
+    if not isinstance(path, str | bytes | os.PathLike) or "\0" in os.fsdecode(path):
+        raise GraphkilnError(f"cannot write {path!r}: it is not a path")
+    final = os.path.realpath(os.fsdecode(path))
     if os.path.exists(final) and not os.path.isfile(final):
         raise GraphkilnError(f"cannot write {path}: it is not a regular file")
     partial = os.path.join(os.path.dirname(final), f".{os.urandom(8).hex()}.partial")
