@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from casefiles import Arrays, model_folders, read_cases
+from measuring import in_turns
 
 import graphkiln
 from graphkiln.runtime.abi import Context, Job
@@ -121,11 +122,10 @@ def measured_speed_ups(artifact: Artifact, inputs: Arrays, cores: list[int], rou
     """Over the first number of cores. They take turns, and each one's best round counts."""
     runs = [partial(NativeExecutable(artifact, threads).run, inputs) for threads in cores]
     repeats = max(3, int(0.2 / min(timeit.repeat(runs[0], number=1, repeat=2))))
-    medians = [
-        [statistics.median(timeit.repeat(run, number=1, repeat=repeats)) for run in runs]
-        for _ in range(rounds)
-    ]
-    best = [min(column) for column in zip(*medians, strict=True)]
+    medians = in_turns(
+        runs, lambda run: statistics.median(timeit.repeat(run, number=1, repeat=repeats)), rounds
+    )
+    best = list(map(min, medians))
     return [best[0] / seconds for seconds in best[1:]]
 
 

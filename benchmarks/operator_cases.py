@@ -85,23 +85,8 @@ def elementwise() -> Iterator[Case]:
         yield from (case(name, real(N, low=low, high=high)) for name in names.split())
     for name in ("Exp", "Log", "Sigmoid", "Sin", "Sqrt", "Tanh"):
         yield case(name, real(N, dtype="float64", low=0.1))
-    for name in [
-        "Add",
-        "Div",
-        "Equal",
-        "Greater",
-        "GreaterOrEqual",
-        "Less",
-        "LessOrEqual",
-        "Max",
-        "Mean",
-        "Min",
-        "Mul",
-        "PRelu",
-        "Sub",
-        "Sum",
-    ]:
-        yield case(name, real(N), real(N))
+    binary = "Add Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mul PRelu Sub Sum"
+    yield from (case(name, real(N), real(N)) for name in binary.split())
     for dtype in ("float32", "float64"):
         yield case("Pow", real(N, dtype=dtype, low=0.1), real(N, dtype=dtype))
         yield case("Mod", real(N, dtype=dtype), real(N, dtype=dtype), fmod=1)

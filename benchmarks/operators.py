@@ -7,26 +7,23 @@ Each ratio is graphkiln's time over ONNX Runtime's, so lower is better. Results 
 from __future__ import annotations
 
 import argparse
-import os
 import re
 import sys
 import time
-from collections.abc import Callable
 from functools import lru_cache
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnx
-import onnxruntime
+from measuring import durations, in_turns
 from onnx import helper, numpy_helper
 from operator_cases import CASES, Case, Random
+from peers import onnxruntime_session
 
 import graphkiln
 
 OPSET, LATER_OPERATORS = 21, {"Attention": 23, "RMSNormalization": 23, "RotaryEmbedding": 23}
 RANDOM = ("Bernoulli", "Multinomial", "RandomNormalLike", "RandomUniformLike")
-ROUNDS, SECONDS_PER_ROUND = 3, 0.005  # the engines take turns, so that a busy moment hurts them alike
+ROUNDS, SECONDS_PER_ROUND = 3, 0.005
 
 
 def model_of(case: Case, is_open: bool) -> bytes:
@@ -54,33 +51,21 @@ def compiled(model: bytes) -> graphkiln.Program:
     return graphkiln.compile(onnx.load_from_string(model), threads=1)
 
 
-def least_seconds(run: Callable[[], object]) -> float:
-    times: list[float] = []
-    while sum(times) < SECONDS_PER_ROUND:
-        start = time.thread_time()
-        run()
-        times.append(time.thread_time() - start)
-    return min(times)
-
-
 def race(case: Case) -> tuple[float, float, float]:
     """Seconds: ONNX Runtime's, then graphkiln's with fixed axes and with open ones."""
     rng = np.random.default_rng(0)
     feed = {f"x{n}": x.array(rng) for n, x in enumerate(case.operands) if isinstance(x, Random)}
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    session = onnxruntime.InferenceSession(model_of(case, False), options)
+    session = onnxruntime_session(model_of(case, False), threads=1)
     programs = [compiled(model_of(case, is_open)) for is_open in (False, True)]
     expected = session.run(None, feed)
     for program in programs if case.operator not in RANDOM else ():
         for got, want in zip(program.run(feed).values(), expected, strict=True):
-            slack = (
-                1 if "Q" in case.operator else 1e-3 * np.abs(want).max()
-            )  # quantisers break ties differently
+            slack = 1 if "Q" in case.operator else 1e-3 * np.abs(want).max()  # quantisers differ at ties
             if not np.allclose(got, want, rtol=1e-3, atol=slack):
                 sys.exit(f"{case.label}: the results differ")
     runs = [lambda: session.run(None, feed), *(lambda p=p: p.run(feed) for p in programs)]
-    return tuple(np.min([[least_seconds(run) for run in runs] for _ in range(ROUNDS)], axis=0))
+    turns = in_turns(runs, lambda run: min(durations(run, SECONDS_PER_ROUND, time.thread_time)), ROUNDS)
+    return tuple(map(min, turns))
 
 
 def main() -> int:

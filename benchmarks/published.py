@@ -5,7 +5,6 @@ Needs `pip install onnxruntime huggingface_hub sympy`. See docs/published-models
 
 import argparse
 import logging
-import os
 import statistics
 import subprocess
 import sys
@@ -13,12 +12,13 @@ import time
 from functools import partial
 from pathlib import Path
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import peers  # first, since it turns telemetry off
 
+# isort: split
 import numpy as np
-import onnxruntime
 import platformdirs
 from huggingface_hub import hf_hub_download
+from measuring import durations, in_turns
 
 import graphkiln
 
@@ -92,13 +92,7 @@ def largest_error(ours, theirs):
 
 
 def median_seconds(call):
-    time.sleep(0.05)  # lets the other engine's workers stop spinning
-    times = []
-    while sum(times) < TURN_SECONDS:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(durations(call, TURN_SECONDS))
 
 
 def race(name, arguments):
@@ -109,16 +103,14 @@ def race(name, arguments):
     print(f"{name}: compiled or loaded in {time.perf_counter() - start:.1f} s")
     if program.fallbacks:
         sys.exit(f"NumPy interprets {program.fallbacks}")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = arguments.threads, 3
-    session = onnxruntime.InferenceSession(path, options)
+    session = peers.onnxruntime_session(path, arguments.threads)
     for case, feeds in cases.items():
         calls = partial(program.run, feeds), partial(session.run, None, feeds)
         results, expected = (call() for call in calls)
         if not (error := largest_error(results, expected)) <= TOLERANCE:
             sys.exit(f"{case} differs from ONNX Runtime by {error:.1e}")
-        turns = [[median_seconds(call) for call in calls] for _ in range(arguments.turns)]
-        ours, theirs = np.min(turns, axis=0) * 1e3
+        turns = in_turns(calls, median_seconds, arguments.turns, pause=0.05)
+        ours, theirs = np.min(turns, axis=1) * 1e3
         shape = str(list(expected[0].shape))
         print(
             f"  {case:28}{shape:>18}{error:9.0e}{ours:15.2f}{theirs:18.2f}{theirs / ours:10.2f}", flush=True

@@ -5,18 +5,17 @@ default settings, and keeps its code on disk, so a second run is much shorter th
 """
 
 import argparse
-import os
 import statistics
 import sys
-import time
 import warnings
+from functools import partial
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-# transformers would take kernels.py, in this folder, for its optional package of that name.
-sys.path.remove(os.path.dirname(os.path.realpath(__file__)))
+import peers  # noqa: F401 (it turns telemetry off)
 
+# isort: split
 import torch
 import transformers
+from measuring import in_turns, warm_mean
 
 import graphkiln
 
@@ -62,18 +61,9 @@ def error_of(outputs, expected):
 
 
 def median_seconds(engines, inputs, rounds):
-    """The engines take turns, so that a busy machine slows them alike."""
-    times = {name: [] for name in engines}
-    for _ in range(rounds):
-        for name, engine in engines.items():
-            time.sleep(0.02)  # lets the other engine's workers stop spinning
-            engine(**inputs)
-            start, count = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - start) < ROUND_SECONDS:
-                engine(**inputs)
-                count += 1
-            times[name].append(elapsed / count)
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+    runs = [partial(engine, **inputs) for engine in engines.values()]
+    turns = in_turns(runs, partial(warm_mean, seconds=ROUND_SECONDS), rounds, pause=0.02)
+    return dict(zip(engines, map(statistics.median, turns), strict=True))
 
 
 @torch.no_grad()

@@ -17,21 +17,23 @@ from __future__ import annotations
 
 import argparse
 import math
-import multiprocessing
 import os
 import resource
-import signal
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import astuple, dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from casefiles import Arrays, mismatch, model_folders, read_cases
+from measuring import durations, in_turns
+from paused_process import PausedProcess
+from peers import onnxruntime_session
 
 ROUND_SECONDS = 0.25
 FAST_TOLERANCE, FAST_PEER_TOLERANCE = 5e-3, 0.1
@@ -48,14 +50,7 @@ def open_graphkiln(model: Path, inputs: Arrays, threads: int, fast: bool) -> Run
 
 
 def open_onnxruntime(model: Path, inputs: Arrays, threads: int, fast: bool) -> Runner:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 3
-    options.add_session_config_entry("session.x64quantprecision", "1")  # else int8 sums saturate on AVX2
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime_session(model, threads, exact_int8=True)
     names = [output.name for output in session.get_outputs()]
     return lambda: session.run(names, inputs), lambda values: dict(zip(names, values, strict=True))
 
@@ -106,12 +101,7 @@ def serve(engine: str, folder: Path, threads: int, fast: bool, pipe: Connection)
     pipe.send((first_answer, peak_mib, float(max(errors, default=0))))
     while pipe.recv():
         run()
-        times: list[float] = []
-        deadline = time.perf_counter() + ROUND_SECONDS
-        while (start := time.perf_counter()) < deadline:
-            run()
-            times.append(time.perf_counter() - start)
-        pipe.send(statistics.median(times))
+        pipe.send(statistics.median(durations(run, ROUND_SECONDS)))
 
 
 @dataclass
@@ -135,36 +125,21 @@ class Result:
 
 
 def race(folder: Path, engines: list[str], threads: int, fast: bool, rounds: int) -> dict[str, Result]:
-    context = multiprocessing.get_context("spawn")
-    results = {engine: Result() for engine in engines}
-    workers = {}
-    try:
+    results, workers = {}, {}
+    with ExitStack() as running:
         for engine in engines:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=serve, args=(engine, folder, threads, fast, theirs))
-            process.start()
-            theirs.close()
+            worker = running.enter_context(PausedProcess(serve, engine, folder, threads, fast))
             try:
-                reply = ours.recv()
+                reply = worker.reply()
             except EOFError:
                 reply = "crashed"
             if isinstance(reply, str):
-                results[engine].problem = reply
-                process.join()
-                continue
-            results[engine] = Result("", *reply)
-            workers[engine] = process, ours
-            os.kill(process.pid, signal.SIGSTOP)
-        for _ in range(rounds):
-            for engine, (process, pipe) in workers.items():
-                os.kill(process.pid, signal.SIGCONT)
-                pipe.send(True)
-                results[engine].rounds.append(pipe.recv())
-                os.kill(process.pid, signal.SIGSTOP)
-    finally:
-        for process, _ in workers.values():
-            process.kill()
-            process.join()
+                results[engine] = Result(reply)
+            else:
+                results[engine], workers[engine] = Result("", *reply), worker
+        medians = in_turns(workers.values(), lambda worker: worker.ask(True), rounds)
+    for engine, own in zip(workers, medians, strict=True):
+        results[engine].rounds = own
     return results
 
 

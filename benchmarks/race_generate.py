@@ -13,23 +13,24 @@ from __future__ import annotations
 
 import argparse
 import json
-import multiprocessing
 import os
-import signal
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from multiprocessing.connection import Connection
 from pathlib import Path
 from pydoc_data.topics import topics
 
-os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+import peers  # first, since it turns telemetry off
 
+# isort: split
 import numpy as np
 from huggingface_hub import hf_hub_download
+from paused_process import PausedProcess
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODES = {"int8-weights": "Q8_0", "int4-weights": "Q4_0"}
@@ -166,9 +167,7 @@ def serve(open_engine: Callable[[], Generate], pipe: Connection) -> None:
 
 
 def is_sensible(model: Path, prompt: list[int], tokens: list[int]) -> bool:
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(model)
+    session = peers.onnxruntime_session(model)
     inputs = step_inputs(prompt + tokens[:-1], 0) | empty_cache(
         {x.name: x.shape for x in session.get_inputs()}
     )
@@ -179,29 +178,19 @@ def is_sensible(model: Path, prompt: list[int], tokens: list[int]) -> bool:
 
 def race(engines: dict[str, Callable[[], Generate]], model: Path, text: list[int], rounds: int) -> dict:
     """The best times by engine and prompt length."""
-    context, workers, replies = multiprocessing.get_context("spawn"), {}, {}
-    try:
+    workers, replies = {}, {}
+    with ExitStack() as running:
         for turn in range(rounds):
             # No prompt starts like another, so that no engine can reuse a cache.
             prompts = {n: text[turn * len(PROMPTS) + place :][:n] for place, n in enumerate(PROMPTS)}
             for name, open_engine in engines.items():
                 if name not in workers:
-                    ours, theirs = context.Pipe()
-                    workers[name] = context.Process(target=serve, args=(open_engine, theirs)), ours
-                    workers[name][0].start()
-                    theirs.close()
-                process, pipe = workers[name]
-                os.kill(process.pid, signal.SIGCONT)
-                for length, prompt in prompts.items():
-                    pipe.send(prompt)
-                    replies.setdefault((name, length), []).append(pipe.recv())
-                os.kill(process.pid, signal.SIGSTOP)
-    except (EOFError, ConnectionError):
-        sys.exit(f"{name} failed")
-    finally:
-        for process, _ in workers.values():
-            process.kill()
-            process.join()
+                    workers[name] = running.enter_context(PausedProcess(serve, open_engine))
+                try:
+                    for length, prompt in prompts.items():
+                        replies.setdefault((name, length), []).append(workers[name].ask(prompt))
+                except (EOFError, ConnectionError):
+                    sys.exit(f"{name} failed")
     for (name, length), results in replies.items():
         if not is_sensible(model, prompts[length], results[-1][2]):
             sys.exit(f"{name} gave unlikely tokens after a prompt of {length}")

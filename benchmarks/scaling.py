@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
-import re
 import sys
 import timeit
 from concurrent.futures import ProcessPoolExecutor
@@ -17,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from measuring import in_turns, status_mib
 from numpy.random import default_rng  # NumPy would load it lazily, and its memory would count
 
 import graphkiln
@@ -34,10 +34,6 @@ CASES = [  # model, what grows, and the dynamic axes before and after
 ]
 
 
-def anonymous_mib() -> float:
-    return int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-
 def inputs_for(program: graphkiln.Program, sizes: dict[str, int]) -> dict[str, np.ndarray]:
     rng, feeds = default_rng(0), {}
     for name, spec in program.inputs.items():
@@ -48,20 +44,19 @@ def inputs_for(program: graphkiln.Program, sizes: dict[str, int]) -> dict[str, n
 
 def added_mib(model: Path, sizes: dict[str, int]) -> float:
     program = graphkiln.compile(model)
-    before, feeds = anonymous_mib(), inputs_for(program, sizes)
+    before, feeds = status_mib("RssAnon"), inputs_for(program, sizes)
     _outputs = program.run(feeds)
-    return anonymous_mib() - before
+    return status_mib("RssAnon") - before
 
 
 def work(model: Path, cases: list[dict[str, int]]) -> list[tuple[float, float]]:
     """Seconds and operations. The sizes take turns, so that a change in the machine's speed affects both."""
     program = graphkiln.compile(model)
     feeds = [inputs_for(program, sizes) for sizes in cases]
-    turns = [
-        [min(timeit.repeat(partial(program.run, x), number=1, repeat=3)) for x in feeds] for _ in range(7)
-    ]
+    runs = [partial(program.run, x) for x in feeds]
+    turns = in_turns(runs, lambda run: min(timeit.repeat(run, number=1, repeat=3)), rounds=7)
     operations = (sum(kernel.operations for kernel in program.profile(x, 1).kernels) for x in feeds)
-    return list(zip(np.min(turns, 0), operations, strict=True))
+    return list(zip(map(min, turns), operations, strict=True))
 
 
 def main() -> int:

@@ -25,6 +25,7 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 from casefiles import read_cases
+from peers import onnxruntime_session
 
 HOST = "127.0.0.1"
 ENGINES = ("graphkiln", "onnxruntime")
@@ -48,12 +49,7 @@ def open_model(path: Path, engine: str, threads: int | None) -> Callable[[dict],
 
         program = graphkiln.compile(path, threads=threads)
         return lambda inputs: list(program.run(inputs).values())
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads or 0
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    session = onnxruntime_session(path, threads)
     return lambda inputs: session.run(None, inputs)
 
 

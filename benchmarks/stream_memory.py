@@ -14,7 +14,7 @@ import sys
 import time
 
 import numpy as np
-from scaling import anonymous_mib
+from measuring import status_mib
 
 import graphkiln
 
@@ -37,7 +37,7 @@ def main() -> int:
     logging.getLogger("graphkiln").setLevel(logging.INFO)
     logging.getLogger("graphkiln").addHandler(log := logging.handlers.BufferingHandler(max(LENGTHS)))
 
-    step, before, ratios, token = program.with_feedback(feedback), anonymous_mib(), [], 1
+    step, before, ratios, token = program.with_feedback(feedback), status_mib("RssAnon"), [], 1
     print(f"{'tokens':>6} {'cache, MiB':>11} {'gained, MiB':>12} {'ratio':>6} {'step, ms':>9}")
     for length in range(1, max(LENGTHS) + 1):
         given |= {"input_ids": np.array([[token]]), "position_ids": np.array([[length - 1]])}
@@ -47,10 +47,8 @@ def main() -> int:
         if length == 1:
             log.flush()
         if length in LENGTHS:
-            cache, gained = (
-                sum(results[x].nbytes for x in feedback.values()) / 2**20,
-                anonymous_mib() - before,
-            )
+            cache = sum(results[x].nbytes for x in feedback.values()) / 2**20
+            gained = status_mib("RssAnon") - before
             ratios.append(gained / cache)
             print(f"{length:6} {cache:11.1f} {gained:12.1f} {ratios[-1]:6.2f} {seconds * 1e3:9.1f}")
     print(f"worst memory over the cache: {max(ratios):.2f}; later compilations: {len(log.buffer)}")

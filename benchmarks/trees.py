@@ -4,19 +4,18 @@ Needs `pip install onnxruntime scikit-learn skl2onnx lightgbm onnxmltools`.
 """
 
 import argparse
-import os
 import statistics
 import sys
-import time
 from functools import partial
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import peers  # first, since it turns telemetry off
 
+# isort: split
 import lightgbm
 import numpy as np
 import onnxmltools
-import onnxruntime
 import skl2onnx
+from measuring import in_turns, warm_mean
 from onnxmltools.convert.common.data_types import FloatTensorType
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
@@ -55,31 +54,19 @@ def scikit_learn_pipeline(x, grades):
 
 
 def median_seconds(*calls):
-    """The calls take turns, so that a busy machine slows them alike."""
-    rounds = [[] for _ in calls]
-    for _ in range(ROUNDS):
-        for call, times in zip(calls, rounds, strict=True):
-            time.sleep(0.05)  # lets the other engine's workers stop spinning
-            call()
-            start, count = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - start) < ROUND_SECONDS:
-                call()
-                count += 1
-            times.append(elapsed / count)
-    return map(statistics.median, rounds)
+    turns = in_turns(calls, partial(warm_mean, seconds=ROUND_SECONDS), ROUNDS, pause=0.05)
+    return map(statistics.median, turns)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=2)
     threads = parser.parse_args().threads
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
     print(f"{'model':24}{'rows':>6}{'graphkiln, us':>16}{'ONNX Runtime, us':>19}{'speed-up':>10}")
     for export in lightgbm_ranker, scikit_learn_pipeline:
         model = export(*documents(QUERIES * DOCUMENTS, seed=0)).SerializeToString()
         program = graphkiln.compile(model, threads=threads)
-        session = onnxruntime.InferenceSession(model, options)
+        session = peers.onnxruntime_session(model, threads)
         for rows in 1, 1000:
             feeds = dict.fromkeys(program.inputs, documents(rows, seed=1)[0])
             for ours, theirs in zip(program.run(feeds).values(), session.run(None, feeds), strict=True):

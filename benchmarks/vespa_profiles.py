@@ -13,7 +13,6 @@ import argparse
 import ctypes
 import json
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -21,6 +20,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+
+from measuring import durations, in_turns, status_mib
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--documents", type=int, default=1000)
@@ -102,30 +103,22 @@ CASES = {"MaxSim": (max_sim, 2), "lightgbm": (trees, 3)}  # each with the speed-
 
 
 def milliseconds(runs: Runs) -> dict[str, float]:
-    """Taking turns lets a change in the machine's load fall on all alike."""
+    """The first round does not count."""
     clock = time.process_time if ARGUMENTS.threads == 1 else time.perf_counter
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(ROUNDS + 1):
-        for name, run in runs.items():
-            start = clock()
-            run()
-            times[name].append(clock() - start)
-    return {name: 1000 * statistics.median(each[1:]) for name, each in times.items()}
+    turns = in_turns(runs.values(), lambda run: durations(run, 0, clock)[0], ROUNDS + 1)
+    return {name: 1000 * statistics.median(own[1:]) for name, own in zip(runs, turns, strict=True)}
 
 
 def print_added_megabytes(case: str, folder: Path) -> None:
-    def kilobytes(field: str) -> int:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
     runs = CASES[case][0](folder)
     ours = [runs(ARGUMENTS.documents * factor)["graphkiln"] for factor in (1, 10)]
     runs(1)["graphkiln"]()
     ctypes.CDLL(None).malloc_trim(0)  # or a run would reuse what was freed, and seem to need nothing
-    before = kilobytes("VmRSS")
+    before = status_mib("VmRSS")
     for run in ours:
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         run()
-        print((kilobytes("VmHWM") - before) / 1024)
+        print(status_mib("VmHWM") - before)
 
 
 def main() -> int:

@@ -15,6 +15,7 @@ from itertools import pairwise
 
 import numpy as np
 import onnx
+from measuring import in_turns
 from onnx import helper, numpy_helper
 
 import graphkiln
@@ -72,12 +73,9 @@ def main() -> int:
     for want, got in zip(*(run().values() for run in runs), strict=True):
         np.testing.assert_allclose(got[:, 0], want, rtol=1e-4, atol=1e-5)
 
-    # Taking turns lets a change in the machine's load fall on both alike.
-    rounds = [[timeit.timeit(run, number=RUNS_IN_A_ROUND) for run in runs] for _ in range(ROUNDS)]
-    onnx_ms, vespa_ms = (
-        1000 * statistics.median(side) / RUNS_IN_A_ROUND for side in zip(*rounds, strict=True)
-    )
-    ratio = statistics.median(second / first for first, second in rounds)
+    turns = in_turns(runs, partial(timeit.timeit, number=RUNS_IN_A_ROUND), ROUNDS)
+    onnx_ms, vespa_ms = (1000 * statistics.median(own) / RUNS_IN_A_ROUND for own in turns)
+    ratio = statistics.median(second / first for first, second in zip(*turns, strict=True))
     print(f"{count} documents: ONNX {onnx_ms:.3f} ms, Vespa export {vespa_ms:.3f} ms, ratio {ratio:.2f}")
     return int(ratio > ALLOWED_RATIO)
 

@@ -6,9 +6,8 @@ worker.py    a process that holds one job on one engine
 race.py      times them
 """
 
-import os
 from pathlib import Path
 
-MODELS = Path.home() / ".cache/graphkiln-clients"
+import benchmarks.peers  # noqa: F401 (it turns telemetry off)
 
-os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
+MODELS = Path.home() / ".cache/graphkiln-clients"

@@ -6,23 +6,18 @@ median, and the best round counts. The answers are compared first.
 
 import argparse
 import statistics
-import time
 
 from benchmarks.clients.jobs import JOBS
 from benchmarks.clients.prepare import prepare
 from benchmarks.clients.worker import Worker, assert_same_answers
-
-SETTLING_SECONDS = 0.2  # for the other engine's threads to stop spinning
+from benchmarks.measuring import in_turns
 
 
 def race(job, rounds, duration):
     with Worker(job, on_graphkiln=False) as theirs, Worker(job, on_graphkiln=True) as ours:
         assert_same_answers(ours.report(), theirs.report())
-        times = {theirs: [], ours: []}
-        for worker in [theirs, ours] * rounds:
-            time.sleep(SETTLING_SECONDS)
-            times[worker].append(worker.median_seconds(duration))
-    return min(times[theirs]), min(times[ours])
+        turns = in_turns([theirs, ours], lambda worker: worker.median_seconds(duration), rounds, pause=0.2)
+    return map(min, turns)
 
 
 def main():

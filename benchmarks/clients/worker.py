@@ -5,13 +5,13 @@ import pickle
 import statistics
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.clients.jobs import JOBS
+from benchmarks.measuring import durations
 
 TOLERANCE = 1e-3  # of the largest magnitude among an answer's floats. All else must be equal.
 
@@ -58,12 +58,7 @@ def serve(job):
         pickle.dump((run(), sys.modules["onnxruntime"].__name__, "llvmlite" in sys.modules), replies)
         replies.flush()
         for line in sys.stdin:
-            times = []
-            while sum(times) < float(line):
-                start = time.perf_counter()
-                run()
-                times.append(time.perf_counter() - start)
-            pickle.dump(statistics.median(times), replies)
+            pickle.dump(statistics.median(durations(run, float(line))), replies)
             replies.flush()
 
 

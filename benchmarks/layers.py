@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import race
+from casefiles import write_case
 from onnx import helper, numpy_helper
 
 import graphkiln
@@ -44,7 +45,9 @@ CONVOLUTIONS = [  # side, channels, outputs, kernel, stride, groups
 rng = np.random.default_rng(0)
 
 
-def write_case(folder: Path, shape: tuple[int, ...], layers: list[tuple[str, tuple[int, ...], dict]]) -> None:
+def write_folder(
+    folder: Path, shape: tuple[int, ...], layers: list[tuple[str, tuple[int, ...], dict]]
+) -> None:
     """Each layer is an operator, its weights' shape and its attributes, and is followed by a Relu."""
     nodes, weights = [], []
     for index, (operator, weight_shape, attributes) in enumerate(layers):
@@ -57,8 +60,7 @@ def write_case(folder: Path, shape: tuple[int, ...], layers: list[tuple[str, tup
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 17)])
     onnx.save(model, folder / "model.onnx")
     x = rng.standard_normal(shape, np.float32)
-    expected = graphkiln.compile(model, "ref").run({"r0": x})[result.name]
-    np.savez(folder / "case_0.npz", **{"in:r0": x, f"out:{result.name}": expected})
+    write_case(folder, 0, {"r0": x}, graphkiln.compile(model, "ref").run({"r0": x}))
 
 
 def cases() -> dict[str, tuple]:
@@ -85,8 +87,8 @@ def main() -> None:
     for name, (shape, layers) in cases().items():
         with tempfile.TemporaryDirectory() as folder:
             os.environ["GRAPHKILN_CACHE"] = folder
-            write_case(Path(folder), shape, layers)
-            results = race.race(Path(folder), engines, threads, rounds=3).values()
+            write_folder(Path(folder), shape, layers)
+            results = race.race(Path(folder), engines, threads, fast=False, rounds=3).values()
         ours, *peers = times = [np.nan if result.problem else result.latency * 1e3 for result in results]
         print(
             f"{name:34}" + "".join(f"{t:13.4f}" for t in times) + f"{np.nanmin(peers) / ours:10.2f}",
