@@ -96,7 +96,6 @@ class GraphBuilder:
                 f"the constants that are computed from others are over the limit of {FOLDING_ROOM}"
             )
         results = tuple(self.constant(a, v.dtype) for a, v in zip(arrays, node.outputs, strict=True))
-        self.has_guessed_a_rank = False  # if so, a node that makes no sense may only show that guess wrong
         self._room = room  # so these constants earn none
         return results
 

@@ -209,7 +209,8 @@ def test_each_trip_draws_its_own_numbers(count):
 
 
 def test_a_node_may_need_an_open_axis_to_have_been_squeezed(target):
-    proto = model("s = Squeeze(x) y = Transpose<perm=[1, 0]>(s)", "float[T, 2, 4] x")
+    text = "s = Squeeze(x) folded = Neg(two) t = Mul(s, folded) y = Transpose<perm=[1, 0]>(t)"
+    proto = model(text, "float[T, 2, 4] x")
     program = compare(target, proto, [{"x": X[:1]}])
     with pytest.raises(GraphkilnError, match="not a permutation of 3 axes"):
         program.run({"x": X})
