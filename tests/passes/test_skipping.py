@@ -14,8 +14,8 @@ from graphkiln.ir import check
 from graphkiln.ir.interpreter import bind_sizes, run_node
 from graphkiln.passes.skipping import with_zeroed_padding
 from graphkiln.targets import cpu
-from tests.encoders import WORDS, Encoder, feeds
-from tests.onnx_models import assert_same, onnxruntime_outputs, onnxruntime_session
+from tests.encoders import WIDTH, WORDS, Encoder, feeds
+from tests.onnx_models import assert_same, node, onnxruntime_outputs, onnxruntime_session, random, tensor
 
 RIGHT = feeds("1110000", "1111111", "1000000")
 AWKWARD = feeds("0001111", "1010010", "0000000", "0100000", "1111100")
@@ -30,8 +30,8 @@ def interpret(encoder, inputs, *, zeroed=False):
     check(graph)
     values, sizes = {x: inputs[x.name] for x in graph.inputs}, {}
     bind_sizes(graph.binds, graph.inputs, list(values.values()), sizes)
-    for node in graph.nodes:
-        values.update(zip(node.outputs, run_node(node, [values[x] for x in node.inputs], sizes), strict=True))
+    for step in graph.nodes:
+        values.update(zip(step.outputs, run_node(step, [values[x] for x in step.inputs], sizes), strict=True))
     return values[graph.outputs[0]], next((n for symbol, n in sizes.items() if symbol.name == "rows"), None)
 
 
@@ -108,6 +108,17 @@ def test_fixed_sizes_may_equal_the_width(batch):
     expected = onnxruntime_outputs(encoder.proto, inputs)
     assert interpret(encoder, inputs)[1] == inputs["mask"].sum()
     assert_same([graphkiln.compile(encoder.proto, skip_padding=True).run(inputs)["y"]], expected, atol=1e-4)
+
+
+def test_the_rows_may_come_out_of_a_container():
+    encoder, inputs = Encoder(shape=[3, 7]), RIGHT | {"maybe": random(3, 7, WIDTH)}
+    lookup = next(step for step in encoder.proto.graph.node if step.input[1:] == ["ids"])
+    lookup.CopyFrom(node("OptionalGetElement", "maybe", lookup.output))
+    declared = onnx.helper.make_optional_type_proto(tensor("f", [3, 7, WIDTH]))
+    encoder.proto.graph.input.add(name="maybe", type=declared)
+    result, rows = interpret(encoder, inputs)
+    assert rows == RIGHT["mask"].sum()
+    assert_same([result], onnxruntime_outputs(encoder.proto, inputs), atol=1e-4)
 
 
 def zeroed(proto, inputs):

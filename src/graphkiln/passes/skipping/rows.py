@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graphkiln.ir import Dim, Node, Op, Shape, Value, dims
+from graphkiln.ir import Dim, Node, Op, Shape, TensorType, Value, dims
 from graphkiln.ops import (
     Attention,
     Broadcast,
@@ -118,7 +118,7 @@ def operand_layouts(node: Node, layout: Layout, grid: Grid) -> Layouts | None:
     def follow(x: Value, at: Layout = layout) -> Layout | None:
         return None if all(x.shape[axis] == 1 for axis in at.axes) else at
 
-    alike = [follow(x) for x in node.inputs if x.rank == rank]
+    alike = [follow(x) for x in node.inputs if isinstance(x.type, TensorType) and x.rank == rank]
     match op:
         case Elementwise() | Cast() | Rescale() | Dequantize(block=1):
             return alike
