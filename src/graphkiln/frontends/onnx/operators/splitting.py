@@ -53,9 +53,15 @@ def _split_for(g: Builder, x: Value, axis: int, sizes: Sequence[Dim], node: Node
     return split_into(g, x, axis, sizes)
 
 
-def split_into(g: Builder, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
+def split_into(
+    g: Builder,
+    x: Value,
+    axis: int,
+    sizes: Sequence[Dim],
+    what: str = "the parts' total size and the axis's size",
+) -> list[Value]:
     sizes = [g.as_size(size, "the size of a part") for size in sizes]
-    g.same_size(sum(sizes), x.shape[normal_axis(axis, x.rank)], "the parts' total size and the axis's size")
+    g.same_size(sum(sizes), x.shape[normal_axis(axis, x.rank)], what)
     starts = itertools.accumulate(sizes, initial=0)
     return [g.narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from graphkiln.errors import InputError
+from graphkiln.errors import InputError, ModelError
 from tests.onnx_models import check_node, const, random, run_node
 
 MICROSOFT = {"domain": "com.microsoft", "dynamic": True}
@@ -23,6 +23,12 @@ TABLES = [const(np.cos(ANGLES)), const(np.sin(ANGLES))]
 )
 def test_attention_with_its_projection(target, extras, attributes):
     check_node(target, "Attention", [X, WEIGHTS, BIAS, *extras], num_heads=2, **MICROSOFT, **attributes)
+
+
+@pytest.mark.parametrize(("widths", "cause"), [([16, 16, -8], "negative"), ([8, 8, 8, 0], "3 values")])
+def test_widths_that_make_no_sense_are_refused(widths, cause):
+    with pytest.raises(ModelError, match=cause):
+        run_node("ref", "Attention", [X, WEIGHTS, BIAS], num_heads=2, qkv_hidden_sizes=widths, **MICROSOFT)
 
 
 @pytest.mark.parametrize(

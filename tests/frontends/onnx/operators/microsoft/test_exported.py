@@ -105,7 +105,9 @@ def test_crop_and_resize(target, mode, size):
 @pytest.mark.parametrize("size", [1, 3, 9])
 def test_repeated_ngrams_are_blocked(target, size):
     tokens = np.array([[1, 2, 3, 1, 2, 4, 1, 2], [0, 0, 0, 5, 4, 3, 0, 0]])
-    check_compiled(target, "NGramRepeatBlock", [tokens, random(2, 6)], ngram_size=size)
+    scores = random(2, 6)
+    scores[:, 3] = np.nan
+    check_compiled(target, "NGramRepeatBlock", [tokens, scores], ngram_size=size)
 
 
 @pytest.mark.parametrize("costs", [random(1, 5, 9), random(8, 3).round(), random(1, 1)])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -11,6 +10,7 @@ from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.attribute_groups import grouping
 from graphkiln.frontends.onnx.operators.microsoft import Flag, microsoft
 from graphkiln.frontends.onnx.operators.microsoft.layers import plus
+from graphkiln.frontends.onnx.operators.splitting import split_into
 from graphkiln.frontends.onnx.registry import NodeInfo
 from graphkiln.frontends.onnx.sizes import one_size, settled, usually
 from graphkiln.ir import Dim, DType, Value, dims
@@ -28,9 +28,7 @@ from graphkiln.ops.lowerings.operands import is_given, require_rank
 
 def cut(g: Builder, x: Value, widths: Sequence[Dim]) -> list[Value]:
     """Consecutive parts of the last axis."""
-    g.same_size(x.shape[-1], sum(widths), "the packed width and that of queries, keys and values")
-    starts = itertools.accumulate([0, *widths])
-    return [g.narrow(x, -1, start, width) for start, width in zip(starts, widths, strict=False)]
+    return split_into(g, x, -1, widths, "the widths of the parts and of the tensor that packs them")
 
 
 def _unmasked(g: Builder, mask: Value, batch: Dim, keys: Dim) -> Value:
@@ -89,6 +87,8 @@ def projected_attention(
     past_present_share_buffer: Literal[0] = 0,
 ) -> list[Value | None]:
     require_rank(x, 3)
+    if len(qkv_hidden_sizes) not in (0, 3):
+        raise ModelError(f"qkv_hidden_sizes needs 3 values, not {len(qkv_hidden_sizes)}")
     projected = g.cast(plus(g, g.matmul(x, weights, x.dtype.wide), bias), x.dtype)
     return attend_projection(g, node, heads, projected, past, mask, attention_bias, qkv_hidden_sizes)
 

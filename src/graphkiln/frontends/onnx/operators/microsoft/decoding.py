@@ -27,8 +27,9 @@ def block_repeats(g: Builder, tokens: Value, scores: Value, *, ngram_size: int) 
     repeats = g.reduce("add", g.cast(differs, DType.INT64), [2])[..., 0] < 1
     banned = g.where(repeats, g.narrow(tokens, 1, prefix, count), 0)
     require_within(g, banned, 0, vocabulary - 1, "a token")
-    ceilings = g.where(repeats, g.constant(-math.inf, scores.dtype), math.inf)
-    return g.scatter(scores, 0, [g.positions(banned.shape, 0), banned], ceilings, "min")
+    nothing = g.full(scores.shape, False, DType.BOOL)
+    is_banned = g.scatter(nothing, 0, [g.positions(banned.shape, 0), banned], repeats, "max")
+    return g.where(is_banned, -math.inf, scores)
 
 
 @microsoft("DynamicTimeWarping")
