@@ -4,8 +4,9 @@ import pytest
 from graphkiln.ir import DType, format_graph
 from graphkiln.ir.checker import InvalidGraph
 from graphkiln.ops import Composite, Conv, ConvTranspose, If, Softmax, Window, attend, recur
-from graphkiln.passes import RewriteLog, apply_rules, expand_composites, optimise, rewrite
+from graphkiln.passes import RewriteLog, apply_rules, optimise, rewrite
 from graphkiln.passes.engine import MAX_ORIGINS
+from graphkiln.passes.pipeline import expansion, run_stages
 from tests.passes.harness import M, N, assert_same_meaning, build, optimised, steps, tensor, weights
 
 
@@ -114,6 +115,10 @@ def _transposed_convolution(g, x):
 
 def _recurrence(g, x):
     return recur(g, lambda state, step: [g.emit(Softmax(1), state + step)] * 2, [x[0]], [x])
+
+
+def expand_composites(graph, keep):
+    return run_stages(graph, [expansion(keep)])
 
 
 @pytest.mark.parametrize("function", [_attention, _transposed_convolution, _recurrence])

@@ -12,13 +12,12 @@ from graphkiln.errors import InputError, ModelError, NeedsExample
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Expr, Symbol
 from graphkiln.ir.dtypes import DType
-from graphkiln.ir.examples import graph_for
 from graphkiln.ir.folding import FOLDING_ROOM, FOLDING_ROOM_BYTES, FOLDING_ROOM_FACTOR, fold, held_bytes
 from graphkiln.ir.graph import Graph, Node, Origin, Value
 from graphkiln.ir.interpreter import bind_sizes, run_graph
 from graphkiln.ir.intrinsics import Constant, Require, Sizes
 from graphkiln.ir.op import Array, Bindings, Op, symbols_in
-from graphkiln.ir.scope import Scope, new_node
+from graphkiln.ir.scope import Scope, graph_for, new_node
 from graphkiln.ir.types import Type
 
 _MERGED_CONSTANT_BYTES = 256
@@ -44,6 +43,11 @@ class GraphBuilder:
         scope.binds += [symbol for symbol in dict.fromkeys(binds) if symbol not in scope.binds]
         scope.inputs.append(Value(type, self, name))
         return scope.inputs[-1]
+
+    def inputs_like(self, graph: Graph) -> dict[Value, Value]:
+        """Start a copy of a graph: a new input for each of its own, binding the same symbols."""
+        self.scopes[-1].binds = list(graph.binds)
+        return {value: self.input(value.type, value.name, binds=()) for value in graph.inputs}
 
     def finish(self, outputs: Sequence[Value]) -> Graph:
         return self.scopes[0].close(outputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,17 @@ class Scope:
         own = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
         read = dict.fromkeys([*(value for node in self.nodes for value in node.inputs), *outputs])
         return [value for value in read if value not in own]
+
+
+def graph_for(values: Sequence[Value], scopes: Sequence[Scope], given: Mapping[Value, Any]) -> Graph | None:
+    """The part of open scopes that computes `values` from the inputs in `given`. None if they need others."""
+    nodes = [node for scope in scopes for node in scope.nodes]
+    known = [scope for scope in scopes if all(value in given for value in scope.inputs)]
+    binds = tuple(symbol for scope in known for symbol in scope.binds)
+    graph = Graph(tuple(given), nodes, tuple(values), binds).pruned(keep_checks=False)
+    read = {*values, *(operand for node in graph.nodes for operand in node.inputs)}
+    missing = (value for scope in scopes for value in scope.inputs if value not in given)
+    return None if graph.free_symbols or not read.isdisjoint(missing) else graph
 
 
 def _is_copied(value: Value) -> bool:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from graphkiln.errors import InputError, ModelError
-from graphkiln.ir import Bindings, DType, Graph, Op, Symbol, TensorType, Type, run_graph
+from graphkiln.ir import Bindings, Dim, DType, Graph, Op, Symbol, TensorType, Type, Value, run_graph
 from graphkiln.ir.dims import substitute
+from graphkiln.ops.builder import Builder
 from graphkiln.ops.shape_rules import concrete
 
 TRUTH = TensorType(DType.BOOL, ())
@@ -80,3 +81,20 @@ class Loop(_Control):
             empty = concrete([substitute(dim, sizes | dict.fromkeys(self.fresh, 0)) for dim in type.shape])
             stacked.append(np.stack(slices) if slices else np.empty(empty, type.dtype.numpy))
         return (*carried, *stacked)
+
+
+def counted_loop(
+    g: Builder, trips: Dim | Value, step: Callable[..., Sequence[Value]], *initial: Value
+) -> tuple[Value, ...]:
+    """Build a `Loop` whose carried values keep their types. It gives their last values, and then the stacks.
+
+    `step(trip, *carried)` gives `(*carried, *slices)`, and may read outer values.
+    """
+    limit = trips if isinstance(trips, Value) else g.constant(trips, DType.INT64)
+    with g.subgraph() as scope:
+        results = step(g.input(COUNT), *(g.input(x.type) for x in initial))
+        outputs = [g.constant(True), *results]
+    stacks = (TensorType(x.dtype, (*g.sizes_in(limit), *x.shape)) for x in results[len(initial) :])
+    types, captures = (*(x.type for x in initial), *stacks), scope.captures(outputs)
+    loop = Loop(types, (), scope.close(outputs, captures), len(initial))
+    return g.emit_all(loop, limit, g.constant(True), *initial, *captures)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from graphkiln.errors import ModelError
-from graphkiln.ir import DType, Symbol, TensorType, Value
+from graphkiln.ir import Symbol, TensorType, Value
 from graphkiln.ops.builder import Builder
 from graphkiln.ops.composite import Composite
-from graphkiln.ops.control import COUNT, Loop
+from graphkiln.ops.control import counted_loop
 from graphkiln.ops.lowerings.codes import unpacked
 from graphkiln.ops.lowerings.operands import transposed
 from graphkiln.ops.quantisation import DequantizingMatMul
@@ -46,13 +46,13 @@ class GroupedMatMul(Composite):
     def decompose(self, g: Builder, a: Value, edges: Value, *stacks: Value) -> Value:
         used = g.emit(NonZero(Symbol("groups", late=True)), edges[:-1] < edges[1:])
         blank = g.full((a.shape[0], stacks[0].shape[1]), 0, a.dtype.wide)
-        with g.subgraph() as scope:
-            group, result = g.gather(used, 0, g.input(COUNT)), g.input(blank.type)
+
+        def fill_group(trip: Value, result: Value) -> list[Value]:
+            group = g.gather(used, 0, trip)
             first = g.gather(edges, 0, group)
             (count,) = g.sizes_in(g.gather(edges, 0, group + 1) - first)
             rows = g.iota(g.as_size(count)) + first
             product = self.product(g, g.gather(a, 0, rows), *(g.gather(x, 0, group) for x in stacks))
-            outputs = [g.constant(True), g.scatter(result, 0, [rows], product)]
-        captures = scope.captures(outputs)
-        loop = Loop((blank.type,), (), scope.close(outputs, captures), 1)
-        return g.emit(loop, g.constant(used.shape[0], DType.INT64), g.constant(True), blank, *captures)
+            return [g.scatter(result, 0, [rows], product)]
+
+        return counted_loop(g, used.shape[0], fill_group, blank)[0]

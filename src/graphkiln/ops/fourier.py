@@ -8,7 +8,7 @@ from graphkiln.errors import ModelError
 from graphkiln.ir import Dim, DType, TensorType, Value
 from graphkiln.ops.builder import Builder
 from graphkiln.ops.composite import Composite
-from graphkiln.ops.control import COUNT, Loop
+from graphkiln.ops.control import counted_loop
 
 
 def bits_below(g: Builder, limit: Dim) -> Value:
@@ -32,15 +32,14 @@ class Radix2Transform(Composite):
     def decompose(self, g: Builder, z: Value, roots: Value) -> Value:
         """Stockham's order of the stages, which needs no reversal of bits."""
         n = z.shape[2]
-        with g.subgraph() as scope:
-            level, old, at = g.input(COUNT), g.input(z.type), g.iota(n)
-            span = g.apply("shl", 1, level)
+
+        def stage(level: Value, old: Value) -> list[Value]:
+            at, span = g.iota(n), g.apply("shl", 1, level)
             start = g.apply("shr", at, level + 1) * span
             a, b = (g.gather(old, 2, start + (at & (span - 1)) + shift) for shift in (0, n // 2))
             gap, root = a - b, g.gather(roots, 1, start)
             real, imaginary = gap[:, 0], gap[:, 1]
             turned = g.stack([real * root[0] - imaginary * root[1], real * root[1] + imaginary * root[0]], 1)
-            outputs = [g.constant(True), g.where(g.apply("eq", at & span, 0), a + b, turned)]
-        captures = scope.captures(outputs)
-        loop = Loop((z.type,), (), scope.close(outputs, captures), 1)
-        return g.emit(loop, bits_below(g, n), g.constant(True), z, *captures)
+            return [g.where(g.apply("eq", at & span, 0), a + b, turned)]
+
+        return counted_loop(g, bits_below(g, n), stage, z)[0]

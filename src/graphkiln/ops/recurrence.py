@@ -9,7 +9,7 @@ from graphkiln.errors import ModelError
 from graphkiln.ir import Graph, Symbol, TensorType, Value
 from graphkiln.ops.builder import Builder
 from graphkiln.ops.composite import Composite
-from graphkiln.ops.control import COUNT, Loop
+from graphkiln.ops.control import counted_loop
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,11 @@ class Recurrence(Composite):
     def decompose(self, g: Builder, *inputs: Value) -> tuple[Value, ...]:
         states, shared = inputs[: self.states], inputs[self.states + self.sequences :]
         sequences = [x[::-1] if self.reverse else x for x in inputs[self.states :][: self.sequences]]
-        with g.subgraph() as scope:
-            step = g.input(COUNT)
-            carried = [g.input(state.type) for state in states]
-            slices = [g.gather(sequence, 0, step) for sequence in sequences]
-            outputs = [g.constant(True), *g.inline(self.body, [*carried, *slices, *shared])]
-        captures = scope.captures(outputs)
-        types = self.infer(*(value.tensor for value in inputs))
-        loop = Loop(types, (), scope.close(outputs, captures), self.states)
-        results = g.emit_all(loop, g.constant(sequences[0].shape[0]), g.constant(True), *states, *captures)
+
+        def step(at: Value, *carried: Value) -> list[Value]:
+            return g.inline(self.body, [*carried, *(g.gather(x, 0, at) for x in sequences), *shared])
+
+        results = counted_loop(g, sequences[0].shape[0], step, *states)
         return (*results[: self.states], *(x[::-1] if self.reverse else x for x in results[self.states :]))
 
 

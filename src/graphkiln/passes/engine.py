@@ -88,8 +88,7 @@ class Rewriter(Builder):
         return Counter([*(v for node in self.source.nodes for v in node.inputs), *self.source.outputs])
 
     def sweep(self) -> Graph:
-        copies = {value: self.input(value.type, value.name, binds=()) for value in self.source.inputs}
-        self.scopes[0].binds = list(self.source.binds)
+        copies = self.inputs_like(self.source)
         for value, copy in copies.items():
             self._count([copy], self.source_reads[value])
         nodes = self.scopes[0].nodes

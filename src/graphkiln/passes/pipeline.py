@@ -70,7 +70,3 @@ def run_stages(graph: Graph, stages: Iterable[Stage], log: RewriteLog | None = N
 def optimise(graph: Graph, log: RewriteLog | None = None) -> Graph:
     """The same function, with the same input and output types, after every portable rewrite."""
     return run_stages(graph, PORTABLE.values(), log)
-
-
-def expand_composites(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
-    return run_stages(graph, [expansion(keep)])

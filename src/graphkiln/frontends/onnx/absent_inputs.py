@@ -17,6 +17,7 @@ def with_emptiness_decided(
     """`importing(inputs)`, with each optional vector guarded either to have elements or to have none.
 
     The usual code is for the first choice that makes sense: none of them is empty, one is, or all are.
+    An empty one is first handed over as it is, and then left out.
     """
     unsure = _possibly_empty(inputs, optional)
     if not unsure:

@@ -1,41 +1,48 @@
-"""Convolutions whose kernel's size is known only to a run: a loop adds up one tap after another."""
+"""Convolutions. If only a run knows the size of the kernel, a loop adds up one tap after another."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from graphkiln.ir import Dim, Shape, Symbol, TensorType, Value, dims
+from graphkiln.ir import Dim, Shape, Symbol, Value, dims
 from graphkiln.ir.dims import MAX_SIZE
 from graphkiln.ir.intrinsics import ReadSizes
 from graphkiln.ops.builder import Builder
-from graphkiln.ops.control import COUNT, Loop
+from graphkiln.ops.control import counted_loop
+from graphkiln.ops.quantisation import IntegerConv
 from graphkiln.ops.transposed_convolution import ConvTranspose
-from graphkiln.ops.windows import Window
-
-Convolve = Callable[[Value, Value, Window], Value]  # from an input, weights, and a window of one tap
+from graphkiln.ops.windows import Conv, Window
 
 
-def convolved_by_taps(
-    g: Builder, x: Value, weights: Value, window: Window, fill: Value | int, convolve: Convolve
-) -> Value:
-    """The sizes in `window.kernel` may be symbols. `fill` pads `x`."""
+def is_open(weights: Value) -> bool:
+    return not all(isinstance(size, int) for size in weights.shape[2:])
+
+
+def convolved(g: Builder, op: Conv | IntegerConv, x: Value, weights: Value, *zero_point: Value) -> Value:
+    """`op` on its operands. The sizes of its kernel may be symbols."""
+    if not is_open(weights):
+        return g.emit(op, x, weights, *zero_point)
+    window, fill = op.window, zero_point[0] if zero_point else 0
     after = (dims.maximum(amount, 0) for amount in window.overhang(x.shape[2:]))
     padded, ones = g.pad(x, (0, 0, *window.before), (0, 0, *after), fill), (1,) * window.rank
-    pointwise = Window(ones, ones, ones, (0,) * window.rank, window.output)
+    pointwise = replace(op, window=Window(ones, ones, ones, (0,) * window.rank, window.output))
 
     def term(tap: Value, offsets: Shape) -> Value:
         met = g.strided(padded, (0, 0, *offsets), (1, 1, *window.strides), (*x.shape[:2], *window.output))
-        return convolve(met, tap, pointwise)
+        return g.emit(pointwise, met, tap, *zero_point)
 
     return _sum_over_taps(g, weights, window.dilations, term)
 
 
-def transposed_by_taps(g: Builder, x: Value, weights: Value, window: Window, group: int) -> Value:
-    ones = (1,) * window.rank
+def convolved_transposed(g: Builder, op: ConvTranspose, x: Value, weights: Value) -> Value:
+    if not is_open(weights):
+        return g.emit(op, x, weights)
+    window, ones = op.window, (1,) * op.window.rank
     space = tuple(
         dims.maximum((n - 1) * step + 1, 0) for n, step in zip(x.shape[2:], window.strides, strict=True)
     )
-    spreading = ConvTranspose(Window(ones, window.strides, ones, (0,) * window.rank, space), group)
+    spreading = replace(op, window=Window(ones, window.strides, ones, (0,) * window.rank, space))
 
     def term(tap: Value, offsets: Shape) -> Value:
         before = [offset - cut for offset, cut in zip(offsets, window.before, strict=True)]
@@ -55,13 +62,10 @@ def _sum_over_taps(
         tap = g.strided(weights, (0, 0, *position), (1,) * weights.rank, (*weights.shape[:2], *(1,) * rank))
         return term(tap, tuple(index * step for index, step in zip(position, dilations, strict=True)))
 
-    first = term_at([0] * rank)
-    with g.subgraph() as scope:
-        trip, total = g.input(COUNT), g.input(TensorType(first.dtype, first.shape))
+    def add_next(trip: Value, total: Value) -> list[Value]:
         indices = [(trip + 1) / dims.product(kernel[axis + 1 :]) % kernel[axis] for axis in range(rank)]
         position = tuple(Symbol("tap", 0, MAX_SIZE, late=True) for _ in kernel)
         g.emit_all(ReadSizes(position), g.stack(indices, 0))
-        outputs = [g.constant(True), total + g.with_shape(term_at(position), first.shape)]
-    captures = scope.captures(outputs)
-    loop = Loop((first.type,), (), scope.close(outputs, captures), 1)
-    return g.emit(loop, g.constant(dims.product(kernel) - 1), g.constant(True), first, *captures)
+        return [total + g.with_shape(term_at(position), total.shape)]
+
+    return counted_loop(g, dims.product(kernel) - 1, add_next, term_at([0] * rank))[0]

@@ -36,8 +36,7 @@ def skip_unread_rows(graph: Graph, log: RewriteLog) -> Graph:
 class _Packer:
     def __init__(self, graph: Graph, plan: Plan, dependence: Dependence) -> None:
         self.graph, self.plan, self.grid, self.g = graph, plan, plan.grid, Builder()
-        self.copies = {x: self.g.input(x.type, x.name, binds=()) for x in graph.inputs}
-        self.g.scopes[0].binds = list(graph.binds)
+        self.copies = self.g.inputs_like(graph)
 
         # First comes all that the choice of rows depends on, with the checks that protect it.
         needs = plan.needs
@@ -140,6 +139,5 @@ class _Packer:
 def _depends_on_place(attention: Node) -> bool:
     """Whether scores are adjusted by query, or by a table. Closing up rows would need a copy per sequence."""
     tables = [step.output for step in attention.op.adjust.nodes if not step.inputs]
-    return any(x.shape[-2] != 1 for x in (*attention.inputs[3:], *tables)) or any(
-        x.shape[-1] != 1 for x in tables
-    )
+    is_by_query = any(x.shape[-2] != 1 for x in (*attention.inputs[3:], *tables))
+    return is_by_query or any(x.shape[-1] != 1 for x in tables)

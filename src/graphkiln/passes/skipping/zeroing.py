@@ -26,9 +26,7 @@ def with_zeroed_padding(module: Module) -> Module:
             "sequence, and this model has none"
         )
     g = Builder()
-    inputs = [g.input(x.type, x.name, binds=()) for x in graph.inputs]
-    g.scopes[0].binds = list(graph.binds)
-    copies = dict(zip(graph.inputs, inputs, strict=True))
+    copies = g.inputs_like(graph)
     for node in graph.nodes:
         g.origin = node.origin
         copies.update(zip(node.outputs, g.copy(node, [copies[x] for x in node.inputs]), strict=True))

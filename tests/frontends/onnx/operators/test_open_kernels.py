@@ -41,7 +41,7 @@ def test_no_size_of_kernel_needs_a_variant(target, operator, attributes):
         program.run(inputs | {"w": inputs["w"][:, :, :0]})
 
 
-def test_a_kernel_that_is_larger_than_its_input_is_refused(target):
+def test_a_kernel_may_overhang_its_input_by_one_place_and_no_more(target):
     inputs = {"x": tensor(np.float32, [1, 1, "n"]), "w": tensor(np.float32, [1, 1, "k"])}
     program = graphkiln.compile(model([node("Conv", "x w", "y")], inputs, ["y"]), target)
     assert program.run({"x": random(1, 1, 4), "w": random(1, 1, 5)})["y"].shape == (1, 1, 0)

@@ -8,9 +8,9 @@ from typing import Any
 
 from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry
 from graphkiln.frontends.onnx.registry import importer
-from graphkiln.ir import Dim, DType, Value
-from graphkiln.ops import Builder, Conv, ConvTranspose, Window
-from graphkiln.ops.lowerings.open_kernels import convolved_by_taps, transposed_by_taps
+from graphkiln.ir import Dim, Value
+from graphkiln.ops import Builder, Conv, ConvTranspose
+from graphkiln.ops.lowerings.open_kernels import convolved, convolved_transposed, is_open
 from graphkiln.ops.lowerings.operands import (
     group_size,
     is_given,
@@ -42,10 +42,6 @@ def fit_weights(
     return g.with_shape(weights, shape, "the sizes of the weights and kernel_shape"), geometry
 
 
-def is_open(weights: Value) -> bool:
-    return not all(isinstance(size, int) for size in weights.shape[2:])
-
-
 def with_channels(g: Builder, x: Value, channels: Dim) -> Value:
     return g.with_shape(x, with_item(x.shape, 1, channels), "the channels of the input and the weights")
 
@@ -54,28 +50,16 @@ def add_bias(g: Builder, y: Value, bias: Value | None) -> Value:
     return y + per_channel(g, bias, y, "the bias") if is_given(bias) else y
 
 
-def convolve(g: Builder, x: Value, weights: Value, dtype: DType, group: int, geometry: Geometry) -> Value:
-    weights, geometry = fit_weights(g, x, weights, group, geometry, may_be_open=True)
-    window, x = geometry.sliding(g, x.shape[2:]).cropped(g, x)
-
-    def convolved(x: Value, weights: Value, window: Window) -> Value:
-        return g.emit(Conv(window, group, dtype), x, weights)
-
-    x = with_channels(g, x, weights.shape[1] * group)
-    return (
-        convolved_by_taps(g, x, weights, window, 0, convolved)
-        if is_open(weights)
-        else convolved(x, weights, window)
-    )
-
-
 @importer("Conv")
 @takes_geometry
 def conv(
     g: Builder, x: Value, weights: Value, bias: Value | None = None, *, group: int = 1, geometry: Geometry
 ) -> Value:
     dtype = common_dtype(x.tensor, weights.tensor)
-    return g.cast(add_bias(g, convolve(g, x, weights, dtype.wide, group, geometry), bias), dtype)
+    weights, geometry = fit_weights(g, x, weights, group, geometry, may_be_open=True)
+    window, x = geometry.sliding(g, x.shape[2:]).cropped(g, x)
+    y = convolved(g, Conv(window, group, dtype.wide), with_channels(g, x, weights.shape[1] * group), weights)
+    return g.cast(add_bias(g, y, bias), dtype)
 
 
 @importer("ConvTranspose")
@@ -94,6 +78,4 @@ def conv_transpose(
     weights, geometry = fit_weights(g, x, weights, group, geometry, may_be_open=True)
     window = geometry.spreading(g, x.shape[2:], output_padding, output_shape)
     x = with_channels(g, x, weights.shape[0])
-    if is_open(weights):
-        return add_bias(g, transposed_by_taps(g, x, weights, window, group), bias)
-    return add_bias(g, g.emit(ConvTranspose(window, group), x, weights), bias)
+    return add_bias(g, convolved_transposed(g, ConvTranspose(window, group), x, weights), bias)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from graphkiln.errors import ModelError
-from graphkiln.frontends.onnx.operators.convolution import add_bias, fit_weights, is_open, with_channels
+from graphkiln.frontends.onnx.operators.convolution import add_bias, fit_weights, with_channels
 from graphkiln.frontends.onnx.operators.geometry import Geometry, takes_geometry
 from graphkiln.frontends.onnx.operators.quantisation import from_steps, per_element
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import scalar
 from graphkiln.ir import DType, Value
-from graphkiln.ops import Builder, Window
-from graphkiln.ops.lowerings.open_kernels import convolved_by_taps
+from graphkiln.ops import Builder
+from graphkiln.ops.lowerings.open_kernels import convolved
 from graphkiln.ops.lowerings.operands import broadcast_into
 from graphkiln.ops.quantisation import BYTES, IntegerConv, centred, centred_weights, integer_product, shifts
 
@@ -83,15 +83,7 @@ def integer_conv(
     weights_zero = per_element(g, weights_zero, weights, 0) if shifts(weights_zero) else None
     steps = centred_weights(g, weights, weights_zero)
     window, x = geometry.sliding(g, x.shape[2:]).cropped(g, x)
-
-    def convolved(x: Value, steps: Value, window: Window) -> Value:
-        return g.emit(IntegerConv(window, group), x, steps, x_zero)
-
-    return (
-        convolved_by_taps(g, x, steps, window, x_zero, convolved)
-        if is_open(steps)
-        else convolved(x, steps, window)
-    )
+    return convolved(g, IntegerConv(window, group), x, steps, x_zero)
 
 
 @importer("QLinearConv")

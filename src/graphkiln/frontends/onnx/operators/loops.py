@@ -1,4 +1,8 @@
-"""Loop, and `repeat`, with which other importers build the IR's one loop too."""
+"""Loop, and `repeat`, with which other importers build the IR's one loop too.
+
+Where they can, all trips share one body (`rolled_loops.py`). If they differ in a rank or an axis, the first
+are imported one by one (`unrolled_loops.py`). If even that fails, the loop is left to `interpreting.py`.
+"""
 
 from __future__ import annotations
 

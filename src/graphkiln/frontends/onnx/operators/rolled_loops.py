@@ -36,24 +36,20 @@ class Remainder(NamedTuple):
 
 def roll(g: Builder, loop: Remainder, varying: set[Any]) -> list[Value]:
     """`varying` gathers each (carried value, axis) whose size changes between iterations."""
-    limit, condition, initial = (
-        loop.limit - loop.done if loop.done else loop.limit,
-        loop.condition,
-        loop.carried,
-    )
+    limit = loop.limit - loop.done if loop.done else loop.limit
     scope, outputs = _settle_body(g, loop, varying)
     local, fresh = local_symbols(scope), FreshSizes()
     carried = [merge(x.type, x.type, local, fresh.for_pair) for x in scope.inputs[1:]]
-    length = _trip_count(g, limit, condition, outputs[0])
+    length = _trip_count(g, limit, loop.condition, outputs[0])
     stacked = []
-    for position, part in enumerate(outputs[1 + len(initial) :]):
+    for position, part in enumerate(outputs[1 + len(carried) :]):
         # With no iterations these sizes are 0, so they cannot share the symbols of carried ones.
         sizes = [d if local.isdisjoint(dims.symbols_of(d)) else fresh[position, d] for d in part.shape]
         stacked.append(TensorType(part.dtype, (fresh["trips"] if length is None else length, *sizes)))
     gives_optional = [isinstance(value.type, OptionalType) for value in outputs[1:]]
     captures = scope.captures(outputs)
-    op = Loop((*carried, *stacked), fresh.symbols, scope.close(outputs, captures), len(initial))
-    results = g.emit_all(op, limit, condition, *initial, *captures)
+    op = Loop((*carried, *stacked), fresh.symbols, scope.close(outputs, captures), len(carried))
+    results = g.emit_all(op, limit, loop.condition, *loop.carried, *captures)
     return [x if stays else get_element(g, x) for x, stays in zip(results, gives_optional, strict=True)]
 
 
@@ -78,9 +74,8 @@ def _settle_body(g: Builder, loop: Remainder, varying: set[Any]) -> tuple[Scope,
             scope.first_inputs = first_inputs
             trip, carried = g.input(COUNT, binds=sizes.symbols), [g.input(x) for x in types]
             trip = trip + loop.done if loop.done else trip
-            outputs = loop.checked_step(
-                trip if limit is None else _as_size(g, trip, loop.done, limit), carried
-            )
+            trip = trip if limit is None else _as_size(g, trip, loop.done, limit)
+            outputs = loop.checked_step(trip, carried)
         local = local_symbols(scope)
         wider = [widen(i, x, outputs[1 + i].type, local) for i, x in enumerate(types)]
         varying.update(sizes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphkiln.errors import ModelError
+from graphkiln.frontends.onnx.declarations import Declared
 from graphkiln.frontends.onnx.lowering import Subgraph
 from graphkiln.frontends.onnx.merging import local_symbols
 from graphkiln.frontends.onnx.operators.rolled_loops import Remainder
@@ -67,16 +68,16 @@ class Unrolling:
         except ModelError:
             if self._body is None:
                 raise
-            return [self._as_declared(self._body, name) for name in self._stacked_names(self._body)]
+            body = self._body.body
+            names = body.outputs[rest.is_loop_node + len(rest.carried) :]
+            return [_empty_stack(g, body.declared[name]) for name in names]
         unknown = dict.fromkeys(local_symbols(scope), 0)
         return [g.full((0, *(dims.substitute(d, unknown) for d in x.shape)), 0, x.dtype) for x in slices]
 
-    def _stacked_names(self, body: Subgraph) -> list[str]:
-        return body.body.outputs[self.rest.is_loop_node + len(self.rest.carried) :]
 
-    def _as_declared(self, body: Subgraph, name: str) -> Value:
-        declared = body.body.declared[name]
-        if declared is None or not isinstance(declared.element, DType):
-            return self._g.full((0,), 0, DType.FLOAT32)
-        sizes = (size if isinstance(size, int) else 0 for size in declared.shape or ())
-        return self._g.full((0, *sizes), 0, declared.element)
+def _empty_stack(g: Builder, declared: Declared | None) -> Value:
+    """For a body that makes no sense for its first inputs, only its declared types are left to go by."""
+    if declared is None or not isinstance(declared.element, DType):
+        return g.full((0,), 0, DType.FLOAT32)
+    sizes = (size if isinstance(size, int) else 0 for size in declared.shape or ())
+    return g.full((0, *sizes), 0, declared.element)

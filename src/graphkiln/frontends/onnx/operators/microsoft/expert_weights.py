@@ -61,12 +61,9 @@ class Quantised:
             raise ModelError("quantised weights need their scales")
         if self.kind == "int" and self.is_prepacked:
             raise ModelError("integer weights that are prepacked for one provider cannot be read")
-        in_blocks = g.assume(scales.shape[2]) if scales.rank == 3 else 1
-        block = (
-            _FLOAT4_BLOCKS.get(self.kind)
-            or (self.block if scales.rank == 3 else 0)
-            or depth // max(in_blocks, 1)
-        )
+        block = _FLOAT4_BLOCKS.get(self.kind, depth)
+        if self.kind == "int" and scales.rank == 3:
+            block = self.block or depth // max(g.assume(scales.shape[2]), 1)
         if block < 1 or depth % block or depth * bits % 8:
             raise ModelError(f"{depth} features do not divide into whole bytes and blocks of {block}")
         scales = g.reshape(scales, (experts, columns, depth // block))

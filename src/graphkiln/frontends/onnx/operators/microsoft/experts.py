@@ -75,9 +75,7 @@ class Mixture:
         picks = g.flatten(chosen)
         order = g.emit(Sort(0, picks.shape[0]), picks)
         owners = g.gather(picks, 0, order)
-        ones, blank = (
-            g.full([size], fill, DType.INT64) for size, fill in ((tokens * self.k, 1), (experts + 1, 0))
-        )
+        ones, blank = g.full(picks.shape, 1, DType.INT64), g.full([experts + 1], 0, DType.INT64)
         edges = g.emit(Cumulative("add", 0), g.scatter(blank, 0, [picks + 1], ones, "add"))
 
         def through(layer: Layer, rows: Value) -> Value:

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.operators.attribute_groups import grouping
+from graphkiln.frontends.onnx.operators.loops import repeat
 from graphkiln.frontends.onnx.operators.ml import ml_importer
 from graphkiln.frontends.onnx.operators.ml.scores import (
     Transform,
@@ -22,8 +23,7 @@ from graphkiln.frontends.onnx.operators.ml.scores import (
     transformed,
 )
 from graphkiln.ir import Array, DType, Value
-from graphkiln.ops import Builder, Loop
-from graphkiln.ops.control import COUNT
+from graphkiln.ops import Builder
 
 # LIBSVM's settings for turning pairwise probabilities into those of classes.
 _SMALLEST_PROBABILITY = 1e-7
@@ -154,16 +154,15 @@ def _coupled(g: Builder, beats: Value) -> Value:
     beaten = g.move_axis(beats, 1, 2)
     diagonal, crossed = g.reduce("add", beaten * beaten, [2])[:, :, 0], beats * beaten
     start = g.full((rows, classes), 1 / classes, beats.dtype), g.full((rows, 1), True, DType.BOOL)
-    with g.subgraph() as scope:
-        turn = g.input(COUNT) % classes
-        p, unsettled = (g.input(value.type) for value in start)
+
+    def improve(trip: Value, p: Value, unsettled: Value) -> list[Value]:
+        turn = trip % classes
         gradient = diagonal * p - g.reduce("add", crossed * p[:, None], [2])[:, :, 0]
         error = g.reduce("add", p * gradient, [1]) - gradient
         is_far = g.reduce("max", g.apply("abs", error), [1]) >= _TOLERANCE / classes
         unsettled = g.where(turn > 0, unsettled, is_far)
         change = g.where(unsettled & g.apply("eq", g.iota(classes), turn), error / diagonal, 0)
         goes_on = g.reshape(g.reduce("max", unsettled, [0]), ())
-        outputs = [goes_on, (p + change) / (1 + g.reduce("add", change, [1])), unsettled]
-    captures = scope.captures(outputs)
-    loop = Loop(tuple(value.type for value in start), (), scope.close(outputs, captures), len(start))
-    return g.emit_all(loop, g.constant(_MAX_SWEEPS * classes), g.constant(True), *start, *captures)[0]
+        return [goes_on, (p + change) / (1 + g.reduce("add", change, [1])), unsettled]
+
+    return repeat(g, g.constant(_MAX_SWEEPS * classes), improve, start)[0]
