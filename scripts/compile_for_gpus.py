@@ -105,9 +105,9 @@ def collect(arguments):
     for path in (path for paths in found for path in paths):
         module, sizes = read(path, arguments.size)
         name = path.parent.name if path.stem == "model" else path.stem
-        for schedule in device_schedules(module):
-            for architecture, by_source in kernels.items():
-                machine = ARCHITECTURES[architecture].allowing_tf32(arguments.tf32)
+        for architecture, by_source in kernels.items():
+            machine = ARCHITECTURES[architecture].allowing_tf32(arguments.tf32)
+            for schedule in device_schedules(module, machine):
                 for launch in plan_launches(schedule, machine).values():
                     for use in (x for measure in sizes for x in uses(name, launch, measure, arguments)):
                         by_source.setdefault(use.written.source, []).append(use)

@@ -18,6 +18,7 @@ BOUNDS = {
     "int8-dynamic": 0.03,
     "int8-weights": 0.02,
     "int4-weights": 0.25,
+    "float8": 0.1,
     "float16": 0.001,
     "bfloat16": 0.01,
 }
@@ -117,6 +118,21 @@ def test_weights_that_branches_read_stay_narrow_inside_them(mode):
         assert max(kernel.bytes for kernel in program.profile(feeds, 1).kernels) < 256 * 256 * 4
 
 
+def test_float8_with_no_calibration_suits_inputs_of_any_size():
+    sides = {"x": tensor("f", ["n", 64])}, {"y": tensor("f", ["n", 32])}
+    layer = model([node("MatMul", "x w", "y")], *sides, {"w": random(64, 32)})
+    result = graphkiln.quantize(layer, "float8")
+    onnx.checker.check_model(result, full_check=True)
+    program = graphkiln.compile(result)
+    for size in 1e-9, 1, 1e9:
+        feeds = {"x": random(9, 64) * np.float32(size)}
+        actual = program.run(feeds)["y"]
+        assert 0.01 < error(actual, run("ref", layer, feeds)[0]) < 0.06
+        assert error(actual, onnxruntime_outputs(result, feeds)[0]) < 1e-3
+    for rows in 0, 3:
+        assert not program.run({"x": np.zeros((rows, 64), np.float32)})["y"].any()
+
+
 def test_max_error_keeps_the_costliest_layers_in_float():
     reports = []
     graphkiln.quantize(network(), "int4-weights", samples(), max_error=0.03, report=reports.append)
@@ -207,11 +223,13 @@ def test_other_commands_quantise_first(folder, capsys):
     np.testing.assert_array_equal(graphkiln.load("net.kiln").run(feeds)["y"], expected)
 
 
-@pytest.mark.parametrize("mode", ["float16", "bfloat16", "int8"])
+@pytest.mark.parametrize("mode", ["float8", "float16", "bfloat16", "int8"])
 def test_migraphx_functions(folder, mode):
     program, (feeds,) = migraphx.parse_onnx("net.onnx", default_dim_value=8), samples(1)
     if mode == "int8":
         migraphx.quantize_int8(program, migraphx.get_target("cpu"), [feeds])
+    elif mode == "float8":
+        migraphx.quantize_fp8(program, migraphx.get_target("cpu"))
     else:
         (migraphx.quantize_fp16 if mode == "float16" else migraphx.quantize_bf16)(program)
     assert 0 < error(np.array(program.run(feeds)[0]), run("ref", network(), feeds)[0]) < BOUNDS[mode]

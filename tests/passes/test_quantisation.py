@@ -5,6 +5,7 @@ import pytest
 
 from graphkiln.frontends.onnx.operators.quantisation import dequantize, quantize
 from graphkiln.ir import DType, check, run_graph
+from graphkiln.ir.float_formats import FLOAT8S
 from graphkiln.ops import Conv, Gather, MatMul, Pool, Window
 from graphkiln.ops.quantisation import Dequantize, DequantizingMatMul, IntegerConv
 from graphkiln.passes import apply_rules, quantisation
@@ -35,6 +36,26 @@ def operand_types(kind, build, *inputs):
     assert_close(*(run_graph(version, inputs)[0] for version in (rewritten, graph)))
     (node,) = (node for node in rewritten.nodes if isinstance(node.op, kind))
     return [str(value.dtype) for value in node.inputs[:2]]
+
+
+@pytest.mark.parametrize("dtype", FLOAT8S, ids=str)
+@pytest.mark.parametrize(("zero", "scales"), [(0, (1, 6)), (1, (1, 6)), (0, (8, 1))])
+def test_float8_is_multiplied_as_it_is_if_its_scales_can_wait(dtype, zero, scales):
+    def scaled(g, x, shape, zero=0):
+        return g.emit(
+            Dequantize(F32), x, g.constant(normal(*shape)), g.constant(np.full(shape, zero, x.dtype.numpy))
+        )
+
+    def product(g, x):
+        return scaled(g, x, (3, 1)) @ scaled(g, g.constant(normal(8, 6, dtype=dtype.numpy)), scales, zero)
+
+    def convolution(g, x):
+        weights = g.constant(normal(6, 8, 3, 3, dtype=dtype.numpy))
+        return g.emit(Conv(WINDOW, 1, F32), x, scaled(g, weights, (*scales[::-1], 1, 1), zero))
+
+    narrow = str(dtype) if (zero, scales) == (0, (1, 6)) else "float32"
+    assert operand_types(MatMul, product, normal(3, 8, dtype=dtype.numpy)) == [narrow, narrow]
+    assert operand_types(Conv, convolution, normal(1, 8, 5, 5)) == ["float32", narrow]
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])

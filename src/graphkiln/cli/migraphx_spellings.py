@@ -16,7 +16,13 @@ _COMMANDS = {
     "params": ["inspect"],
     "time": ["perf", "--kernels", "0"],
 }
-_PRECISIONS = {"--fp16": "float16", "--bf16": "bfloat16", "--int8": "int8", "--int4-weights": "int4-weights"}
+_PRECISIONS = {
+    "--fp16": "float16",
+    "--bf16": "bfloat16",
+    "--fp8": "float8",
+    "--int8": "int8",
+    "--int4-weights": "int4-weights",
+}
 _NEEDLESS = ("--onnx", "--enable-offload-copy")
 _EXAMPLE_AXES = "[{min:1,max:8},3,224,224]"
 

@@ -29,7 +29,7 @@ Several = list[str] | None
 Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 Calibration = Annotated[str | None, typer.Option(metavar="FOLDER", help="Typical inputs, as .npz files.")]
 
-MODES = "int8, int8-dynamic, int8-weights, int4-weights, float16 or bfloat16"
+MODES = "int8, int8-dynamic, int8-weights, int4-weights, float8, float16 or bfloat16"
 
 
 @dataclass

@@ -44,6 +44,11 @@ SPECIMENS = {
     "product of one deep row": _product("float", 1, 2048),
     "float16 product": _product("float16", 70, 96),
     "int8 product": "(uint8[40, 64] x, int8[64, 48] w) => (int32[40, 48] y) {y = MatMulInteger(x, w)}",
+    # The scale leaves so few bits that every sum is exact, even in the short adders of sm_90.
+    "float8 product": """(float[70, 96] x, float[96, 72] w) => (float[70, 72] y) {
+        scale = Constant<value_float = 32.0>()
+        x8 = QuantizeLinear<output_dtype = 17>(x, scale) w8 = QuantizeLinear<output_dtype = 17>(w, scale)
+        a = DequantizeLinear(x8, scale) b = DequantizeLinear(w8, scale) y = MatMul(a, b)}""",
     "convolution": _on_image("y = Conv<pads = [1, 1, 1, 1]>(x, w)", "32, 32, 3, 3"),
     "depthwise convolution": _on_image("y = Conv<group = 32, strides = [2, 2]>(x, w)", "32, 1, 3, 3"),
     "pooling": _on_image("y = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(x)"),

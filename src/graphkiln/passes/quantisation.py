@@ -1,4 +1,4 @@
-"""Recognises products of dequantised tensors, so that their operands stay integers.
+"""Recognises products of dequantised tensors, so that their operands stay narrow.
 
 It runs after the other rules, which see a `Dequantize` as opaque, and only for a target that gains by it.
 """
@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from graphkiln.ir import DType, Graph, Node, Value, dims
+from graphkiln.ir.float_formats import FLOAT8S
 from graphkiln.ops import (
     Builder,
     Cast,
@@ -29,6 +30,7 @@ from graphkiln.ops.quantisation import (
     IntegerConv,
     centred_weights,
     integer_product,
+    shifts,
 )
 from graphkiln.passes.engine import rewrite
 from graphkiln.passes.matching import scaling, uniform
@@ -60,9 +62,13 @@ class _Quantised(NamedTuple):
     def is_constant(self) -> bool:
         return all(part.data is not None for part in (self.x, self.scale, self.zero))
 
+    @property
+    def is_scaled_float8(self) -> bool:
+        return self.x.dtype in FLOAT8S and not shifts(self.zero)
+
 
 def _quantised(g: Builder, value: Value, views: int = _MAX_VIEWS) -> _Quantised | None:
-    """The integers that a value is dequantised from, with any views between applied to them."""
+    """The codes that a value is dequantised from, with any views between applied to them."""
     op, inputs = value.producer.op, value.producer.inputs
     if isinstance(op, Dequantize):
         return _Quantised(op, *inputs) if op.dtype.wide is DType.FLOAT32 else None
@@ -110,10 +116,24 @@ def multiply_integers(g: Builder, node: Node) -> Value | None:
     return _scaled(g, integer_product(g, a.x, b.x, a.zero, b.zero), node, a.scale, b.scale)
 
 
+@rewrite(MatMul, Conv)
+def multiply_float8(g: Builder, node: Node) -> Value | None:
+    """The scales move to the result, so a product reads the bytes as they are."""
+    (a, b), is_conv = (_quantised(g, operand) for operand in node.inputs), isinstance(node.op, Conv)
+    if not (b and b.is_scaled_float8 and b.is_uniform_but_for(0 if is_conv else -1)):
+        return None
+    if node.output.dtype.wide is not DType.FLOAT32:
+        return None
+    op, scale = replace(node.op, dtype=DType.FLOAT32), g.move_axis(b.scale, 0, 1) if is_conv else b.scale
+    if a and a.is_scaled_float8 and a.is_uniform_but_for(0 if is_conv else -2):
+        return _scaled(g, g.emit(op, a.x, b.x), node, a.scale, scale)
+    return _scaled(g, g.emit(op, node.inputs[0], b.x), node, scale)
+
+
 @rewrite(MatMul)
 def keep_weights_narrow(g: Builder, node: Node) -> Value | None:
     a, b = node.inputs[0], _quantised(g, node.inputs[1])
-    if not (b and b.is_constant and node.output.dtype.wide is DType.FLOAT32):
+    if not (b and b.is_constant and b.x.dtype.is_integer and node.output.dtype.wide is DType.FLOAT32):
         return None
     depth = b.x.shape[-2]
     if not isinstance(depth, int) or dims.product(b.x.shape[:-2]) != 1 or b.x.tensor.size == 0:
@@ -131,7 +151,7 @@ def keep_weights_narrow(g: Builder, node: Node) -> Value | None:
 @rewrite(Conv)
 def convolve_integers(g: Builder, node: Node) -> Value | None:
     x, weights = (_quantised(g, operand) for operand in node.inputs)
-    if not (weights and weights.is_constant and weights.is_uniform_but_for(0)):
+    if not (weights and weights.is_constant and weights.x.dtype.is_integer and weights.is_uniform_but_for(0)):
         return None
     steps, scale = centred_weights(g, weights.x, weights.zero), g.move_axis(weights.scale, 0, 1)
     is_exact = dims.known_le(dims.product(steps.shape[1:]), _MAX_EXACT_DEPTH)
@@ -222,6 +242,7 @@ RULES = (
     skip_requantising,
     fold_padding,
     multiply_integers,
+    multiply_float8,
     keep_weights_narrow,
     convolve_integers,
     widen_weights_in_registers,

@@ -35,9 +35,10 @@ def quantize(
 
     Args:
         model: A file's path, its bytes, or a `ModelProto`.
-        mode: "int8", "int8-dynamic", "int8-weights", "int4-weights", "float16" or "bfloat16".
+        mode: "int8", "int8-dynamic", "int8-weights", "int4-weights", "float8", "float16" or "bfloat16".
         calibration: Typical inputs: an iterable of dicts of arrays, or a folder of `.npz` files. "int8" takes
-            its ranges from them. Every mode measures its error on them.
+            its ranges from them. So does "float8", which otherwise finds them on each run. Every mode
+            measures its error on them.
         percentile: Such as 99.99, to leave outliers out of the ranges. By default they run from min to max.
         max_error: Keep the costliest layers in float32 until no output's relative error is above this.
         report: Is called with each output's error and each layer's cost. `print` shows them.
@@ -48,8 +49,8 @@ def quantize(
         raise ModelError("there is nothing to quantise: no MatMul, Gemm, Conv or Gather has float32 weights")
     with tempfile.TemporaryDirectory(prefix="graphkiln-") as spool:
         samples = None if calibration is None else Samples(calibration, Path(spool))
-        measured = activations_of(original.graph, weights) if mode in ("int8", "int8-dynamic") else {}
-        ranges = measure_ranges(original, list(measured), samples, percentile) if samples else {}
+        measured = activations_of(original.graph, weights, mode)
+        ranges = measure_ranges(original, list(measured), samples, percentile, mode) if samples else {}
         costs = layer_costs(weights, mode, ranges) if report or max_error is not None else {}
         reference = cache(lambda: compile(original))
 

@@ -18,9 +18,12 @@ class Activation(NamedTuple):
     everywhere: bool  # whether all its readers get it rounded, or only the layers among them
 
 
-def activations_of(graph: onnx.GraphProto, weights: Sequence[Weight]) -> dict[str, Activation]:
-    """Each layer's input, and what passes between convolutions, so that it never needs storing as floats."""
+def activations_of(graph: onnx.GraphProto, weights: Sequence[Weight], mode: str) -> dict[str, Activation]:
+    """Each layer's input. With integers, also what passes between convolutions, which then stays in bytes."""
     layers = {layer.output[0] for weight in weights for layer in weight.layers}
+    if mode not in ("int8", "int8-dynamic"):
+        inputs = (node.input[0] for node in graph.node if layers.intersection(node.output[:1]))
+        return {name: Activation(name, everywhere=False) for name in inputs} if mode == "float8" else {}
     outputs = {value.name for value in graph.output}
     readers = defaultdict(list)
     for node in graph.node:

@@ -15,6 +15,7 @@ from graphkiln.compilation import compile
 from graphkiln.errors import InputError
 from graphkiln.ir import Array
 from graphkiln.quantizer.protos import replaced
+from graphkiln.quantizer.weights import FLOAT8, LARGEST_FLOAT8, LEAST_SCALE, to_float8
 from graphkiln.runtime.program import Program, Tensors
 from graphkiln.support.files import read_arrays
 from graphkiln.support.progress import showing_progress
@@ -70,15 +71,15 @@ def _read(file: Path) -> Tensors:
 
 
 class Range(NamedTuple):
-    """How an activation maps to uint8, and the relative error that this gives it."""
+    """How an activation maps to the type of its zero point, and the relative error that this gives it."""
 
     scale: float
-    zero_point: int
+    zero_point: Array
     error: float
 
 
 def measure_ranges(
-    model: onnx.ModelProto, names: Sequence[str], samples: Samples, percentile: float | None
+    model: onnx.ModelProto, names: Sequence[str], samples: Samples, percentile: float | None, mode: str
 ) -> dict[str, Range]:
     """One pass finds the extremes, and a second fills a histogram between them."""
     if not names:
@@ -102,17 +103,22 @@ def measure_ranges(
             low, high = edges[name][[0, -1]]
             bins = ((x.ravel() - low) * (_BINS / (high - low))).astype(np.intp)
             counts[name] += np.bincount(bins.clip(0, _BINS - 1), minlength=_BINS)
-    return {name: _range_of(edges[name], counts[name], percentile) for name in names}
+    return {name: _range_of(edges[name], counts[name], percentile, mode) for name in names}
 
 
-def _range_of(edges: Array, counts: Array, percentile: float | None) -> Range:
+def _range_of(edges: Array, counts: Array, percentile: float | None, mode: str) -> Range:
     """It always holds 0, which padding needs."""
     totals = counts.cumsum()
     tail = totals[-1] * (1 - (percentile or 100) / 100)
     low = min(edges[np.searchsorted(totals, tail)], 0)
     high = max(edges[min(np.searchsorted(totals, totals[-1] - tail) + 1, _BINS)], 0)
-    scale = max((high - low) / 255, float(np.finfo(np.float32).tiny))
-    zero_point, centres = round(-low / scale), (edges[:-1] + edges[1:]) / 2
-    restored = np.rint(centres / scale).clip(-zero_point, 255 - zero_point) * scale
+    centres = (edges[:-1] + edges[1:]) / 2
+    if mode == "float8":
+        scale, zero_point = max(max(-low, high) / LARGEST_FLOAT8, LEAST_SCALE), np.zeros((), FLOAT8.numpy)
+        restored = to_float8(centres / scale).astype(np.float64) * scale
+    else:
+        scale = max((high - low) / 255, LEAST_SCALE)
+        zero_point = np.array(zero := round(-low / scale), np.uint8)
+        restored = np.rint(centres / scale).clip(-zero, 255 - zero) * scale
     noise, signal = counts @ (restored - centres) ** 2, counts @ centres**2
     return Range(float(scale), zero_point, float(np.sqrt(noise / signal)) if signal else 0.0)

@@ -14,7 +14,7 @@ from graphkiln.quantizer.activations import activations_of
 from graphkiln.quantizer.calibration import Range
 from graphkiln.quantizer.layers import Weight
 from graphkiln.quantizer.protos import all_graphs, attribute, names_defined, replaced, subgraphs
-from graphkiln.quantizer.weights import rounded
+from graphkiln.quantizer.weights import FLOAT8, LARGEST_FLOAT8, LEAST_SCALE, rounded
 
 _FLOAT = onnx.TensorProto.FLOAT
 
@@ -26,7 +26,7 @@ def rewritten(
     for each in weights:
         writer.add_weight(each, mode)
     layers = {layer.output[0]: weight for weight in weights for layer in weight.layers}
-    activations = activations_of(model.graph, weights) if mode == "int8" else {}
+    activations = {} if mode == "int8-dynamic" else activations_of(model.graph, weights, mode)
     for node in map(replaced, model.graph.node):
         weight = layers.get(node.output[0]) if node.output else None
         if weight and mode == "int8-dynamic" and _is_plain_product(node):
@@ -36,7 +36,7 @@ def rewritten(
             if (activation := activations.get(name)) and (
                 activation.everywhere or (weight and position == 0)
             ):
-                node.input[position] = writer.through_bytes(name, ranges[activation.range_from])
+                node.input[position] = writer.through_bytes(name, ranges.get(activation.range_from))
         for graph in subgraphs(node):
             writer.widen_inside(graph)
         writer.nodes.append(node)
@@ -78,7 +78,9 @@ class _Writer:
             return
         parts = self._stand_ins[weight.name] = [stored, self._constant(f"{weight.name}_scale", narrow.scale)]
         if not narrow.block:  # ONNX Runtime's optimisers go wrong without a zero point
-            parts.append(self._constant(f"{weight.name}_zero", np.zeros_like(narrow.scale, np.int8)))
+            parts.append(
+                self._constant(f"{weight.name}_zero", np.zeros_like(narrow.scale, narrow.stored.dtype))
+            )
         blocks: dict[str, Any] = {"block_size": narrow.block} if narrow.block else {}
         self.widenings[weight.name] = helper.make_node(
             "DequantizeLinear", parts, [weight.name], axis=narrow.axis, **blocks
@@ -96,13 +98,21 @@ class _Writer:
         for name, own in names.items():
             graph.node.insert(0, replaced(self.widenings[name], output=[own]))
 
-    def through_bytes(self, name: str, limits: Range) -> str:
+    def through_bytes(self, name: str, limits: Range | None) -> str:
+        """With no `limits`, through float8, at a scale that each run finds."""
         if name not in self._stand_ins:
-            scale = self._constant(f"{name}_scale", np.array(limits.scale, np.float32))
-            zero = self._constant(f"{name}_zero", np.array(limits.zero_point, np.uint8))
-            stored = self._node("QuantizeLinear", [name, scale, zero], f"{name}_uint8")
+            scale = self._number(f"{name}_scale", limits.scale) if limits else self._float8_scale(name)
+            zero_point = limits.zero_point if limits else np.zeros((), FLOAT8.numpy)
+            zero = self._constant(f"{name}_zero", zero_point)
+            stored = self._node("QuantizeLinear", [name, scale, zero], f"{name}_{zero_point.dtype}")
             self._stand_ins[name] = [self._node("DequantizeLinear", [stored, scale, zero], f"{name}_rounded")]
         return self._stand_ins[name][0]
+
+    def _float8_scale(self, name: str) -> str:
+        sizes = self._node("Abs", [name], f"{name}_sizes")
+        largest = self._node("ReduceMax", [sizes], f"{name}_largest", keepdims=0)
+        step = self._node("Div", [largest, self._number(f"{name}_limit", LARGEST_FLOAT8)], f"{name}_step")
+        return self._node("Max", [step, self._number(f"{name}_least", LEAST_SCALE)], f"{name}_scale")
 
     def add_dynamic_product(self, layer: onnx.NodeProto, weight: Weight) -> None:
         x, result, biases = layer.input[0], layer.output[0], [name for name in layer.input[2:] if name]
@@ -126,6 +136,9 @@ class _Writer:
     def _constant(self, hint: str, array: Array) -> str:
         self.constants.append(numpy_helper.from_array(array, self._fresh(hint)))
         return str(self.constants[-1].name)
+
+    def _number(self, hint: str, value: float) -> str:
+        return self._constant(hint, np.array(value, np.float32))
 
     def _fresh(self, name: str) -> str:
         while name in self._taken:

@@ -16,11 +16,14 @@ OPSETS = {
     "int8-dynamic": 13,
     "int8-weights": 13,
     "int4-weights": 21,
+    "float8": 19,
     "float16": 9,
     "bfloat16": 13,
 }
 
 BLOCK = 32
+LEAST_SCALE = float(np.finfo(np.float32).tiny)
+FLOAT8, LARGEST_FLOAT8 = DType.FLOAT8_E4M3FN, 448
 
 
 class Rounded(NamedTuple):
@@ -53,10 +56,17 @@ def rounded(weight: Weight, mode: str) -> Rounded:
         return _int4_blocks(array, 1 - weight.axis)
     others = tuple(axis for axis in range(array.ndim) if axis != weight.axis)
     largest = np.abs(array).max(others, keepdims=True)
+    if mode == "float8" and weight.layers:  # a table is never multiplied, and int8 holds it more closely
+        scale = _nonzero(largest / LARGEST_FLOAT8)
+        return Rounded(to_float8(array / scale), scale.ravel(), weight.axis)
     if mode in ("int8", "int8-dynamic") and weight.layers:
         largest = np.maximum(largest, _pair_sums(array, 1 - weight.axis).max(others, keepdims=True))
     scale = _nonzero(largest / 127)
     return Rounded(np.rint(array / scale).clip(-127, 127).astype(np.int8), scale.ravel(), weight.axis)
+
+
+def to_float8(array: Array) -> Array:
+    return array.clip(-LARGEST_FLOAT8, LARGEST_FLOAT8).astype(FLOAT8.numpy)
 
 
 def _pair_sums(array: Array, depth_axis: int) -> Array:
@@ -78,4 +88,4 @@ def _by_element(scale: Array, axis: int, length: int) -> Array:
 
 
 def _nonzero(scale: Array) -> Array:
-    return np.where(np.abs(scale) < np.finfo(np.float32).tiny, np.float32(1), scale)
+    return np.where(np.abs(scale) < LEAST_SCALE, np.float32(1), scale)

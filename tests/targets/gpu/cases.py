@@ -1,7 +1,7 @@
 """Small graphs that between them reach every kernel. They are both run, and compiled for real GPUs."""
 
 import numpy as np
-from ml_dtypes import bfloat16, int4, uint4
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, int4, uint4
 
 from graphkiln.ir import DType, Symbol
 from graphkiln.ops import (
@@ -98,6 +98,26 @@ def byte_convolution(dtype, zero, groups=2, weights_zero=0, channels=64):
         return g.emit(IntegerConv(window, groups), x, g.constant(steps), zero_point)
 
     return Case(build, [codes(dtype, 2, channels, 7, 6), *([zero] if isinstance(zero, np.ndarray) else [])])
+
+
+def float8_layer(dtype, *, convolves=False):
+    """Its operands are rounded on the way in. sm_90 adds their products in about 14 bits."""
+
+    def build(g, x):
+        def scaled(codes, scale):
+            scale = scale.reshape(*scale.shape, *[1] * (codes.rank - scale.ndim))
+            return g.emit(
+                Dequantize(x.dtype), codes, g.constant(scale), g.constant(np.zeros_like(scale, dtype))
+            )
+
+        a = scaled(g.cast(x, DType.of(dtype)), np.array(0.5, np.float32))
+        if not convolves:
+            return a @ scaled(g.constant(normal(128, 80, dtype=dtype)), normal(1, 80))
+        weights = scaled(g.constant(normal(6, 64, 3, 2, dtype=dtype)), normal(6))
+        return g.emit(Conv(Window((3, 2), (2, 1), (1, 2), (1, 0), (4, 5)), 1, x.dtype), a, weights)
+
+    shape, sizes = ((2, 64, 7, 6), [{}]) if convolves else (("n", 128), [{"n": 1}, {"n": 70}])
+    return Case(build, [shape], sizes, tolerance=1e-3)
 
 
 def narrow_weights(dtype, code_type, blocks):
@@ -222,6 +242,10 @@ CASES = {
     "convolution by uneven bytes": byte_convolution(np.int8, -3, groups=1, weights_zero=40),
     "one channel of bytes": byte_convolution(np.uint8, 7, groups=1, weights_zero=-40, channels=1),
     "symmetric int8 convolution": byte_convolution(np.uint8, 128),
+    "float8 layer": float8_layer(float8_e4m3fn),
+    "float8 convolution": float8_layer(float8_e4m3fn, convolves=True),
+    "layer of float8 with no negative zero": float8_layer(float8_e4m3fnuz),
+    "layer of float8 with infinity": float8_layer(float8_e5m2),
     "float16 layer of int4 weights": narrow_weights(np.float16, int4, 4),
     "uint4 weights": narrow_weights(np.float32, uint4, 2),
     "odd blocks of weights": narrow_weights(np.float32, int4, 3),

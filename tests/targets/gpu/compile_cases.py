@@ -42,7 +42,7 @@ def codes(name, launch, machine, symbols):
 def main(architecture, *names):
     machine, taken = ARCHITECTURES[architecture], []
     for name in names:
-        (schedule,) = device_schedules((CASES | SPLIT_CASES)[name].module)
+        (schedule,) = device_schedules((CASES | SPLIT_CASES)[name].module, machine)
         symbols = frozenset(
             x for buffer in schedule.inputs for dim in buffer.shape for x in dims.symbols_of(dim)
         )

@@ -38,6 +38,7 @@ def test_every_kernel_compiles_within_the_registers_and_the_shared_memory(archit
     with_matrix_units = {name for name, x in taken if x.matrix_instruction}
     assert {"float16 layer", "bfloat16 layer", "float16 attention"} <= with_matrix_units
     assert {"int8 layer", "int8 convolution", "float16 layer of int4 weights"} <= with_matrix_units
+    assert {name for name in CASES if "float8" in name} <= with_matrix_units
     assert "convolution by uneven bytes" in with_matrix_units
     if machine.backend == "cuda":  # whose matrix units would round float32
         assert not {"float32 layer", "float32 attention", "convolution"} & with_matrix_units

@@ -11,7 +11,7 @@ from graphkiln.compat.migraphx._programs import (
     save_buffer,
     target,
 )
-from graphkiln.compat.migraphx._quantizing import quantize_bf16, quantize_fp16, quantize_int8
+from graphkiln.compat.migraphx._quantizing import quantize_bf16, quantize_fp8, quantize_fp16, quantize_int8
 from graphkiln.compat.migraphx._values import (
     argument,
     argument_from_pointer,
@@ -39,6 +39,7 @@ __all__ = [
     "parse_tf",
     "program",
     "quantize_bf16",
+    "quantize_fp8",
     "quantize_fp16",
     "quantize_int8",
     "save",

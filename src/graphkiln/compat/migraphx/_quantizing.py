@@ -26,7 +26,15 @@ def quantize_int8(
     calibration: Iterable[Mapping[str, Any]] = (),
     ins_names: Iterable[str] = ("dot", "convolution"),
 ) -> None:
-    _quantize(prog, "int8", ({name: np.asarray(x) for name, x in sample.items()} for sample in calibration))
+    _quantize(prog, "int8", map(_as_arrays, calibration))
+
+
+def quantize_fp8(prog: program, t: target, calibration: Iterable[Mapping[str, Any]] = ()) -> None:
+    _quantize(prog, "float8", [*map(_as_arrays, calibration)] or None)
+
+
+def _as_arrays(sample: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {name: np.asarray(x) for name, x in sample.items()}
 
 
 def _quantize(prog: program, mode: str, calibration: Iterable[Mapping[str, Any]] | None = None) -> None:

@@ -19,6 +19,8 @@ from graphkiln.schedule.segments import Splitter
 from graphkiln.schedule.steps import Schedule
 from graphkiln.targets.gpu import kernels, signed_bytes
 from graphkiln.targets.gpu.conversions import NATIVE_TYPES
+from graphkiln.targets.gpu.float8 import for_matrix_units
+from graphkiln.targets.gpu.machine import INTERPRETER, Machine
 from graphkiln.targets.gpu.policy import LOWERINGS
 
 __all__ = ["PIPELINE", "build", "describe_device", "device_schedules", "kernels", "sent"]
@@ -43,13 +45,13 @@ def build(module: Module, options: Options) -> Executable:
     device = open_device(tf32=options.tf32 or options.precision == "fast")
 
     def on_device(part: Module) -> Executable:
-        return GpuExecutable(part, _schedule(part.graph), device, tune=options.tune)
+        return GpuExecutable(part, _schedule(part.graph, device.machine), device, tune=options.tune)
 
     return PIPELINE.build(module, on_device, partial(PartlyOnHost, device=device))
 
 
-def _schedule(graph: Graph) -> Schedule:
-    return build_schedule(graph, LOWERINGS, grows=True)
+def _schedule(graph: Graph, machine: Machine) -> Schedule:
+    return build_schedule(for_matrix_units(graph, machine), LOWERINGS, grows=True)
 
 
 def sent(tensors: Tensors) -> Tensors:
@@ -74,6 +76,6 @@ def _needing_the_extra() -> Iterator[None]:
         raise GraphkilnError(f"the gpu target needs `pip install 'graphkiln[gpu]'`: {error}") from None
 
 
-def device_schedules(module: Module) -> list[Schedule]:
+def device_schedules(module: Module, machine: Machine = INTERPRETER) -> list[Schedule]:
     """What `build` would make kernels of. It needs no device."""
-    return [_schedule(graph) for graph in PIPELINE.native_parts(PIPELINE.prepare(module.graph))]
+    return [_schedule(graph, machine) for graph in PIPELINE.native_parts(PIPELINE.prepare(module.graph))]

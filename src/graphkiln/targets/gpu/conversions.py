@@ -6,22 +6,23 @@ import math
 from typing import Any
 
 from graphkiln.ir import DType
+from graphkiln.targets.gpu.small_floats import SMALL_FLOATS, decode_small, encode_small
 from graphkiln.targets.gpu.writer import Writer
 
-_FLOATS = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)
+_FLOATS = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64, *SMALL_FLOATS)
 
 NATIVE_TYPES = frozenset([DType.BOOL, *_FLOATS, *(dtype for dtype in DType if dtype.is_integer)])
 
 
 def memory_type(dtype: DType) -> DType:
-    if dtype is DType.BOOL or dtype.bits < 8:
+    if dtype.bits <= 8:
         return DType.INT8 if dtype.kind == "signed" else DType.UINT8
     return dtype
 
 
 def register(dtype: DType) -> str:
     """The Triton type that arithmetic is carried out in."""
-    return "tl.int1" if dtype is DType.BOOL else f"tl.{memory_type(dtype).wide}"
+    return "tl.int1" if dtype is DType.BOOL else f"tl.{dtype.wide if dtype.is_float else memory_type(dtype)}"
 
 
 def literal(value: Any, dtype: DType, shape: tuple[int, ...] = ()) -> str:
@@ -38,12 +39,17 @@ def decode(k: Writer, raw: str, dtype: DType) -> str:
     if dtype is DType.BFLOAT16:
         bits = f"{raw}.to(tl.uint16, bitcast=True).to(tl.uint32) << 16"
         return k.let("value", f"({bits}).to(tl.float32, bitcast=True)")
+    if dtype in SMALL_FLOATS:
+        return decode_small(k, raw, dtype)
     if dtype.bits < 8:
         return k.let("value", f"({raw} << {8 - dtype.bits}) >> {8 - dtype.bits}")
     return raw if dtype is dtype.wide else k.let("value", f"{raw}.to(tl.float32)")
 
 
-def encode(k: Writer, value: str, dtype: DType) -> str:
+def encode(k: Writer, value: str, dtype: DType, source: DType = DType.FLOAT32) -> str:
+    """A narrow float may come from the register of a wider `source`."""
+    if dtype in SMALL_FLOATS:
+        return encode_small(k, value, source.wide, dtype)
     if dtype is DType.BFLOAT16:  # by hand, since the interpreter's conversion does not round
         bits = k.let("bits", f"{value}.to(tl.float32).to(tl.uint32, bitcast=True)")
         rounded = f"tl.where({value} != {value}, 0x7FC0, ({bits} + 0x7FFF + (({bits} >> 16) & 1)) >> 16)"
@@ -62,8 +68,8 @@ def cast(k: Writer, value: str, source: DType, dtype: DType) -> str:
         value = _truncated(k, value, source, DType.UINT64 if dtype is DType.UINT64 else DType.INT64)
     is_rounded = dtype is not dtype.wide or dtype.bits < 8
     if register(source) != register(dtype) and not (is_rounded and source.is_float and dtype.is_float):
-        value = k.let("value", f"{value}.to({register(dtype)})")
-    return decode(k, encode(k, value, dtype), dtype) if is_rounded else value
+        value, source = k.let("value", f"{value}.to({register(dtype)})"), dtype
+    return decode(k, encode(k, value, dtype, source), dtype) if is_rounded else value
 
 
 def _truncated(k: Writer, x: str, source: DType, whole: DType) -> str:

@@ -261,7 +261,7 @@ def _clear(*collections: Any) -> None:
 
 def _fill(tensors: Sequence[Any], given: Sequence[Any]) -> None:
     for tensor, value in zip(tensors, given, strict=True):
-        tensor.copy_(value if is_foreign(value) else as_torch(value, tensor.dtype))
+        tensor.copy_(value.view(tensor.dtype) if is_foreign(value) else as_torch(value, tensor.dtype))
 
 
 def _cloned(tensor: Any, dtype: DType) -> Any:

@@ -30,6 +30,14 @@ class Machine(NamedTuple):
         return (DType.FLOAT16,) if self.backend == "interpreter" else (DType.FLOAT16, DType.BFLOAT16)
 
     @property
+    def float8_types(self) -> tuple[DType, ...]:
+        """Those that its matrix units take."""
+        if self.architecture == "gfx942":
+            return DType.FLOAT8_E4M3FNUZ, DType.FLOAT8_E5M2FNUZ
+        is_recent = self.backend == "cuda" and int(self.architecture) >= 89
+        return (DType.FLOAT8_E4M3FN, DType.FLOAT8_E5M2) if is_recent else ()
+
+    @property
     def stages(self) -> int:
         """How many rounds of a loop's loads are in flight."""
         return 3 if self.backend == "cuda" else 2

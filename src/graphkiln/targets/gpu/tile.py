@@ -13,6 +13,7 @@ from graphkiln.schedule.expressions import Apply, Expression, Literal, Load, Res
 from graphkiln.schedule.formulas import Formula
 from graphkiln.targets.gpu import functions
 from graphkiln.targets.gpu.conversions import cast, decode, encode, literal, memory_type
+from graphkiln.targets.gpu.small_floats import TRITON_NAMES
 from graphkiln.targets.gpu.writer import Writer
 
 
@@ -115,9 +116,11 @@ class Tile:
 
     def filled_as_stored(self, formula: Formula) -> str:
         """In its own type, however narrow, with zeros in place of the elements that are left out."""
-        if formula.is_stored and (raw := self._read(formula.load)).sides == self._all:
+        float8 = TRITON_NAMES.get(formula.dtype)
+        if formula.is_stored and (raw := self._read(formula.load, float8)).sides == self._all:
             return raw.text
-        return encode(self.k, self.filled(formula, 0), formula.dtype)
+        encoded = encode(self.k, self.filled(formula, 0), formula.dtype)
+        return self.k.let("raw", f"{encoded}.to({float8}, bitcast=True)") if float8 else encoded
 
     def position(self, index: Formula, size: Dim, origin: Origin) -> str:
         """An index counted from the front. Elements where it is out of range are reported, and left out."""
@@ -227,10 +230,15 @@ class Tile:
             for index in root.operands:
                 self._evaluate(index, result)
             return self._read(root)
-        value = self._values.get(root) or self._evaluate(root, result)
-        return Term(encode(self.k, value.text, root.dtype), value.sides)
+        is_narrowing = (
+            isinstance(root, Apply) and root.function == "cast" and root.dtype is not root.dtype.wide
+        )
+        source = root.operands[0] if is_narrowing and root.operands[0].dtype.is_float else root
+        value = self._values.get(source) or self._evaluate(source, result)
+        return Term(encode(self.k, value.text, root.dtype, source.dtype), value.sides)
 
-    def _read(self, load: Load) -> Term:
+    def _read(self, load: Load, float8: str | None = None) -> Term:
+        """With `float8`, bytes are loaded as that Triton type, and so can go straight to shared memory."""
         k, moves, checks = self.k, [], []
         for lookup in load.lookups:
             index = self._values[lookup.index]
@@ -242,7 +250,10 @@ class Tile:
             return self._number(load, DType.INT64, moves)
         address = self._as_block(self._sum("address", self._terms(load) + moves))
         mask = self._mask(address.sides, *checks)
-        text = f"tl.load({address.text}, mask={mask}, other=0)" if mask else f"tl.load({address.text})"
+        pointer, zero = (
+            (f"{address.text}.to(tl.pointer_type({float8}))", 0.0) if float8 else (address.text, 0)
+        )
+        text = f"tl.load({pointer}, mask={mask}, other={zero})" if mask else f"tl.load({pointer})"
         return Term(k.let("loaded", text, reads_memory=True), address.sides)
 
     def _checked(self, index: Term, dtype: DType, size: Dim, origin: Origin) -> tuple[Term, Term]:

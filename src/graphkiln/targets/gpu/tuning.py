@@ -14,6 +14,7 @@ import triton
 
 from graphkiln.errors import GraphkilnError
 from graphkiln.ir import Array
+from graphkiln.ir.float_formats import FLOAT_FORMATS
 from graphkiln.runtime.cache import cache_folder
 from graphkiln.runtime.digests import digest_of
 from graphkiln.runtime.saved import replacing
@@ -22,8 +23,10 @@ from graphkiln.targets.gpu.binding import Binder
 from graphkiln.targets.gpu.device import Action, Device
 from graphkiln.targets.gpu.faults import Faults
 from graphkiln.targets.gpu.launches import Launch
+from graphkiln.targets.gpu.machine import Machine
 from graphkiln.targets.gpu.memory import Memory, fetched
 from graphkiln.targets.gpu.policy import Measure, Tiling
+from graphkiln.targets.gpu.small_floats import SMALL_FLOATS
 
 _REPEATS = 16
 _NOISE = 0.03  # a candidate must gain more than this on the default
@@ -60,9 +63,6 @@ class Tuner(Binder):
         destination = kernel.results[0]
         result = self.memory.view(destination, sizes)
         bits = result.view(getattr(torch, f"int{8 * result.element_size()}"))
-        is_rounded = self.device.machine.tf32 or any(
-            x.dtype.bits <= 16 for x in (*kernel.operands, destination)
-        )
 
         def outcome(actions: Sequence[Action]) -> Array:
             bits.fill_(-1)  # or a candidate that wrote nothing would seem right
@@ -78,8 +78,7 @@ class Tuner(Binder):
                 actions = self.actions(launch, tiling, sizes)
             except GraphkilnError:  # it does not fit this GPU
                 continue
-            tolerance = _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
-            if _agree(outcome(actions), expected, tolerance if destination.dtype.is_float else None):
+            if _agree(outcome(actions), expected, _tolerance(kernel, self.device.machine)):
                 times[tiling] = self.device.seconds(actions, _REPEATS)
         return min(times, key=times.__getitem__)
 
@@ -88,6 +87,17 @@ def _is_usable(tiling: Tiling, launch: Launch, tiles: Sequence[Tiling]) -> bool:
     """The cache's file may have been damaged."""
     known = {*tiles, *(lighter for tile in tiles for lighter in launch.lighter(tile))}
     return tiling._replace(parts=1) in known and 1 <= tiling.parts <= (_MAX_PARTS if launch.can_split else 1)
+
+
+def _tolerance(kernel: Kernel, machine: Machine) -> float | None:
+    """As a share of the largest result. None if results must be equal."""
+    dtype = kernel.results[0].dtype
+    if not dtype.is_float:
+        return None
+    if dtype in SMALL_FLOATS:  # a sum near a tie may round to either neighbour
+        return 2.0 ** -FLOAT_FORMATS[dtype].mantissa_bits
+    is_rounded = machine.tf32 or dtype.bits <= 16 or any(x.dtype.bits <= 16 for x in kernel.operands)
+    return _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
 
 
 def _agree(actual: Array, expected: Array, tolerance: float | None) -> bool:

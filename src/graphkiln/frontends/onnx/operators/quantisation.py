@@ -8,6 +8,7 @@ from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import scalar
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.ir import DType, Value, dims
+from graphkiln.ir.float_formats import FLOAT8S
 from graphkiln.ops import Builder
 from graphkiln.ops.lowerings.operands import along_channels, broadcast_into
 from graphkiln.ops.quantisation import Dequantize, repeat_blocks, shifts
@@ -97,7 +98,7 @@ def dequantize(
     parameters = [_with_rank_of(g, parameter, x, axis, block_size) for parameter in (scale, zero_point)]
     has_blocks = block_size > 0 and any(parameter.tensor.size != 1 for parameter in parameters)
     op = Dequantize(dtype, _axis_of(x, axis), block_size) if has_blocks else Dequantize(dtype)
-    may_be_multiplied = x.dtype.is_integer and x.dtype.bits <= 8 and x.rank > 1
+    may_be_multiplied = x.rank > 1 and (x.dtype in FLOAT8S or (x.dtype.is_integer and x.dtype.bits <= 8))
     return g.emit(op, x, *parameters) if may_be_multiplied else op.decompose(g, x, *parameters)
 
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphkiln.ir import Dim, DType, Node, Value, dims
+from graphkiln.ir.float_formats import FLOAT8S
 from graphkiln.ops import MatMul
 from graphkiln.schedule.expressions import loads
 from graphkiln.schedule.formulas import Formula, coalesced
@@ -126,10 +127,11 @@ class Product(GpuRoutine):
             dims.ceil_div(shape[column_axis], tiling.columns),
         )
         is_plain = tiling.rows <= FEW_ROWS
+        narrow = None if is_plain else self._narrow_type(kernel, k.machine)
         k.contracts = True
 
         def operand(tile: Tile, x: Formula) -> str:
-            if not is_plain and (narrow := self._narrow_type(kernel, k.machine)):
+            if narrow:
                 return tile.filled_as_stored(x.cast(narrow))
             return tile.filled(x if x.dtype.wide is wide else x.cast(wide), 0)
 
@@ -147,6 +149,8 @@ class Product(GpuRoutine):
                     k.line(f"{total} += {a}[:, :, None] * {b}[None, :, :]")
                 elif wide is DType.INT32:
                     k.line(f"{total} = tl.dot({a}, {b}, {total}, out_dtype=tl.int32)")
+                elif narrow in FLOAT8S:  # sm_90 adds in too few bits for a long sum
+                    k.line(f"{total} = tl.dot({a}, {b}, {total}, max_num_imprecise_acc={tiling.depth})")
                 else:
                     k.line(f"{total} = {dot(k, a, b, total)}")
             if is_plain:
@@ -158,7 +162,9 @@ class Product(GpuRoutine):
         left, right = (x.dtype for x in kernel.operands[:2])
         if self.dtype is DType.INT32:
             return left if left is right is DType.INT8 else None
-        is_exact = right is left or (right.is_integer and right.bits <= 8)
+        if left is right and left in machine.float8_types:
+            return left
+        is_exact = right is left or right.bits <= 8
         return left if self.dtype is DType.FLOAT32 and left in machine.half_types and is_exact else None
 
     def _dot_tilings(self, kernel: Kernel, machine: Machine) -> Sequence[Tiling]:
@@ -178,6 +184,11 @@ class Product(GpuRoutine):
 def dot(k: Writer, a: str, b: str, total: str | None = None) -> str:
     """Left to itself, Triton rounds float32 operands to tf32."""
     return f'tl.dot({a}, {b}, {total}, input_precision="{"tf32" if k.machine.tf32 else "ieee"}")'
+
+
+def are_bytes(left: DType, right: DType) -> bool:
+    """Whether the matrix units may take both as bytes, which they read fast only along the sum."""
+    return left is right and (left is DType.INT8 or left in FLOAT8S)
 
 
 def _roles(kernel: Kernel) -> list[list[int]]:
@@ -201,9 +212,7 @@ def _lower_matmul(s: Scheduler, node: Node) -> Formula:
     *batch, depth, columns = b.shape
     if depth == 0:
         return Formula.filled(output.shape, 0, output.dtype)
-    if (
-        a.dtype is b.dtype is DType.INT8 and b.array() is not None
-    ):  # the matrix units read bytes along the sum
+    if are_bytes(a.dtype, b.dtype) and b.array() is not None:
         b = s.copy(b, (*range(len(batch)), b.rank - 1, b.rank - 2))
     left = a.viewed((*a.shape[:-1], 1, depth))
     right = b.transposed((*range(len(batch)), b.rank - 1, b.rank - 2)).viewed((*batch, 1, columns, depth))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from graphkiln.ir import Dim, DType, Node, Shape, dims
+from graphkiln.ir import Dim, Node, Shape, dims
 from graphkiln.ops import Conv, Pool, Window
 from graphkiln.schedule.expressions import Load
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.strides import nominal
-from graphkiln.targets.gpu.kernels.product import Product
+from graphkiln.targets.gpu.kernels.product import Product, are_bytes
 from graphkiln.targets.gpu.kernels.rows import Reduction
 from graphkiln.targets.gpu.policy import lowers
 
@@ -59,11 +59,8 @@ def _lower_conv(s: Scheduler, node: Node) -> Formula:
         return Formula.filled(node.output.shape, 0, node.output.dtype)
     source = s.store(x) if nominal(x.shape[1]) < _FEW_CHANNELS else s.contiguous(x, 1)
     views, limits = _windows(source, window)
-    # The matrix units read bytes along the sum, so there the outputs are outermost in memory.
-    order = [weights.rank - 1, *range(weights.rank - 1)] if x.dtype is weights.dtype is DType.INT8 else None
-    by_tap = s.copy(
-        s[weights].transposed([*range(2, weights.rank), 1, 0]), order
-    )  # [*kernel, depth, outputs]
+    order = [weights.rank - 1, *range(weights.rank - 1)] if are_bytes(x.dtype, weights.dtype) else None
+    by_tap = s.copy(s[weights].transposed([*range(2, weights.rank), 1, 0]), order)
     *tap_strides, depth_stride, output_stride = by_tap.strides
     result, output = _allocate(s, node)
     pixels, channel_axis = result.shape[:-1], result.rank - 1
