@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from graphkiln.ir import Array, Dim, DType, Origin, Shape
+from graphkiln.ir import Array, Dim, DType, Origin, Shape, dims
 from graphkiln.support.arrays import Deferred
 
 # Those that take about one instruction.
@@ -23,6 +24,10 @@ class Buffer:
     dtype: DType
     shape: Shape
     contents: Array | Deferred | None = None
+
+    @property
+    def most_bytes(self) -> int:
+        return math.prod(dims.bounds(size)[1] for size in self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)

@@ -93,14 +93,8 @@ def _with_epilogue(producer: Kernel, consumer: Kernel) -> Kernel | None:
     if any(load.buffer and load.strides[axis] not in (0, 1) for load in loads(epilogue.expression)):
         return None
     origin = tuple(dict.fromkeys(producer.origin + consumer.origin))
-    results = result, *producer.results[1:]
-    return Kernel(
-        producer.routine,
-        producer.operands,
-        results,
-        origin,
-        None if _is_map(producer) else epilogue.expression,
-    )
+    work = None if _is_map(producer) else epilogue.expression
+    return Kernel(producer.routine, producer.operands, (result, *producer.results[1:]), origin, work)
 
 
 def _join_spreads(block: list[Step]) -> list[Step]:

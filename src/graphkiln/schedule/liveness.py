@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -92,8 +91,7 @@ def plan_storage(schedule: Schedule) -> Storage:
 
 
 def _is_bounded(buffer: Buffer) -> bool:
-    most_elements = math.prod(dims.bounds(size)[1] for size in buffer.shape)
-    return most_elements * buffer.dtype.itemsize <= MAX_PRIVATE_BYTES
+    return buffer.most_bytes <= MAX_PRIVATE_BYTES
 
 
 def _is_late(buffer: Buffer) -> bool:

@@ -21,6 +21,7 @@ from graphkiln.schedule.expressions import CHEAP_FUNCTIONS, Apply, Buffer, Load,
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.growth import Growth
 from graphkiln.schedule.steps import Kernel, Map, Routine, Step
+from graphkiln.schedule.strides import with_innermost
 
 Lowering: TypeAlias = Callable[["Scheduler", Node], Formula | Sequence[Formula]]
 Order: TypeAlias = Sequence[int] | None
@@ -138,11 +139,8 @@ class Scheduler:
         """A value whose elements are each read many times."""
         formula = self[value]
         is_short_scalar = value.tensor.size == 1 and len(formula.parts) <= _MAX_SCALAR_PARTS
-        return (
-            formula
-            if is_trivial(formula) or is_short_scalar or value in self._repeated
-            else self.store(value)
-        )
+        may_repeat = is_trivial(formula) or is_short_scalar or value in self._repeated
+        return formula if may_repeat else self.store(value)
 
     def write(self, formula: Formula, destination: Formula) -> None:
         if formula.expression != destination.expression and 0 not in destination.shape:
@@ -188,7 +186,7 @@ class Scheduler:
     def contiguous(self, value: Value, axis: int, dtype: DType | None = None) -> Formula:
         """The value in memory as `dtype`, with `axis` innermost."""
         axis %= value.rank
-        order = [*(other for other in self[value].order() if other != axis), axis]
+        order = with_innermost(self[value].order(), axis)
         if dtype and dtype is not value.dtype:
             return self.copy(self[value].cast(dtype), order)
         formula = self.store(value, order)

@@ -53,8 +53,7 @@ class _Rehearsal:
             if any(map(dims.is_late, buffer.shape)):
                 self._refuse(buffer, "is given room before its size is known")
         for buffer in self._owner:
-            largest = dims.product(dims.bounds(size)[1] for size in buffer.shape)
-            if not dims.known_le(largest * buffer.dtype.itemsize, MAX_PRIVATE_BYTES):
+            if buffer.most_bytes > MAX_PRIVATE_BYTES:
                 self._refuse(buffer, "is private to a thread, but its size is not bounded")
 
     def play(self, steps: Sequence[Step]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from graphkiln.ir import Dim, Shape, Symbol, dims
@@ -71,6 +71,10 @@ def order_of(strides: Sequence[Dim]) -> tuple[int, ...]:
     moving = [axis for axis, stride in enumerate(strides) if stride != 0]
     ranked = iter(sorted(moving, key=lambda axis: -nominal(strides[axis])))
     return tuple(next(ranked) if axis in moving else axis for axis in range(len(strides)))
+
+
+def with_innermost(order: Iterable[int], axis: int) -> tuple[int, ...]:
+    return (*(other for other in order if other != axis), axis)
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:

@@ -187,6 +187,9 @@ class Function:
         """Call an intrinsic or a library function that returns nothing."""
         self.emit(self.call_text("void", callee, arguments))
 
+    def clock(self) -> Val:
+        return self.call("llvm.readcyclecounter")
+
     def call_text(self, result: str, callee: str | Pointer, arguments: Sequence[Argument]) -> str:
         """A name with a dot in it is an intrinsic's, or from `Unit.define`. Any other is imported."""
         typed = [

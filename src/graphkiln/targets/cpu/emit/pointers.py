@@ -100,9 +100,9 @@ class Pointer:
             f"llvm.masked.scatter.{value.suffix}.v{lanes.width}p0", value, addresses, self._mask(lanes)
         )
 
-    def prefetch(self, level: int = 2) -> None:
-        """Into the cache of that level. Any address is safe."""
-        self.f.run("llvm.prefetch.p0", self, "i32 0", f"i32 {4 - level}", "i32 1")
+    def prefetch(self) -> None:
+        """Into the second cache. Any address is safe."""
+        self.f.run("llvm.prefetch.p0", self, "i32 0", "i32 2", "i32 1")
 
     def load_atomic(self) -> Val:
         return self.f.value(f"load atomic i64, {self.typed} seq_cst, align 8", DType.INT64)
@@ -111,6 +111,15 @@ class Pointer:
         """Applies "add", "xchg" or the like to a word, and gives its old value."""
         text = f"atomicrmw {operation} {self.typed}, {self.f.number(operand).typed} seq_cst"
         return self.f.value(text, DType.INT64)
+
+    def claim(self, owner: Val) -> Val:
+        """Atomically puts `owner` in a word that is 0, and gives whether it did."""
+        swap = self.f.assign(f"cmpxchg {self.typed}, i64 0, {owner.typed} seq_cst seq_cst")
+        return self.f.value(f"extractvalue {{i64, i1}} {swap}, 1", DType.BOOL)
+
+    def release(self) -> None:
+        """Makes a word 0 again, after all earlier stores."""
+        self.f.emit(f"store atomic i64 0, {self.typed} release, align 8")
 
     def _offset(self, elements: Val) -> str:
         return self.f.assign(f"getelementptr {type_text(self.dtype)}, {self.typed}, {elements.typed}")

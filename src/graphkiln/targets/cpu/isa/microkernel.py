@@ -25,9 +25,7 @@ from graphkiln.targets.cpu.emit.conversions import decode, memory_type
 from graphkiln.targets.cpu.isa.machine import Machine
 
 Sums = Sequence[Sequence[Variable]]  # by row, and then by vector
-FetchAhead = Callable[
-    [int], None
-]  # a step that reads many rows of a panel calls it as it goes, with how many
+FetchAhead = Callable[[int], None]  # a long step calls it as it goes, with how many panel rows it has read
 
 _NARROW_PANEL_PENALTY = 0.4  # in vectors: a narrow panel loads more of the left operand for each product
 

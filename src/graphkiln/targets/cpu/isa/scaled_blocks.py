@@ -18,6 +18,7 @@ from graphkiln.targets.cpu.isa.microkernel import Microkernel
 
 F32 = DType.FLOAT32
 SAFE_ENERGY = 2.0**100  # a sum of squares between this and its inverse has neither overflowed nor vanished
+TINY_SCALE = 1e-30  # its inverse is finite
 _SAMPLED_COLUMNS = 64  # enough to judge a matrix by, at a small share of the time to pack it
 
 
@@ -32,10 +33,10 @@ class ScaledBlocks(Microkernel):
     def elements(self) -> int:
         return self.block
 
-    def vectors_of(self, source: Pointer, count: int, start: int = 0) -> Iterator[tuple[Int, Val]]:
-        """A loop over a block from `start`, in which the elements past `count` are zeros."""
+    def vectors_of(self, source: Pointer, count: int) -> Iterator[tuple[Int, Val]]:
+        """A loop over a block, in which the elements past `count` are zeros."""
         f = source.f
-        for index in f.range(start, self.block, self.lanes):
+        for index in f.range(0, self.block, self.lanes):
             lanes = Lanes(self.lanes) if count == self.block else f.first_lanes(count - index, self.lanes)
             yield index, (source + index).load(lanes)
 

@@ -144,11 +144,8 @@ class Output:
 
 
 def _is_byte_table(load: Load, lookup: Lookup) -> bool:
-    return load.dtype.itemsize == 1 and (lookup.index.dtype, lookup.size, lookup.stride) == (
-        DType.UINT8,
-        256,
-        1,
-    )
+    is_whole = lookup.index.dtype is DType.UINT8 and lookup.size == 256
+    return is_whole and lookup.stride == 1 and load.dtype.itemsize == 1
 
 
 def _is_clipped_to_fit(x: Expression, dtype: DType) -> bool:

@@ -1,7 +1,12 @@
 """Linear attention as one kernel.
 
 The columns of a state never mix. So a unit is a strip of one head's columns, which stays in the first cache
-while all the tokens pass through it.
+while all the tokens pass through it:
+
+    for each token:
+        change = rate * (value - (key * decay) @ strip)        a rule that does not correct takes the value
+        strip = strip * decay + outer(key, change)
+        answer = query @ strip
 """
 
 from __future__ import annotations
@@ -87,18 +92,11 @@ def _write_back(
 
 @lowers(LinearAttention)
 def _lower_linear_attention(s: Scheduler, node: Node) -> list[Formula]:
-    state, q, k, v, decay, rate = node.inputs
+    state, q, _, v, *_ = node.inputs
     sizes = q.shape[3], *state.shape[2:]
     if not all(isinstance(size, int) and 0 < size <= _MAX_DEPTH for size in sizes):
         return s.expand(node)
-    operands = [
-        s.contiguous(state, -1),
-        s.store(q),
-        s.store(k),
-        s.contiguous(v, -1),
-        s.store(decay),
-        s.store(rate),
-    ]
+    operands = [s.contiguous(x, -1) if x in (state, v) else s.store(x) for x in node.inputs]
     results = [s.result_for(value, range(value.rank)) for value in node.outputs]
     s.launch(StateStrips(node.op.corrects), operands, *results)
     return results

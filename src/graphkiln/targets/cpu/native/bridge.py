@@ -207,7 +207,7 @@ def _locked(f: Function, binding: Pointer) -> Iterator[None]:
     with f.while_(lambda: (binding + Binding.IDLE_LOCK).update_atomic("xchg", 1).ne(0)):
         pause(f)
     yield
-    f.emit(f"store atomic i64 0, {(binding + Binding.IDLE_LOCK).typed} release, align 8")
+    (binding + Binding.IDLE_LOCK).release()
 
 
 def _idle_context(f: Function, binding: Pointer) -> Pointer:
@@ -303,4 +303,4 @@ def poll(f: Function) -> None:
 
 
 def clock(f: Function) -> None:
-    f.return_(f.call("llvm.readcyclecounter"))
+    f.return_(f.clock())

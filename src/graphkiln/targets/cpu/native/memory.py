@@ -5,18 +5,16 @@ from __future__ import annotations
 from graphkiln.ir import DType
 from graphkiln.runtime.abi import Block, Context, Status
 from graphkiln.targets.cpu.emit import Function, Int, Pointer
+from graphkiln.targets.cpu.isa.machine import CACHE_LINE
 
-_CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14
-_MAX_BYTES = 1 << 47
+_MAX_BYTES = 1 << 47  # all the addresses that a process has
 
 
 def fail(f: Function, context: Pointer, status: Int, *details: Int) -> None:
     """Record an error, unless another thread already has, and return from the function."""
-    word, code = context + Context.STATUS, f.number(status)
-    swap = f.assign(f"cmpxchg {word.typed}, i64 0, {code.typed} seq_cst seq_cst")
-    with f.if_(f.value(f"extractvalue {{i64, i1}} {swap}, 1", DType.BOOL)):
+    with f.if_((context + Context.STATUS).claim(f.number(status))):
         for index, detail in enumerate(details):
             context[Context.DETAILS + index] = f.number(detail).to(DType.INT64)
     f.return_(status)
@@ -32,7 +30,7 @@ def reserve(f: Function) -> None:
         f.return_()
     size = needed.at_least(capacity + (capacity >> 1))  # so that growing by steps copies little
     is_huge = (size >= _HUGE_PAGE // 2) & context[Context.ADVISE].ne(0)
-    alignment = is_huge.select(_HUGE_PAGE, _CACHE_LINE)
+    alignment = is_huge.select(_HUGE_PAGE, CACHE_LINE)
     size = (size + alignment - 1) & -alignment
     allocation = f.call("malloc", size + alignment)
     with f.if_(allocation.eq(0)):

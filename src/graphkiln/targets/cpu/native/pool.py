@@ -109,12 +109,10 @@ def _take_desk(f: Function) -> None:
         owner = word.load_atomic()
         with f.if_(owner.eq(context.address)):
             f.return_(-1)
-        with f.if_(owner.eq(0)):
-            swap = f.assign(f"cmpxchg {word.typed}, i64 0, {context.address.typed} seq_cst seq_cst")
-            with f.if_(f.value(f"extractvalue {{i64, i1}} {swap}, 1", DType.BOOL)):
-                with f.if_(number.ne(last), rare=True):  # a store would take the line from every worker
-                    context[Context.DESK] = number
-                f.return_(number)
+        with f.if_(owner.eq(0)), f.if_(word.claim(context.address)):
+            with f.if_(number.ne(last), rare=True):  # a store would take the line from every worker
+                context[Context.DESK] = number
+            f.return_(number)
     f.return_(-1)
 
 
@@ -162,7 +160,7 @@ def parallel(f: Function) -> None:
             waited.value += 1
             with f.if_(waited.value > _SPINS_BEFORE_YIELDING):
                 f.run(pool.pointer(Pool.YIELD))
-    f.emit(f"store atomic i64 0, {(desk + Desk.OWNER).typed} release, align 8")
+    (desk + Desk.OWNER).release()
 
 
 def take_seat(f: Function) -> None:

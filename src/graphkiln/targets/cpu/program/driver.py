@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -39,7 +38,7 @@ from graphkiln.targets.cpu.program.plan import Plan, size_slots, write_check
 from graphkiln.targets.cpu.program.sizes import SizeEvaluator
 
 _STEPS_PER_FUNCTION = 128  # LLVM's time grows faster than a function's length
-_TICKS_PER_POLL = {"x86_64": 1 << 27, "aarch64": 1 << 23}
+_TICKS_PER_POLL = {"x86_64": 1 << 27, "aarch64": 1 << 23}  # tens of milliseconds, by each one's clock
 
 
 class _Written(NamedTuple):
@@ -96,9 +95,7 @@ class ProgramWriter:
             own, shared = (self.layout.word(x) for x in (result, source))
             body.frame[own] = context[Context.IN_PLACE].ne(0).select(body.frame[shared], body.frame[own])
         if any(isinstance(step, Repeat) for step in flattened(schedule.steps)):
-            context[Context.LAST_POLL] = f.call(
-                "llvm.readcyclecounter"
-            )  # a short run never waits for the GIL
+            context[Context.LAST_POLL] = f.clock()  # so that a short run never waits for the GIL
         body.write(schedule.steps, is_outermost=True)
         body.stop_on_error()
         late = [buffer for buffer in schedule.outputs if buffer in self.layout.growing]
@@ -268,7 +265,7 @@ class _Steps:
     def _poll(self) -> None:
         """Lets the caller stop the run, if it has not been asked for a while."""
         f, context = self.f, self.context
-        now = f.call("llvm.readcyclecounter")
+        now = f.clock()
         is_recent = (now - context[Context.LAST_POLL]).is_index_below(_TICKS_PER_POLL[f.machine.architecture])
         with f.if_(~is_recent & context[Context.POLL].ne(0), rare=True):
             context[Context.LAST_POLL] = now
@@ -283,8 +280,7 @@ class _Steps:
         private, offset = {}, program.kernel_scratch
         for buffer in program.storage.private[step]:
             private[buffer] = k.scratch_base + offset
-            most_elements = math.prod(dims.bounds(size)[1] for size in buffer.shape)
-            offset += aligned(most_elements * buffer.dtype.itemsize)
+            offset += aligned(buffer.most_bytes)
         program.private_scratch = max(program.private_scratch, offset - program.kernel_scratch)
         frame = (k.scratch_base + offset).of(DType.INT64)
         k.call("memcpy", frame.address, k.frame.address, 8 * k.symbol("tables")[0])

@@ -33,7 +33,7 @@ def launch(f: Function) -> None:
         f.return_()
     is_profiled, started = context[Context.PROFILE].ne(0), f.variable(0)
     with f.if_(is_profiled, rare=True):
-        started.value = f.call("llvm.readcyclecounter")
+        started.value = f.clock()
 
     table, scratch = header + Header.ARGUMENTS * ARGUMENT_WORDS, frame.pointer(SCRATCH)
     cycles = table_argument(frame, header, Header.CYCLES).at_least(1).at_most(1 << 30)
@@ -53,6 +53,6 @@ def launch(f: Function) -> None:
 
     with f.if_(is_profiled, rare=True):
         counters = context.pointer(Context.PROFILE) + 3 * table_argument(frame, header, Header.NUMBER)
-        counters.update_atomic("add", f.call("llvm.readcyclecounter") - started.value)
+        counters.update_atomic("add", f.clock() - started.value)
         (counters + 1).update_atomic("add", table_argument(frame, header, Header.OPERATIONS))
         (counters + 2).update_atomic("add", table_argument(frame, header, Header.BYTES))

@@ -15,10 +15,9 @@ from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.isa.microkernels.int16_pairs import rounded_pair
 from graphkiln.targets.cpu.isa.microkernels.scaled_codes import ScaledCodes
 from graphkiln.targets.cpu.isa.microkernels.scaled_int16 import COLUMN_NORM, ScaledInt16
-from graphkiln.targets.cpu.isa.scaled_blocks import F32
+from graphkiln.targets.cpu.isa.scaled_blocks import F32, TINY_SCALE
 
 _LONGEST_BLOCK = 512  # a row still keeps more bits than these weights have
-_TINY = 1e-30  # keeps the inverse of a scale finite
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,31 +38,23 @@ class CodesToInt16(ScaledCodes):
         )
 
     def widen(self, f: Function) -> None:
-        panel, wide, pitch = (
-            f.pointer_parameter(DType.UINT32),
-            f.pointer_parameter(F32),
-            self.panel_rows * self.width,
-        )
+        panel, wide = f.pointer_parameter(DType.UINT32), f.pointer_parameter(F32)
+        pitch = self.panel_rows * self.width
         for step in f.range(f.integer_parameter() // self.together):
-            blocks, out = (
-                panel + step * (self.together * pitch),
-                wide + step * (self.widened.panel_rows * self.width),
-            )
+            blocks = panel + step * (self.together * pitch)
+            out = wide + step * (self.widened.panel_rows * self.width)
             column_scales = self._column_scales(blocks)
             for index, scale in enumerate(column_scales):
                 (out + index * self.lanes).store(scale)
             inverses = [1 / scale for scale in column_scales]
             for number in f.range(self.together):
                 factors = list(map(Val.__mul__, self.floats(blocks + number * pitch, 0), inverses))
-                codes, rows = (
-                    self.centred_codes(blocks + number * pitch),
-                    out + (number * (self.block // 2) + 1) * self.width,
-                )
+                codes = self.centred_codes(blocks + number * pitch)
+                rows = out + (number * (self.block // 2) + 1) * self.width
                 for word, firsts in codes:
-                    for index, (first, second, factor) in enumerate(
-                        zip(firsts, next(codes)[1], factors, strict=True)
-                    ):
-                        pair = rounded_pair(first * factor, second * factor)
+                    _, seconds = next(codes)
+                    for index, factor in enumerate(factors):
+                        pair = rounded_pair(firsts[index] * factor, seconds[index] * factor)
                         (rows + word // 2 * self.width + index * self.lanes).store(pair.bits_as(F32))
 
     def _column_scales(self, blocks: Pointer) -> list[Val]:
@@ -76,4 +67,4 @@ class CodesToInt16(ScaledCodes):
                 peak = scale * abs(zero).at_least(abs(highest - zero))
                 energy.value = peak.fma(peak, energy.value)
         norms = ((energy.value * self.block).intrinsic("sqrt") for energy in energies)
-        return [(norm * (1 / COLUMN_NORM)).at_least(_TINY) for norm in norms]
+        return [(norm * (1 / COLUMN_NORM)).at_least(TINY_SCALE) for norm in norms]

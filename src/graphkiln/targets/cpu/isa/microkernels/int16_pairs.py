@@ -46,14 +46,9 @@ def add_pairs(total: Val, left: Val, right: Val) -> Val:
     """Add two neighbouring products of int16 to each lane. `left` repeats one pair, unless this is x86."""
     f = total.f
     if f.machine.architecture == "x86_64" and f.machine.dot_bytes:
+        name = f"llvm.x86.avx512.vpdpwssd.{32 * total.lanes}"
         operands = left.bits_as(DType.INT32), right.bits_as(DType.INT32)
-        return f.call(
-            f"llvm.x86.avx512.vpdpwssd.{32 * total.lanes}",
-            total,
-            *operands,
-            returns=DType.INT32,
-            lanes=total.lanes,
-        )
+        return f.call(name, total, *operands, returns=DType.INT32, lanes=total.lanes)
     if f.machine.architecture == "x86_64":
         name = f"llvm.x86.{_PMADDWD[total.lanes]}"
         return added_in_turn(total, f.call(name, left, right, returns=DType.INT32, lanes=total.lanes))
@@ -91,8 +86,5 @@ def in_words(matrix: Array, count: int) -> Array:
 
 @offers
 def _offer(machine: Machine, operands: Operands) -> Microkernel | None:
-    return (
-        Int16Pairs.on(machine, DType.INT32, operands.columns)
-        if operands.left.is_integer and operands.left.bits <= 16
-        else None
-    )
+    is_small = operands.left.is_integer and operands.left.bits <= 16
+    return Int16Pairs.on(machine, DType.INT32, operands.columns) if is_small else None

@@ -216,11 +216,7 @@ def _offer(machine: Machine, operands: Operands) -> Microkernel | None:
     if weights is None or weights.dtype != np.float32 or dims.known_le(operands.rows, _FEW_ROWS):
         return None
     depth, columns = weights.shape[-2:]
-    if (
-        depth < _LEAST_DEPTH
-        or columns < _FEWEST_COLUMNS
-        or not suit_scaling(weights)
-        or is_uneven(weights, _MOST_UNEVEN)
-    ):
+    is_large = depth >= _LEAST_DEPTH and columns >= _FEWEST_COLUMNS
+    if not (is_large and suit_scaling(weights)) or is_uneven(weights, _MOST_UNEVEN):
         return None
     return Paired.on(machine, F32, operands.columns, block=even_block(depth, _LONGEST_BLOCK, _LANES))

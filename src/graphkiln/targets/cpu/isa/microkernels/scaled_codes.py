@@ -54,11 +54,9 @@ class ScaledCodes(Microkernel):
         def unpack(row: Int, count: int) -> Iterator[tuple[Int, list[Val]]]:
             packed = self.load(panel, row + self.parameter_rows)
             for place in range(count):
-                codes = [self._code(word, place) for word in packed]
-                yield (
-                    row * self.codes_in_word + place,
-                    list(map(Val.__sub__, codes, zeros)) if zeros else codes,
-                )
+                codes = [self._code(vector, place) for vector in packed]
+                word = row * self.codes_in_word + place
+                yield word, list(map(Val.__sub__, codes, zeros)) if zeros else codes
 
         whole, rest = divmod(self.block, self.codes_in_word)
         for row in panel.f.range(whole):

@@ -31,7 +31,7 @@ from graphkiln.targets.cpu.isa.scaled_blocks import (
 )
 
 ROW_NORM, COLUMN_NORM = 32700, 65400  # with room for the growth that rounding a block can cause
-LONGEST_BLOCK = 256  # a typical element keeps 11 bits or more, as in float16, and scaling the sums costs 2%
+_LONGEST_BLOCK = 256  # a typical element keeps 11 bits or more, as in float16, and scaling the sums costs 2%
 _SMALLEST_SIDE, _FEWEST_WEIGHTS = 64, 8192  # below these, converting a row costs about what it saves
 _INFINITE = 2.0**58  # stands for infinity among huge numbers that have been scaled down to under 2**48
 
@@ -65,16 +65,12 @@ class ScaledInt16(ScaledBlocks):
 
     def convert_step(self, source: Pointer, count: int, out: Pointer) -> None:
         f = source.f
-        energy, unit, numbers = (
-            f.variable(self._energy(source, count)),
-            f.variable(1, F32),
-            f.variable(source.address),
-        )
+        energy = f.variable(self._energy(source, count))
+        unit, numbers = f.variable(1, F32), f.variable(source.address)
         with f.if_(~((energy.value > 1 / SAFE_ENERGY) & (energy.value < SAFE_ENERGY)), rare=True):
-            factor, moved = (
-                (energy.value < 1).select(f.number(2.0**90, F32), 2.0**-80),
-                f.stack(self.block, F32),
-            )
+            # The squares have left float32's range, so a copy of the block is moved back into it.
+            factor = (energy.value < 1).select(f.number(2.0**90, F32), 2.0**-80)
+            moved = f.stack(self.block, F32)
             for index, x in self.vectors_of(source, count):
                 (moved + index).store((x * factor).at_least(-_INFINITE).at_most(_INFINITE))
             energy.value, numbers.value = self._energy(moved, count), moved.address
@@ -134,5 +130,5 @@ def _offer(machine: Machine, operands: Operands) -> Microkernel | None:
     weights = operands.float_weights() if operands.is_fast else None
     if weights is None or not is_worthwhile(machine, *weights.shape[-2:]) or not suit_scaling(weights):
         return None
-    block = even_block(weights.shape[-2], LONGEST_BLOCK, machine.lanes())
+    block = even_block(weights.shape[-2], _LONGEST_BLOCK, machine.lanes())
     return ScaledInt16.on(machine, F32, operands.columns, block=block, cost=pair_cost(machine))

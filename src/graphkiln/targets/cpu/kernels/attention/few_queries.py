@@ -33,7 +33,7 @@ _KEYS_IN_PART = 256  # at least: enough to repay a thread's start and the join
 _MOST_PARTS = 16  # with a few heads, enough for 64 cores
 _BLOCK = 16  # keys: so few that both keys and values are read almost without a pause
 _MOST_KEYS_TOGETHER = 4  # each needs a register for its address
-_MOST_VECTORS_TOGETHER = 8
+_MOST_VECTORS_TOGETHER = 8  # of a value: enough sums to keep both multipliers busy
 _PEAK, _TOTAL = -2, -1  # where a part keeps them, counting back from the end of its sums
 
 
@@ -143,10 +143,8 @@ class FewQueries:
         peak = earlier.spread(_BLOCK).at_least(scores).fold(Val.at_least)
         weights, decay = exp_of_negative(scores - finite(peak)), exp_of_negative(earlier - finite(peak))
         cells.store(weights)
-        self.softmax[2 * number], self.softmax[2 * number + 1] = (
-            peak,
-            total.fma(decay, weights.fold(Val.__add__)),
-        )
+        total = total.fma(decay, weights.fold(Val.__add__))
+        self.softmax[2 * number], self.softmax[2 * number + 1] = peak, total
         for index in k.range(0, self.pitch, self.lanes):
             sums = self.sums + number * self.pitch + index
             sums.store(sums.load(Lanes(self.lanes)) * decay)
@@ -188,7 +186,7 @@ class FewQueries:
 
 @dataclass
 class JoinAttention(CpuRoutine):
-    """It has work only if there are few queries and several parts."""
+    """Joins the parts that `FewQueries` left. It has work only if there are few queries and several parts."""
 
     zero_nan: bool
     is_needed: Dim
@@ -209,12 +207,8 @@ class JoinAttention(CpuRoutine):
             for index, lanes in k.sweep(0, features, k.machine.lanes(parts.dtype)):
                 sums = k.variable(0, parts.dtype, lanes.width)
                 for part in k.range(k.size(count)):
-                    sums.value = (
-                        (k.address(parts, [*position, part]) + index)
-                        .load(lanes)
-                        .fma(shares[part], sums.value)
-                    )
-                (k.address(result, position) + index).store(
-                    is_zero.select(0, sums.value / total.value), lanes
-                )
+                    vector = (k.address(parts, [*position, part]) + index).load(lanes)
+                    sums.value = vector.fma(shares[part], sums.value)
+                out = k.address(result, position) + index
+                out.store(is_zero.select(0, sums.value / total.value), lanes)
         return Work(dims.product(rows) * self.is_needed, count * (features // 4 + 20))

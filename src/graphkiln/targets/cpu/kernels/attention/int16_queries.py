@@ -20,18 +20,15 @@ from graphkiln.targets.cpu.emit.conversions import nearest_int32
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.isa.microkernels.int16_pairs import Int16Pairs, rounded_pair
 from graphkiln.targets.cpu.isa.microkernels.scaled_int16 import COLUMN_NORM, ROW_NORM, ScaledInt16
-from graphkiln.targets.cpu.isa.scaled_blocks import F32, even_block
+from graphkiln.targets.cpu.isa.scaled_blocks import F32, TINY_SCALE, even_block
 from graphkiln.targets.cpu.kernels.attention.many_queries import ManyQueries, Softening
 from graphkiln.targets.cpu.kernels.attention.scores import Scores
 from graphkiln.targets.cpu.kernels.matmul.row_conversion import converted_rows
 from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer
 
 _INT = DType.INT32
-_PEAK, _TOTAL = (
-    ROW_NORM,
-    COLUMN_NORM,
-)  # of a value or a weight, and of a block's weights: their product fits int32
-_TINY = 1e-30  # keeps the inverse of a scale finite
+_PEAK = ROW_NORM  # of a value or a weight
+_TOTAL = COLUMN_NORM  # of a block's weights, so that times a peak it fits int32
 _SCALES = 2  # words in front of a pair of values
 
 
@@ -58,7 +55,8 @@ class PairValues(CpuRoutine):
             for index, lanes in k.sweep(0, features, width):
                 for row, peak in zip(rows, peaks, strict=True):
                     peak.value = peak.value.at_least(abs((row + index).load(lanes)).bits_as(_INT))
-            out[0], out[1] = scales = [x.value.fold(Val.at_least).bits_as(F32).at_least(_TINY) for x in peaks]
+            scales = [peak.value.fold(Val.at_least).bits_as(F32).at_least(TINY_SCALE) for peak in peaks]
+            out[0], out[1] = scales
             factors = [_PEAK / scale for scale in scales]
             for index, lanes in k.sweep(0, features, width):
                 first, second = ((row + index).load(lanes) * x for row, x in zip(rows, factors, strict=True))
@@ -74,7 +72,7 @@ class Int16Queries(ManyQueries):
 
     def _start(self, tile: Microkernel) -> None:
         k, lanes, depth = self.k, Lanes(tile.width), self.scores.depth
-        peak, squares = (k.variable(start, F32, tile.width) for start in (_TINY, 0))
+        peak, squares = (k.variable(start, F32, tile.width) for start in (TINY_SCALE, 0))
         for index in k.range(depth):
             peak.value = peak.value.at_least(abs((self.queries + index * tile.width).load(lanes)))
         inverse = 1 / peak.value
@@ -122,7 +120,7 @@ class Int16Queries(ManyQueries):
         self, tile: Microkernel, start: Sequence[Int], keys: Int, soften: Softening, done: Int
     ) -> None:
         k, (*head, first), pairs = self.k, start, (keys + 1) // 2
-        largest, total = (k.variable(_TINY, F32, tile.width) for _ in range(2))
+        largest, total = (k.variable(TINY_SCALE, F32, tile.width) for _ in range(2))
         for key in k.range(keys):
             cell = self.weights + key * tile.width
             weight = soften.weight(cell) * k.address(self.values, [*head, (first + key) // 2])[key % 2]

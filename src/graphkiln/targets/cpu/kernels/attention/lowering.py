@@ -14,7 +14,7 @@ from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.masks import hidden_scores, mask_formula
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel
-from graphkiln.schedule.strides import nominal
+from graphkiln.schedule.strides import nominal, with_innermost
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.isa.microkernels.int16_pairs import pair_cost
 from graphkiln.targets.cpu.kernels.attention.few_queries import (
@@ -29,13 +29,13 @@ from graphkiln.targets.cpu.kernels.attention.scores import PackedScores, Scores
 from graphkiln.targets.cpu.kernels.lowerings import lowers
 from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer
 
-_PANELS_TO_REPAY_A_COPY = 3
+_PANELS_TO_REPAY_A_COPY = 3  # of queries, each of which reads all the values
 _LEAST_INT16_FEATURES, _FEWEST_INT16_QUERIES = 64, 96  # below these, converting a key costs what it saves
 
 
 @dataclass
 class FlashAttention(CpuRoutine):
-    """Operands: those of `Scores`, and perhaps keys and values in int16. A second result takes parts."""
+    """Operands: those of `Scores`, and perhaps keys and values in int16. A second result takes the parts."""
 
     zero_nan: bool
 
@@ -74,10 +74,8 @@ def _write(
     k, (result, *parts) = scores.k, results
     queries, width = scores.query_count, scores.microkernel.width
     few = FewQueries(scores, result, parts[0] if parts else None)
-    few_shape, many_shape = (
-        [*few.groups, queries, few.part_count],
-        [*scores.batch, dims.ceil_div(queries, width)],
-    )
+    few_shape = [*few.groups, queries, few.part_count]
+    many_shape = [*scores.batch, dims.ceil_div(queries, width)]
     for are_few in k.either(k.holds(is_few)):
         if are_few:
             for *group, query, part in k.units(few_shape):
@@ -132,20 +130,16 @@ def _lower_packed_attention(s: Scheduler, node: Node) -> Formula:
 
 def _dense_if_reread(s: Scheduler, values: Formula, queries: Dim) -> Formula:
     """Each panel of queries goes down the values' columns. Rows far apart would share few cache sets."""
-    keys, features = values.shape[-2:]
-    is_many = dims.known_le(
-        _PANELS_TO_REPAY_A_COPY * Microkernel.on(s.target.machine, values.dtype).width, queries
-    )
+    (keys, features), width = values.shape[-2:], Microkernel.on(s.target.machine, values.dtype).width
+    is_many = dims.known_le(_PANELS_TO_REPAY_A_COPY * width, queries)
     may_be_many = queries == keys and not isinstance(keys, int)  # or else the copy is tiny
     return s.copy(values) if values.strides[-2] != features and (is_many or may_be_many) else values
 
 
 def _scores(s: Scheduler, node: Node, operands: Sequence[Value]) -> list[Formula]:
     """The adjusted scores, and where they are hidden."""
-    scores, masks = (
-        node.op.adjust.inputs[0],
-        [mask_formula(s, x, -2) for x in operands],
-    )  # a vector's lanes are queries
+    scores = node.op.adjust.inputs[0]
+    masks = [mask_formula(s, x, -2) for x in operands]  # a vector's lanes are queries
     raw = Formula(scores.shape, Result(scores.dtype))
     (adjusted,) = s.add_graph(node.op.adjust, [raw, *masks], lazy=True, repeated=masks)
     return [adjusted, hidden_scores(adjusted)]
@@ -154,7 +148,7 @@ def _scores(s: Scheduler, node: Node, operands: Sequence[Value]) -> list[Formula
 def _launch(s: Scheduler, node: Node, routine: CpuRoutine, operands: list[Formula], is_few: Dim) -> Formula:
     q, output, parts = operands[0], node.output, part_count(node.op.adjust.inputs[0].shape[-1])
     (*batch, queries, features), wide = output.shape, output.dtype.wide
-    results = [s.result_for(output, [*(axis for axis in q.order() if axis != q.rank - 1), q.rank - 1])]
+    results = [s.result_for(output, with_innermost(q.order(), q.rank - 1))]
     if is_few != 0 and parts != 1:
         results.append(s.allocate(wide, (*batch, dims.minimum(queries, FEW_QUERIES), parts, features + 2)))
     s.launch(routine, operands, *results)
@@ -166,8 +160,7 @@ def _launch(s: Scheduler, node: Node, routine: CpuRoutine, operands: list[Formul
 def _suits_int16(s: Scheduler, node: Node) -> bool:
     q, _, values = node.inputs[:3]
     depth, features = nominal(q.shape[-1]), nominal(values.shape[-1])
-    is_large = min(depth, features) >= _LEAST_INT16_FEATURES and not dims.known_le(
-        q.shape[-2], _FEWEST_INT16_QUERIES
-    )
+    is_wide = min(depth, features) >= _LEAST_INT16_FEATURES and depth % 2 == 0
+    is_long = not dims.known_le(q.shape[-2], _FEWEST_INT16_QUERIES)
     is_allowed = s.target.is_fast and q.dtype.wide is DType.FLOAT32
-    return is_allowed and is_large and depth % 2 == 0 and pair_cost(s.target.machine) < 1
+    return is_allowed and is_wide and is_long and pair_cost(s.target.machine) < 1

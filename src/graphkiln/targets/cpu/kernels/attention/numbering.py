@@ -1,4 +1,9 @@
-"""Numbers the rows of a padded batch that a run keeps. It takes a few cycles for each, on one thread."""
+"""Numbers the rows of a padded batch that a run keeps. It takes a few cycles for each, on one thread.
+
+for each sequence:
+    find its last needed position, or take the first if it needs none
+    for each position that is kept:  give it the next row, and note that both ways
+"""
 
 from __future__ import annotations
 

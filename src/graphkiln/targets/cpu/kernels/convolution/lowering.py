@@ -1,13 +1,20 @@
-"""How a convolution becomes kernels. Activations are kept channels-last."""
+"""How a convolution becomes kernels. Activations are kept channels-last. The first of these that suits:
+
+few outputs in a group       `small_groups.py`
+depthwise, or tiny groups    `sliding.py`
+3x3 or 1-D, with stride 1    `winograd.py`, if its estimate is the quicker
+any other                    a matrix product whose rows are the output's pixels
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 
-from graphkiln.ir import Dim, DType, Node, Value, dims
+from graphkiln.ir import Dim, DType, Node, Shape, Value, dims
 from graphkiln.ops import Conv, Window
 from graphkiln.ops.quantisation import IntegerConv
+from graphkiln.ops.shape_rules import with_item
 from graphkiln.schedule.expressions import Load
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.lowerings import pad
@@ -19,6 +26,7 @@ from graphkiln.targets.cpu.kernels.convolution.sliding import (
     is_padded,
     row_of,
     slide,
+    taps_first,
 )
 from graphkiln.targets.cpu.kernels.convolution.small_groups import with_few_outputs
 from graphkiln.targets.cpu.kernels.convolution.winograd_lowering import best_tile_size, winograd
@@ -41,7 +49,7 @@ def _lower_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
         return s.expand(node)
     if few := with_few_outputs(s, node):
         return few
-    by_tap = s[weights].transposed([*range(2, weights.rank), 1, 0])  # [*kernel, depth, outputs]
+    by_tap = taps_first(s[weights])
     if _slides(s, weights, groups, wide):
         result = slide(s, channels_last(s.contiguous(x, 1, wide)), window, "add", s.copy(by_tap))
     elif depth < _FEW_CHANNELS and groups == 1:
@@ -71,10 +79,8 @@ def _lower_integer_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
     depth = weights.shape[1]
     if not isinstance(depth, int) or depth == 0:
         return s.expand(node)
-    by_tap = s[weights].transposed([*range(2, weights.rank), 1, 0])
-    operand = integer_operand(
-        s, x, by_tap, dims.product([x.shape[0], *window.output]), zero, weights.shape[0] // groups
-    )
+    by_tap, pixels = taps_first(s[weights]), dims.product([x.shape[0], *window.output])
+    operand = integer_operand(s, x, by_tap, pixels, zero, weights.shape[0] // groups)
     step = operand.microkernel.elements
     if _slides(s, weights, groups, DType.INT32):
         sums = slide(s, channels_last(operand.stored(s, 1)), window, "add", s.copy(by_tap), operand.zero)
@@ -175,32 +181,18 @@ def _direct(
         TapAxis(n, step * dilation, dilation, size if pads else None)
         for n, step, dilation, size, pads in fields
     ]
-    coordinates = [
-        Formula(
-            (*leading, 1),
-            Load(None, -window.before[axis], _only(len(leading) + 1, 1 + axis, window.strides[axis])),
-        )
-        for axis in range(window.rank)
-        if padded[axis]
-    ]
+    coordinates = [_first_taps(window, axis, (*leading, 1)) for axis in range(window.rank) if padded[axis]]
     microkernel = microkernel or Microkernel.on(s.target.machine, x.dtype, outputs // groups)
     run = x.shape[-1] if microkernel.converts_rows else depth
     while taps and taps[-1].limit is None and (taps[-1].taps == 1 or taps[-1].stride == run):
         run = run * taps.pop().taps
     assert microkernel.converts_rows or is_multiple(run, microkernel.elements)
     corner = x.load.offset - sum(before * step for before, step in zip(window.before, steps, strict=True))
-    strides = (
-        x.strides[0],
-        *(step * stride for step, stride in zip(steps, window.strides, strict=True)),
-        depth,
-        1,
-    )
-    left = x.restrided((*leading, run), lambda *_: (corner, strides))
+    moves = [step * stride for step, stride in zip(steps, window.strides, strict=True)]
+    left = x.restrided((*leading, run), lambda *_: (corner, (x.strides[0], *moves, depth, 1)))
 
-    matrices = s.reshape(by_tap, (math.prod(window.kernel) * depth, groups, outputs // groups)).transposed(
-        (1, 0, 2)
-    )
-    panels = pack(s, matrices, microkernel)
+    matrices = s.reshape(by_tap, (math.prod(window.kernel) * depth, groups, outputs // groups))
+    panels = pack(s, matrices.transposed((1, 0, 2)), microkernel)
     per_pixel = panels.formula.viewed((1,) * (1 + window.rank) + panels.formula.shape)
     zeros = [row_of(s, fill, run)] if fill and coordinates else []
     result = s.allocate(microkernel.dtype, (*leading, outputs // groups))
@@ -213,5 +205,7 @@ def _direct(
     return result.viewed((batch, *window.output, outputs))
 
 
-def _only(rank: int, axis: int, stride: int) -> tuple[Dim, ...]:
-    return tuple(stride if other == axis else 0 for other in range(rank))
+def _first_taps(window: Window, axis: int, shape: Shape) -> Formula:
+    """Where each output's window starts, along one axis of the input."""
+    strides = with_item((0,) * len(shape), 1 + axis, window.strides[axis])
+    return Formula(shape, Load(None, -window.before[axis], strides))

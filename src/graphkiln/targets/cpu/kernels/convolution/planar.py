@@ -118,11 +118,10 @@ class _PlanarWriter:
     def _read(self, start: Pointer, lanes: Lanes) -> Val:
         stride = self.window.strides[-1]
         is_gathered = stride > MAX_SHUFFLED_STRIDE
-        raw = (
-            start.gather(self.k.lane_numbers(lanes.width) * stride, lanes)
-            if is_gathered
-            else start.load(lanes)
-        )
+        if is_gathered:
+            raw = start.gather(self.k.lane_numbers(lanes.width) * stride, lanes)
+        else:
+            raw = start.load(lanes)
         value = decode(raw, self.x.dtype)
         value = value if lanes.mask is None else lanes.mask.select(value, self.neutral)
         return value if is_gathered or stride == 1 else value.shuffle(range(0, lanes.width, stride))

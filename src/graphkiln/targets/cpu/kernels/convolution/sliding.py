@@ -44,6 +44,11 @@ def channels_first(x: Formula) -> Formula:
     return x.transposed([0, x.rank - 1, *range(1, x.rank - 1)])
 
 
+def taps_first(weights: Formula) -> Formula:
+    """A convolution's weights as `[*kernel, depth, outputs]`."""
+    return weights.transposed([*range(2, weights.rank), 1, 0])
+
+
 def is_padded(window: Window, space: Shape) -> list[bool]:
     """For each axis, whether a tap may fall outside the input."""
     sides = zip(window.before, window.overhang(space), strict=True)
@@ -96,17 +101,14 @@ class _SlidingWriter:
     def prefetch_next_row(self, position: Sequence[Int]) -> None:
         """Rows are read a vector of channels at a time, in strides that the hardware does not follow."""
         k, x = self.k, self.x
-        if self.window.rank != 2 or dims.known_le(
-            dims.product(x.shape) * x.dtype.itemsize, k.machine.l2_bytes
-        ):
+        stays_cached = dims.known_le(dims.product(x.shape) * x.dtype.itemsize, k.machine.l2_bytes)
+        if self.window.rank != 2 or stays_cached:
             return
         image, row = position
         lowest = coordinate(k, self.window, 0, row, self.window.kernel[0] - 1)
         for formula, first, count in ((x, lowest + 1, self.window.strides[0]), (self.result, row, 1)):
-            start = k.address(formula, [image, first])
-            for element in k.range(
-                0, k.size(count * formula.strides[1]), CACHE_LINE // formula.dtype.itemsize
-            ):
+            start, step = k.address(formula, [image, first]), CACHE_LINE // formula.dtype.itemsize
+            for element in k.range(0, k.size(count * formula.strides[1]), step):
                 (start + element).prefetch()
 
     def write_row(self, position: Sequence[Int], channel: Int, lanes: Lanes) -> None:
@@ -132,9 +134,8 @@ class _SlidingWriter:
                     pointer = row + at * step
                     if checks:
                         pointer = self._or_padding(at.is_index_below(k.size(size)), pointer)
-                    total = self._include(
-                        total, decode(pointer.load(lanes), self.x.dtype), weights[(*outer, tap)]
-                    )
+                    value = decode(pointer.load(lanes), self.x.dtype)
+                    total = self._include(total, value, weights[(*outer, tap)])
                 assert total is not None
                 partial.append(total)
             self._put(position, column, channel, lanes, reduce(ELEMENTWISE[self.combine], partial))
@@ -234,9 +235,8 @@ class _SlidingWriter:
         return value if total is None else ELEMENTWISE[self.combine](total, value)
 
     def _put(self, position: Sequence[Int], column: Int, channel: Int, lanes: Lanes, value: Val) -> None:
-        Output(self.k, self.result, self.epilogue, [*position, column, 0], self.result.rank - 1).put(
-            channel, lanes, value
-        )
+        output = Output(self.k, self.result, self.epilogue, [*position, column, 0], self.result.rank - 1)
+        output.put(channel, lanes, value)
 
 
 def _sum_type(dtype: DType) -> DType:

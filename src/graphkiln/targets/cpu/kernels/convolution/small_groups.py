@@ -8,7 +8,7 @@ from graphkiln.ir import Node
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.targets.cpu.kernels.convolution.planar import FEW_CHANNELS, slide_in_planes, suits_planes
-from graphkiln.targets.cpu.kernels.convolution.sliding import channels_first, channels_last, slide
+from graphkiln.targets.cpu.kernels.convolution.sliding import channels_first, channels_last, slide, taps_first
 
 _MAX_PLANAR_TAPS = 25  # with more, a load for each tap costs more than moving many channels innermost
 
@@ -24,17 +24,14 @@ def with_few_outputs(s: Scheduler, node: Node) -> Formula | None:
         depth == 1 and multiplier <= FEW_CHANNELS and math.prod(window.kernel) <= _MAX_PLANAR_TAPS
     )
     if (outputs <= FEW_CHANNELS or is_small_depthwise) and suits_planes(s[x], window):
-        result = slide_in_planes(
-            s, s.contiguous(x, -1, wide), window, "add", s.copy(s[weights].cast(wide)), groups
-        )
+        source = s.contiguous(x, -1, wide)
+        result = slide_in_planes(s, source, window, "add", s.copy(s[weights].cast(wide)), groups)
     elif depth == 1 and groups > 1 and 1 < multiplier <= s.target.machine.lanes(wide) // 2:
         # With each channel repeated for its outputs, this is a plain depthwise convolution.
         source = channels_last(s.store(x)).cast(wide)
         repeated = s.copy(source.viewed((*source.shape, 1)).broadcast((*source.shape, multiplier)))
-        by_tap = s.copy(s[weights].transposed([*range(2, weights.rank), 1, 0]))
-        result = channels_first(
-            slide(s, repeated.viewed((*source.shape[:-1], outputs)), window, "add", by_tap)
-        )
+        repeated = repeated.viewed((*source.shape[:-1], outputs))
+        result = channels_first(slide(s, repeated, window, "add", s.copy(taps_first(s[weights]))))
     else:
         return None
     return result.cast(node.output.dtype)

@@ -44,6 +44,7 @@ from graphkiln.targets.cpu.kernels.writer import THREADS, CpuRoutine, Work, Writ
 
 _LEAST_BLOCK = 18  # tiles: enough to share each fetch of weights, with all their points still in cache
 
+_GAP = 16  # floats between points: a cache line, which keeps them out of each other's cache sets
 # Where a row of a tile's input pixels are, from so far down and across. Padding is the pixel of zeros.
 _Addresses = Callable[[Int, Int], Val]
 
@@ -68,15 +69,11 @@ class _WinogradWriter:
 
     def __init__(self, k: Writer, routine: Winograd, kernel: Kernel) -> None:
         self.k, self.size, self.window = k, routine.size, routine.window
-        self.microkernel, self.block = (
-            routine.microkernel,
-            _LEAST_BLOCK + -_LEAST_BLOCK % routine.microkernel.rows,
-        )
+        self.microkernel = routine.microkernel
+        self.block = _LEAST_BLOCK + -_LEAST_BLOCK % self.microkernel.rows
         self.x, self.weights, self.direct_weights, self.zeros = kernel.operands
         self.result, self.epilogue = with_epilogue(kernel)
-        self.panels, self.point_count, self.panel_rows, self.width = (
-            nominal(size) for size in self.weights.shape
-        )
+        self.panels, self.point_count, self.panel_rows, self.width = map(nominal, self.weights.shape)
         self.pixel_channels = nominal(self.x.shape[-1])
         self.channels = self.pixel_channels * -(-self.window.kernel[0] // 3)  # of all the pieces
         self.side, self.lanes = self.size + 2, k.machine.lanes()
@@ -85,8 +82,7 @@ class _WinogradWriter:
         self.plain_row = self.row = -(-self.channels // self.lanes) * self.lanes
         if self.microkernel.converts_rows:
             self.row = converted_length(self.microkernel, self.channels)
-        # An extra cache line between points keeps them out of each other's cache sets.
-        self.input_pitch, self.output_pitch = self.block * self.row + 16, self.block * self.width + 16
+        self.input_pitch, self.output_pitch = self.block * self.row + _GAP, self.block * self.width + _GAP
         self.inputs = k.scratch(self.point_count * self.input_pitch, F32)
         self.outputs = k.scratch(self.point_count * self.output_pitch, F32)
         self.is_wild = k.scratch(self.block, DType.INT64)
@@ -130,7 +126,7 @@ class _WinogradWriter:
         is_ragged = channels % self.lanes != 0
         form, plain, pitch = self.microkernel, points, self.input_pitch
         if form.converts_rows:
-            pitch = self.plain_row + 16
+            pitch = self.plain_row + _GAP
             plain = k.scratch(self.point_count * pitch, F32)
         energy.store(k.number(0, F32).spread(self.lanes))
         for piece in k.range(self.channels // channels):
@@ -166,27 +162,18 @@ class _WinogradWriter:
     def _multiply(self, panel: Int, count: Val) -> None:
         k, table, matrix = self.k, self.k.stack(TABLE_WIDTH), self.panel_rows * self.width
         stays_cached = self.panels * self.point_count * matrix * F32.itemsize <= k.machine.l2_bytes // 4
-        rows = self.microkernel.rows
+        rows, steps = self.microkernel.rows, -(-self.channels // self.microkernel.elements)
         pace = self.width * F32.itemsize // ((count + rows - 1) // rows)
         for point in k.range(self.point_count):
             weights = k.address(self.weights, [panel, point])
             for row in k.range(0, count, rows):
-                point_at_rows(
-                    k, rows, table, self.inputs + point * self.input_pitch + row * self.row, self.row
-                )
+                first = self.inputs + point * self.input_pitch + row * self.row
+                point_at_rows(k, rows, table, first, self.row)
                 ahead = (weights + matrix).of(DType.UINT8) + row // rows * pace * self.panel_rows
                 sums = self.outputs + point * self.output_pitch + row * self.width
                 for tile in by_height(k, self.microkernel, (count - row).at_most(rows)):
                     prefetch = None if stays_cached else Prefetch(ahead, pace)
-                    multiply(
-                        k,
-                        tile,
-                        Left(table, 1, -(-self.channels // tile.elements)),
-                        weights,
-                        sums,
-                        0,
-                        prefetch,
-                    )
+                    multiply(k, tile, Left(table, 1, steps), weights, sums, 0, prefetch)
 
     def _gather(self, points: Pointer, pixels: Pointer) -> None:
         transform = self.k.unit.shared(
@@ -196,15 +183,12 @@ class _WinogradWriter:
 
     def _put(self, tile: Val, pixels: Pointer, first_channel: Int) -> None:
         k, rank, channels = self.k, self.window.rank, self.result.shape[-1]
-        count = (
-            self.width
-            if is_multiple(channels, self.width)
-            else k.minimum(k.size(channels) - first_channel, self.width)
-        )
+        is_whole = is_multiple(channels, self.width)
+        count = self.width if is_whole else k.minimum(k.size(channels) - first_channel, self.width)
         for number, position in self._outputs(tile):
             output = Output(k, self.result, self.epilogue, [*position, 0], rank + 1)
             pixel = pixels + number * self.width
-            step = self.width if is_multiple(channels, self.width) else self.lanes
+            step = self.width if is_whole else self.lanes
             for index, lanes in k.sweep(0, count, step, whole=is_multiple(channels, step)):
                 output.put(first_channel + index, lanes, (pixel + index).load(Lanes(step)))
 

@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
 
-from graphkiln.ir import Array, Dim, DType, Shape, dims
+from graphkiln.ir import Array, Dim, Shape, dims
 from graphkiln.ops import Window
-from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.strides import nominal
-from graphkiln.support.arrays import Deferred
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.convolution.winograd import Winograd, tile_grid
 from graphkiln.targets.cpu.kernels.convolution.winograd_transforms import F32, LARGEST_SAFE, WEIGHT_TRANSFORMS
 from graphkiln.targets.cpu.kernels.matmul.floats import float_product
-from graphkiln.targets.cpu.kernels.matmul.packing import packed_later
+from graphkiln.targets.cpu.kernels.matmul.packing import packed_weights
 from graphkiln.targets.cpu.kernels.writer import Target
 
 _TRANSFORM_CYCLES = 7  # for each point of a tile, and each vector of channels in or out
 _MEMORY_BYTES_PER_CYCLE = 5  # what one core fetches from beyond its caches
 _MAX_WIDENED_WEIGHTS = 1 << 20  # transformed weights are float32, so a large narrow layer goes without
 _LEAST_CONVERTED_SIDE = 128  # below this, converting each point for another microkernel costs what it saves
+_LEAST_GAIN = 0.9  # near a tie, the direct method wins: it is more accurate, and its weights are smaller
 _MAX_PIECED_DEPTH = 2048  # more would push a block's points out of the cache
 
 
@@ -58,7 +57,7 @@ def best_tile_size(
 
     inner = direct if _may_convert(depth, outputs) else Microkernel.on(target.machine, F32)
     costs: dict[int | None, float] = {
-        None: 0.9 * cycles(typical.output, math.prod(window.kernel), channels, 0, direct),
+        None: _LEAST_GAIN * cycles(typical.output, math.prod(window.kernel), channels, 0, direct),
         **{
             n: cycles(tile_grid(typical, n), (n + 2) ** window.rank, depth, _TRANSFORM_CYCLES, inner)
             for n in (2, 4)
@@ -86,7 +85,7 @@ def winograd(s: Scheduler, x: Formula, window: Window, weights: Array, size: int
     """`x` and the result are channels-last, and `weights` is `[*kernel, channels, outputs]`."""
     channels, outputs = weights.shape[-2:]
     microkernel = Microkernel.on(s.target.machine, F32, outputs)
-    direct = _packed(weights, partial(_by_tap, microkernel), (_by_tap, microkernel), microkernel.width)
+    direct = packed_weights(weights, partial(_by_tap, microkernel), (_by_tap, microkernel), microkernel.width)
     point = 1 if window.rank == 1 else size + 3  # the one that sums the taps speaks for all
     (every_tap,) = _points(weights, size, slice(point, point + 1))
     if _may_convert(*every_tap.shape):
@@ -94,22 +93,11 @@ def winograd(s: Scheduler, x: Formula, window: Window, weights: Array, size: int
         product = float_product(s, F32, Formula.constant(every_tap), tiles, outputs)
         microkernel = microkernel if product.factors else product.microkernel
     by_point = partial(_by_point, microkernel, size)
-    panels = _packed(weights, by_point, (_by_point, microkernel, size), microkernel.width)
-    operands = (
-        x,
-        Formula.of(Buffer(DType.of(panels.dtype), panels.shape, panels)),
-        Formula.of(Buffer(DType.of(direct.dtype), direct.shape, direct)),
-        Formula.constant(np.zeros(channels, np.float32)),
-    )
+    panels = packed_weights(weights, by_point, (_by_point, microkernel, size), microkernel.width)
+    operands = x, panels, direct, Formula.constant(np.zeros(channels, np.float32))
     result = s.allocate(F32, (x.shape[0], *window.output, outputs))
-    s.launch(Winograd(size, window, replace(microkernel, panel_dtype=operands[1].dtype)), operands, result)
+    s.launch(Winograd(size, window, replace(microkernel, panel_dtype=panels.dtype)), operands, result)
     return result
-
-
-def _packed(
-    weights: Array, packed: Callable[[Array], Array], method: Hashable, width: int
-) -> Array | Deferred:
-    return packed_later(weights, packed, method, width) or packed(weights)
 
 
 def _by_tap(microkernel: Microkernel, weights: Array) -> Array:

@@ -60,9 +60,8 @@ def write_map(k: Writer, kernel: Kernel) -> Work:
     works: dict[bool, Work] = {}
     for column in k.either(k.holds(is_column)):
         if column:
-            works[column] = _rows(
-                k, *(x.narrowed(x.rank - 1, 0, 1).viewed(x.shape[:-1]) for x in (result, formula))
-            )
+            firsts = (x.narrowed(x.rank - 1, 0, 1).viewed(x.shape[:-1]) for x in (result, formula))
+            works[column] = _rows(k, *firsts)
         else:
             works[column] = _long_rows(k, result, formula)
     return either_work(is_column, works)
@@ -134,10 +133,8 @@ def _repeating(k: Writer, result: Formula, formula: Formula) -> Work:
     repeats, items, *middle, length = result.shape
     item_bytes = result.strides[1] * result.dtype.itemsize
     piece = dims.maximum(_PIECE_BYTES // dims.maximum(item_bytes, 1), 1)
-    grid, width = (
-        [dims.ceil_div(repeats, _COPIES), dims.ceil_div(items, piece)],
-        k.machine.lanes(result.dtype),
-    )
+    grid = [dims.ceil_div(repeats, _COPIES), dims.ceil_div(items, piece)]
+    width = k.machine.lanes(result.dtype)
     for group, part in k.units(grid):
         first, top = group * _COPIES, part * k.size(piece)
         count = k.minimum(k.size(items) - top, k.size(piece))

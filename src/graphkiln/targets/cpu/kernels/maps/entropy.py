@@ -14,8 +14,8 @@ from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer
 class ClockReading(CpuRoutine):
     def write(self, k: Writer, kernel: Kernel) -> Work:
         """It waits for the clock to tick, so that no two readings are the same."""
-        first = k.call("llvm.readcyclecounter")
-        with k.while_(lambda: k.call("llvm.readcyclecounter").eq(first)):
+        first = k.clock()
+        with k.while_(lambda: k.clock().eq(first)):
             pass
         k.start_of(kernel.results[0])[0] = (first ^ (k.context.address << 20)).to(DType.UINT64)
         return Work(1, 1)

@@ -11,6 +11,7 @@ from graphkiln.ir import Dim, DType, Value
 from graphkiln.ops.quantisation import BYTES
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.schedule.strides import with_innermost
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.matmul.packing import microkernel_for
 
@@ -29,8 +30,7 @@ class IntegerOperand(NamedTuple):
         """`x` in memory, with `axis` innermost."""
         if self.x is s[self.value]:
             return s.contiguous(self.value, axis)
-        axis %= self.x.rank
-        return s.copy(self.x, [*(other for other in self.x.order() if other != axis), axis])
+        return s.copy(self.x, with_innermost(self.x.order(), axis % self.x.rank))
 
     def corrected(self, sums: Formula, weights: Formula, summed_axes: Iterable[int]) -> Formula:
         """Takes out what `zero` added to the sums. Their last axis is that of the weights."""

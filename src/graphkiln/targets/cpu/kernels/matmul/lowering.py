@@ -23,25 +23,21 @@ from graphkiln.targets.cpu.kernels.writer import is_multiple
 @lowers(MatMul)
 @unless_thin
 def _lower_matmul(s: Scheduler, node: Node) -> Formula:
-    (a, b), shape, wide = node.inputs, node.output.shape, node.output.dtype.wide
+    (a, b), shape, dtype = node.inputs, node.output.shape, node.output.dtype
+    wide, may_round = dtype.wide, node not in s.target.unrounded
     if a.shape[-1] == 0:
-        return Formula.filled(shape, 0, node.output.dtype)
+        return Formula.filled(shape, 0, dtype)
     if shape[-1] == 1 or (shape[-2] == 1 and s[b].array() is None and b.shape[:-2] == shape[:-2]):
         # Each element of one operand is used once, so packing it would cost as much as the product.
         left = s.store(a).viewed((*a.shape, 1)).cast(wide)
         right = s.store(b).viewed((*b.shape[:-2], 1, *b.shape[-2:])).cast(wide)
-        return (
-            reduced(s, "add", apply("mul", left, right), [a.rank - 1]).viewed(shape).cast(node.output.dtype)
-        )
+        return reduced(s, "add", apply("mul", left, right), [a.rank - 1]).viewed(shape).cast(dtype)
     if wide is DType.INT32 and {a.dtype, b.dtype} <= SMALL_INTEGERS:
         return _integer_matmul(s, a, b, shape)
     left, right = _flattened_in_place(s, node) or (s.contiguous(a, -1, wide), s[b])
-    product = float_product(
-        s, wide, right, dims.product(shape[:-1]), shape[-1], may_round=node not in s.target.unrounded
-    )
-    return multiplied(s, product.left(s, left), pack(s, product.right, product.microkernel), shape).cast(
-        node.output.dtype
-    )
+    product = float_product(s, wide, right, dims.product(shape[:-1]), shape[-1], may_round=may_round)
+    left = product.left(s, left)
+    return multiplied(s, left, pack(s, product.right, product.microkernel), shape).cast(dtype)
 
 
 def multiplied(

@@ -1,4 +1,12 @@
-"""Floats times integer weights that are scaled by block, and stay narrow until they are in registers."""
+"""Floats times integer weights that are scaled by block, and stay narrow until they are in registers.
+
+The weights are packed once, as `ScaledCodes` describes, and these all read that layout:
+
+    one row       becomes integer digits, if the weights are not in cache
+    a few rows    turn each code into a float in registers
+    many rows     share a slab that is widened to float32, or to int16 if that is allowed
+    any rows      meet the codes on a byte instruction, if the model lets them be rounded to bytes
+"""
 
 from __future__ import annotations
 
@@ -10,13 +18,14 @@ from graphkiln.ir import Array, DType, Node, dims
 from graphkiln.ops.quantisation import DequantizingMatMul, shifts
 from graphkiln.schedule.formulas import Formula, apply
 from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.isa.microkernels.codes_to_int16 import CodesToInt16
 from graphkiln.targets.cpu.isa.microkernels.row_in_digits import for_one_row, for_rows_of_bytes
 from graphkiln.targets.cpu.isa.microkernels.scaled_codes import ScaledCodes
 from graphkiln.targets.cpu.isa.microkernels.scaled_int16 import is_worthwhile
 from graphkiln.targets.cpu.kernels.lowerings import lowers
 from graphkiln.targets.cpu.kernels.matmul.lowering import multiplied
-from graphkiln.targets.cpu.kernels.matmul.packing import Panels, lengthened, pack_plainly
+from graphkiln.targets.cpu.kernels.matmul.packing import Panels, lengthened, pack
 from graphkiln.targets.cpu.kernels.matmul.plan import MOST_NARROW_ROWS
 from graphkiln.targets.cpu.kernels.matmul.row_conversion import converted_rows
 
@@ -38,18 +47,15 @@ def _lower_dequantizing_matmul(s: Scheduler, node: Node) -> Formula:
     # Weights that stay in cache gain too little to repay converting a row.
     is_large = weights.size * form.bits // 8 > machine.l2_bytes // 4
     may_be_lone = dims.equal(dims.product(shape[:-1]), 1) != 0
-    lone = (
-        for_one_row(machine, form, s.target.is_fast or node.op.operand_bits <= 16)
-        if is_large and may_be_lone
-        else None
-    )
+    may_round = s.target.is_fast or node.op.operand_bits <= 16
+    lone = for_one_row(machine, form, may_round) if is_large and may_be_lone else None
 
     in_bytes = for_rows_of_bytes(machine, form) if node.op.operand_bits <= 8 else None
 
-    if not in_bytes and _may_round(s, node, form):
+    if not in_bytes and may_round and _suits_int16(s, node, form):
         form = CodesToInt16.like(form, len(weights))
     elif not (in_bytes or lone) and b.dtype is DType.INT8 and block == len(weights) and not shifts(zero):
-        plain = pack_plainly(s, s[b].viewed(added_axes + b.shape), _FLOAT)
+        plain = pack(s, s[b].viewed(added_axes + b.shape), Microkernel.on(machine, _FLOAT, b.shape[1]))
         sums = multiplied(s, s.contiguous(a, -1, _FLOAT), plain, shape)
         return apply("mul", sums, s[scale].viewed(added_axes + scale.shape).cast(_FLOAT))
 
@@ -63,17 +69,14 @@ def _lower_dequantizing_matmul(s: Scheduler, node: Node) -> Formula:
     return multiplied(s, left, Panels(panels, form), shape, lone)
 
 
-def _may_round(s: Scheduler, node: Node, form: ScaledCodes) -> bool:
-    """Whether many rows may take the int16 microkernel, and would gain by it."""
+def _suits_int16(s: Scheduler, node: Node, form: ScaledCodes) -> bool:
+    """Whether many rows can take the int16 microkernel, and would gain by it."""
     (a, b, scale, _), machine = node.inputs, s.target.machine
     assert b.data is not None and scale.data is not None
     sizes = np.abs(scale.data.astype(np.float32))
     is_tame = bool(((sizes == 0) | ((sizes > 1e-15) & (sizes < 1e12))).all())  # their squares stay in range
     is_many = not dims.known_le(dims.product(a.shape[:-1]), MOST_NARROW_ROWS)
-    is_allowed = s.target.is_fast or node.op.operand_bits <= 16
-    return (
-        is_allowed and is_many and is_tame and form.block % 16 == 0 and is_worthwhile(machine, *b.data.shape)
-    )
+    return is_many and is_tame and form.block % 16 == 0 and is_worthwhile(machine, *b.data.shape)
 
 
 def _step(block: int, depth: int) -> int:

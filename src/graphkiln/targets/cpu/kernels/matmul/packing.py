@@ -20,8 +20,8 @@ from graphkiln.targets.cpu.isa.microkernel import Microkernel, Operands
 from graphkiln.targets.cpu.isa.microkernels import cheapest
 from graphkiln.targets.cpu.kernels.writer import is_multiple
 
-_LEAST_DEFERRED_BYTES = 1 << 18
-_BYTES_PACKED_AT_ONCE = 1 << 20
+_LEAST_DEFERRED_BYTES = 1 << 18  # a second copy of less takes no memory to speak of
+_BYTES_PACKED_AT_ONCE = 1 << 20  # they stay in cache until they are written
 
 
 class Panels(NamedTuple):
@@ -35,25 +35,22 @@ def pack(s: Scheduler, matrix: Formula, microkernel: Microkernel) -> Panels:
         joined = microkernel.joined(matrix.cast(microkernel.dtype))
         return Panels(_packed_at_run_time(s, joined, microkernel.width), microkernel)
     if (key := (pack, matrix, microkernel)) not in s.memo:
-        is_one = math.prod(array.shape[:-2]) == 1
-        later = is_one and packed_later(
+        s.memo[key] = packed_weights(
             array, microkernel.packed, microkernel, microkernel.width, array.ndim - 2
         )
-        contents = later or microkernel.packed(array)
-        s.memo[key] = Formula.of(Buffer(DType.of(contents.dtype), contents.shape, contents))
     return Panels(s.memo[key], replace(microkernel, panel_dtype=s.memo[key].dtype))
 
 
-def packed_later(
+def packed_weights(
     weights: Array, packed: Callable[[Array], Array], method: Hashable, width: int, axis: int = 0
-) -> Deferred | None:
-    """`packed(weights)`, to be computed a few panels at a time when it is written out. None if it is small.
+) -> Formula:
+    """`packed(weights)`, which keeps the axes before `axis`, and there has a panel for each `width` columns.
 
-    The result has a panel along `axis` for each `width` columns, and only axes of size 1 before that one.
+    One large matrix is packed only when it is written out, a few panels at a time.
     """
     columns = weights.shape[-1]
-    if weights.nbytes < _LEAST_DEFERRED_BYTES or columns <= width:
-        return None
+    if weights.nbytes < _LEAST_DEFERRED_BYTES or columns <= width or math.prod(weights.shape[:axis]) > 1:
+        return _constant(packed(weights))
     step = max(_BYTES_PACKED_AT_ONCE * columns // weights.nbytes // width, 1) * width
 
     def parts() -> Iterator[Array]:
@@ -61,7 +58,11 @@ def packed_later(
 
     first = packed(weights[..., :width])
     shape = concrete(with_item(first.shape, axis, -(-columns // width)))
-    return Deferred(shape, first.dtype, parts, weights, method)
+    return _constant(Deferred(shape, first.dtype, parts, weights, method))
+
+
+def _constant(contents: Array | Deferred) -> Formula:
+    return Formula.of(Buffer(DType.of(contents.dtype), contents.shape, contents))
 
 
 def microkernel_for(
@@ -79,10 +80,6 @@ def microkernel_for(
     if (key := (microkernel_for, operands)) not in s.memo:
         s.memo[key] = cheapest(target.machine, operands) or Microkernel.on(target.machine, left, columns)
     return s.memo[key]
-
-
-def pack_plainly(s: Scheduler, matrix: Formula, dtype: DType) -> Panels:
-    return pack(s, matrix, Microkernel.on(s.target.machine, dtype, matrix.shape[-1]))
 
 
 def lengthened(s: Scheduler, x: Formula, axis: int, step: int) -> Formula:

@@ -61,6 +61,7 @@ def plan_product(
         slab = math.ceil(extent / math.ceil(extent / slab))  # as many slabs, but even ones
     slab += -slab % unit
     shares_little = stays_cached and not wide
+    is_short = dims.known_le(taps * steps * microkernel.words, _SHALLOW_DEPTH)
     return Plan(
         tiles=dims.ceil_div(rows, microkernel.rows),
         panels=panels,
@@ -70,9 +71,7 @@ def plan_product(
         prefetches=not stays_cached,
         wide=wide,
         lent_rows=_lent_rows(microkernel, rows),
-        is_shallow=shares_little
-        and dims.known_le(taps * steps * microkernel.words, _SHALLOW_DEPTH)
-        and not dims.known_le(rows, microkernel.rows - 1),
+        is_shallow=shares_little and is_short and not dims.known_le(rows, microkernel.rows - 1),
     )
 
 

@@ -78,10 +78,8 @@ class _ProductWriter:
         result, epilogue = with_epilogue(kernel)
         self.k, self.routine, self.converted_row = k, routine, kernel.operands[-1]
         self.tile = tile = routine.microkernel
-        self.columns, self.depth = (
-            result.shape[-1],
-            left.shape[-1] // (tile.words if tile.converts_rows else tile.elements),
-        )  # in steps
+        self.columns = result.shape[-1]
+        self.depth = left.shape[-1] // (tile.words if tile.converts_rows else tile.elements)  # in steps
         self.taps = math.prod(axis.taps for axis in routine.window)
 
         # Axes along which the panels change make groups; the rest are rows.
@@ -91,7 +89,7 @@ class _ProductWriter:
         self.groups, self.rows = (
             dims.product(result.shape[axis] for axis in axes) for axes in (groups, rows)
         )
-        (left, wide_left, self.panels, *coordinates), (left_group_rank, _) = coalesced(
+        (left, wide_left, self.panels, *coordinates), (group_rank, _) = coalesced(
             [left, wide_left, panels, *padding[1:]], [groups, rows]
         )
         (self.result, self.epilogue), (self.result_group_rank, _, _) = coalesced(
@@ -101,19 +99,10 @@ class _ProductWriter:
         self.plan = plan = plan_product(k.machine, tile, self.rows, self.columns, self.depth, self.taps)
         table, blank = k.scratch(self.taps * TABLE_WIDTH, DType.INT64), padding[0] if padding else None
         self.table = RowTable(
-            k,
-            table,
-            tile.rows,
-            left,
-            left_group_rank,
-            routine.window,
-            coordinates,
-            blank,
-            routine.skips_padding,
+            k, table, tile.rows, left, group_rank, routine.window, coordinates, blank, routine.skips_padding
         )
-        self.sums = k.scratch(
-            (plan.block_tiles if plan.has_slabs else 1) * tile.rows * tile.width, tile.dtype
-        )
+        open_tiles = plan.block_tiles if plan.has_slabs else 1  # whose sums wait for the next slab
+        self.sums = k.scratch(open_tiles * tile.rows * tile.width, tile.dtype)
         self.wide_table = replace(self.table, left=wide_left)
         wide_rows = plan.wide and plan.slab * tile.elements // plan.wide.elements * plan.wide.panel_rows
         self.wide_slab = k.scratch((wide_rows or 0) * tile.width, tile.dtype)
@@ -166,10 +155,8 @@ class _ProductWriter:
         """Some consecutive tiles of one block, against one panel."""
         k, plan, tile, table = self.k, self.plan, self.tile, self.table
         depth, extent = k.opaque(self.depth), k.opaque(plan.extent)
-        group_position, pitch = (
-            k.unravel(group, table.left.shape[: table.group_rank]),
-            tile.width * tile.panel_rows,
-        )
+        group_position = k.unravel(group, table.left.shape[: table.group_rank])
+        pitch = tile.width * tile.panel_rows
         weights = k.address(self.panels, group_position) + panel * depth * (self.taps * pitch)
         per_extent = depth * pitch if self.taps > 1 else pitch
         slab = k.opaque(plan.slab) if plan.has_slabs else extent
@@ -286,10 +273,8 @@ class _ProductWriter:
     def _result_rows(self, place: _Place) -> Iterator[tuple[Int, list[Int]]]:
         k, shape, split = self.k, self.result.shape, self.result_group_rank
         for row in k.range(place.height):
-            yield (
-                row,
-                [*k.unravel(place.group, shape[:split]), *k.unravel(place.row + row, shape[split:-1]), 0],
-            )
+            outer = k.unravel(place.group, shape[:split])
+            yield row, [*outer, *k.unravel(place.row + row, shape[split:-1]), 0]
 
     def _prefetch_results(self, place: _Place) -> None:
         """What the epilogue reads and writes then arrives during the arithmetic."""
@@ -316,6 +301,5 @@ def _widen(f: Function, tile: Microkernel) -> None:
 
 def against(panels: Formula, leading: Sequence[Dim]) -> Formula:
     """Panels `[..., panels, depth, width]` as a `Product` takes them. Their leading axes broadcast."""
-    return panels.viewed((*panels.shape[:-3], dims.product(panels.shape[-3:]))).broadcast(
-        (*leading, dims.product(panels.shape[-3:]))
-    )
+    size = dims.product(panels.shape[-3:])
+    return panels.viewed((*panels.shape[:-3], size)).broadcast((*leading, size))

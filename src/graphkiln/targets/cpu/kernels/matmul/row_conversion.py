@@ -69,6 +69,8 @@ def converted_lone_row(s: Scheduler, left: Formula, rows: Dim, microkernel: Micr
 
 @dataclass
 class Digits(CpuRoutine):
+    """Converts a lone row, as `row_in_digits.py` describes."""
+
     microkernel: Microkernel
     rows: Dim
 
@@ -78,6 +80,7 @@ class Digits(CpuRoutine):
         for index in k.range(is_usable.value.select(k.opaque(left.shape[-1] // form.elements), 0)):
             source = k.start_of(left) + index * form.elements
             suits = form.convert_step(source, form.elements, out + 1 + index * form.words)
-            is_usable.value &= True if suits is None else suits
+            assert suits is not None
+            is_usable.value &= suits
         out[0] = is_usable.value.to(DType.INT32)
         return Work(1, left.shape[-1])

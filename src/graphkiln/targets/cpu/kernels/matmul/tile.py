@@ -22,6 +22,7 @@ from graphkiln.targets.cpu.isa.microkernel import Microkernel
 
 TABLE_WIDTH = 8  # words for each tap, so that a vector can fill them
 MIN_ACCUMULATORS = 4  # fewer would wait on each other
+_PEAK_CHAINS = 12  # more sums than any core's multipliers have under way
 _AVX2_UNROLLING = 4  # its tile is so quick that the loop's own instructions would crowd out the arithmetic
 
 
@@ -198,7 +199,7 @@ def multiply_at_peak(f: Function) -> None:
     """Multiply-adds that touch no memory, to measure the core by. It returns the operations done."""
     trips, lanes = f.integer_parameter(), f.machine.lanes()
     factor = (1 / trips.to(DType.FLOAT32)).spread(lanes)
-    totals = [f.variable(chain, DType.FLOAT32, lanes) for chain in range(12)]
+    totals = [f.variable(chain, DType.FLOAT32, lanes) for chain in range(_PEAK_CHAINS)]
     for _ in f.range(trips):
         for total in totals:
             total.value = factor.fma(factor, total.value)

@@ -18,7 +18,7 @@ from graphkiln.schedule.expressions import Load
 from graphkiln.schedule.formulas import Formula, apply, coalesced
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel, with_epilogue
-from graphkiln.schedule.strides import inverse
+from graphkiln.schedule.strides import inverse, with_innermost
 from graphkiln.targets.cpu.emit import Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.emit.elementwise import ELEMENTWISE
 from graphkiln.targets.cpu.emit.transcendental import exp_of_negative, log1p
@@ -107,11 +107,9 @@ def _lower_softmax(s: Scheduler, node: Node) -> Formula | list[Formula]:
     x, axis = s[node.inputs[0]], node.op.axis
     order = x.order()
     is_innermost = all(x.shape[inner] == 1 for inner in order[order.index(axis) + 1 :])
-    if not is_innermost or dims.known_le(
-        x.shape[axis], MAX_SHUFFLED_STRIDE
-    ):  # vectors then run across the rows
-        return s.expand(node)
-    order = (*(other for other in order if other != axis), axis)
+    if not is_innermost or dims.known_le(x.shape[axis], MAX_SHUFFLED_STRIDE):
+        return s.expand(node)  # vectors then run across the rows
+    order = with_innermost(order, axis)
     result = s.result_for(node.output, order)
     s.launch(RowSoftmax(isinstance(node.op, LogSoftmax)), [x.transposed(order)], result.transposed(order))
     return result.cast(x.dtype)

@@ -17,7 +17,7 @@ from graphkiln.ops import Sort
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.scheduler import Scheduler
 from graphkiln.schedule.steps import Kernel
-from graphkiln.schedule.strides import inverse
+from graphkiln.schedule.strides import inverse, with_innermost
 from graphkiln.targets.cpu.emit import SCALAR, Int, Lanes, Pointer, Val
 from graphkiln.targets.cpu.isa.machine import Machine
 from graphkiln.targets.cpu.kernels.formula_vectors import Line
@@ -84,7 +84,7 @@ def _capacity(x: Formula, count: Dim, machine: Machine) -> Dim:
 @lowers(Sort)
 def _lower_sort(s: Scheduler, node: Node) -> Formula:
     x, axis = s.store(node.inputs[0]), node.op.axis
-    order = [*(other for other in range(x.rank) if other != axis), axis]
+    order = with_innermost(range(x.rank), axis)
     x = x.transposed(order)
     shape = (*x.shape[:-1], node.op.count)
     result = s.allocate(DType.INT64, shape)

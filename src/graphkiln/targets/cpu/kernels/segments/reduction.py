@@ -1,4 +1,8 @@
-"""Combines the rows of each segment. Vectors run along the last axis, or else down the rows."""
+"""Combines the rows of each segment. Vectors run along the last axis, or else down the rows.
+
+for each segment, and each vector of columns:
+    total = combine(x[row] for each of the segment's rows), or 0 if it has none
+"""
 
 from __future__ import annotations
 
