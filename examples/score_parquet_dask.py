@@ -42,6 +42,8 @@ def score_group(program: graphkiln.Program, source: Path, group: int, result: Pa
 def _dense(column: pa.Array) -> np.ndarray:
     """Each level of lists becomes an axis."""
     if not hasattr(column.type, "value_field"):
+        if column.null_count and not pa.types.is_floating(column.type):
+            raise ValueError("only a column of floats may have nulls, which become NaN")
         return column.to_numpy(zero_copy_only=False)
     lengths = np.unique(column.value_lengths().fill_null(-1))
     if len(lengths) != 1 or lengths[0] < 0:

@@ -1,6 +1,7 @@
 """Runs the Dask example as a user would, on a local cluster that loses a worker."""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -66,3 +67,10 @@ def test_no_row_is_lost_or_doubled_when_a_worker_is_killed(tmp_path):
     assert scored["id"].to_pylist() == list(range(ROWS))
     np.testing.assert_allclose(scored["y"].to_pylist(), x @ weights, rtol=1e-5, atol=1e-6)
     assert set((tmp_path / "hosts").read_text().split()) == {"'127.0.0.1'"}
+
+
+def test_a_null_is_nan_among_floats_and_refused_among_integers():
+    dense = runpy.run_path(str(EXAMPLE))["_dense"]
+    np.testing.assert_array_equal(dense(pa.array([[1.0, None]])), [[1, np.nan]])
+    with pytest.raises(ValueError, match="only a column of floats may have nulls"):
+        dense(pa.array([[1, None]]))
