@@ -217,3 +217,13 @@ def test_a_past_without_room_is_refused_as_out():
     with pytest.raises(InputError, match=r"shape \[2, 2, 3, 16\] for 'new_keys', which is \[2, 2, 4, 16\]"):
         grouped("cpu").run(token([4, 4]) | cache, out={f"new_{name}": x for name, x in cache.items()})
     assert np.array_equal(cache["keys"], rows(3))
+
+
+def test_feedback_may_be_pairs_and_anything_else_is_refused():
+    program = graphkiln.compile(model([node("Neg", "x", "y")], {"x": tensor("f", [1])}, ["y"]))
+    step = program.with_feedback([("x", "y")])
+    assert [step(given)["y"][0] for given in ({"x": np.float32([2])}, {})] == [-2, 2]
+    with pytest.raises(InputError, match="not a list"):
+        step([np.float32([2])])
+    with pytest.raises(InputError, match="feedback maps inputs to outputs"):
+        program.with_feedback(["x"])

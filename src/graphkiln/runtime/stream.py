@@ -26,10 +26,16 @@ _MAX_REFUSALS = 2  # a first step may need a copy; a model that needs one again 
 
 
 class Stream:
-    """`state` has an array for each input in `feedback`. A step that fails leaves it as it was."""
+    """`state` has an array for each input in `feedback`. A step that fails leaves it as it was.
+
+    Users only call it. `state` and `rewind` are for `Decoder`, which hands out no cache.
+    """
 
     def __init__(self, program: Program, feedback: Mapping[str, str]) -> None:
-        self._program, self._feedback = program, dict(feedback)
+        try:
+            self._program, self._feedback = program, (feedback := dict(feedback))
+        except (TypeError, ValueError):
+            raise InputError(f"feedback maps inputs to outputs, and {feedback!r} does not") from None
         self._specs, self._outputs = program._inputs, program.outputs
         for names, known in ((feedback.keys(), self._specs), (feedback.values(), self._outputs)):
             if unknown := [name for name in names if name not in known]:
@@ -44,7 +50,12 @@ class Stream:
         self._choose_code()
 
     def __call__(self, inputs: Mapping[str, Any]) -> Tensors:
-        given = {**self.state, **inputs}
+        try:
+            given = {**self.state, **inputs}
+        except TypeError:
+            raise InputError(
+                f"inputs must be a dict of arrays by name, not a {type(inputs).__name__}"
+            ) from None
         if self._axes and not self._axes.keys().isdisjoint(inputs):
             self._refusals = 0
         may_append = self._code is not None and self._refusals < _MAX_REFUSALS

@@ -19,6 +19,7 @@ from graphkiln.ops import (
     attend,
     recur,
 )
+from graphkiln.ops.cache import AppendRows
 from graphkiln.ops.detection import NonMaxSuppression
 from graphkiln.ops.quantisation import Dequantize, IntegerConv
 from tests.graphs import module_of, normal
@@ -118,6 +119,11 @@ def float8_layer(dtype, *, convolves=False):
 
     shape, sizes = ((2, 64, 7, 6), [{}]) if convolves else (("n", 128), [{"n": 1}, {"n": 70}])
     return Case(build, [shape], sizes, tolerance=1e-3)
+
+
+def appended(held, added):
+    inputs = [(2, 3, 5, 70), (2, 3, "n", 70), np.array(held), np.array(added)]
+    return Case(lambda g, *x: g.emit(AppendRows(5 + x[1].shape[2]), *x), inputs, [{"n": 2}], tolerance=0)
 
 
 def narrow_weights(dtype, code_type, blocks):
@@ -274,6 +280,7 @@ CASES = {
     "float16 attention": attention(np.float16, 64, zero_nan=True),
     "widest float16 attention": attention(np.float16, 256),
     "bfloat16 attention": attention(bfloat16, 128),
+    "rows added to a cache": appended([5, 1], [2, 1]),
     "recurrence in one kernel": recurrence(20, 5),
     "recurrence with large weights": recurrence(520, 1),
     "mean of regions": regions("avg", 0),

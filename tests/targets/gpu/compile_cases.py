@@ -14,6 +14,7 @@ from graphkiln.targets.gpu.resources import resources_of
 from tests.targets.gpu.cases import CASES, SPLIT_CASES
 
 IS_THOROUGH = os.environ.get("GPU_ARCHITECTURES") == "all"
+IN_A_DECODER = "gather", "banded attention", "long float16 attention", "rows added to a cache"
 
 
 @cache
@@ -33,7 +34,7 @@ def codes(name, launch, machine, symbols):
         )
     for tiling in tilings:
         yield launch.code(launch.fitted(tiling, lambda source: take(source, machine).spills))
-    if name in ("gather", "banded attention", "long float16 attention"):  # as in a decoder's graph
+    if name in IN_A_DECODER:
         yield launch.code(tilings[-1], varying=symbols)
     if IS_THOROUGH or name in ("gather", "convolution"):
         yield launch.code(launch.tilings[-1], wide=True)

@@ -11,7 +11,7 @@ from graphkiln.runtime import stream
 from tests import language_models as models
 from tests.graphs import assert_close, normal
 from tests.language_models import greedy
-from tests.onnx_models import parse
+from tests.onnx_models import model, node, parse, tensor
 from tests.targets.gpu.harness import on_device
 
 ATTENDING = """(float[1, 2, t, 16] x, float[1, 2, p, 16] past, float[m] mask, int64[1] at)
@@ -44,10 +44,10 @@ class Text:
 
 def test_one_graph_serves_every_step_and_the_cache_stays_where_it_is(cuda):
     text, work, addresses = Text(0), [], set()
-    for rows in (3, 1, 1, 1, 1, 1, 2, 1):
+    for rows in (3, 1, 1, 1, 1, 1, 1, 2, 1):
         addresses.add(text.step(rows))
         work.append(" ".join(sorted(cuda.work())))
-    assert work == ["launch"] * 3 + ["capture replay", "replay", "replay", "launch", "replay"]
+    assert work == ["launch"] * 4 + ["capture replay", "replay", "replay", "launch", "replay"]
     assert len(addresses) == 1
 
 
@@ -74,8 +74,8 @@ def test_no_tiling_is_tried_on_rows_that_are_not_yet_there(cuda, monkeypatch, tm
     text.step()
     assert timed
     timed.clear()
-    text.step()
-    text.step()
+    for _ in range(3):
+        text.step()
     assert "replay" in cuda.work() and not timed
 
 
@@ -99,6 +99,87 @@ def test_a_step_that_fails_leaves_the_state_as_it_was(wrong, message):
     text.step()
 
 
+class GroupedText:
+    """GroupQueryAttention reads the lengths of two sequences from data: the sums of a mask, or inputs."""
+
+    def __init__(self, *, has_mask):
+        inputs = {"x": tensor("f", [2, "n", 128])} | {
+            x: tensor("f", [2, 2, "p", 16]) for x in ("keys", "values")
+        }
+        lengths = [
+            node("ReduceSum", "mask one", "sums", keepdims=0),
+            node("Sub", "sums unit", "last"),
+            node("Shape", "mask", "width", start=1),
+            node("Cast", "width", "total", to=6),
+        ]
+        inputs |= (
+            {"mask": tensor("i", [2, "m"])}
+            if has_mask
+            else {"last": tensor("i", [2]), "total": tensor("i", [])}
+        )
+        operands, outputs = ["x", "", "", "keys", "values", "last", "total"], ["y", "new_keys", "new_values"]
+        call = node(
+            "GroupQueryAttention", operands, outputs, domain="com.microsoft", num_heads=4, kv_num_heads=2
+        )
+        proto = model(
+            [*lengths * has_mask, call], inputs, outputs, {"one": np.array([1]), "unit": np.int32(1)}
+        )
+        self.names, self.reference = inputs.keys(), graphkiln.compile(proto, target="ref")
+        feedback = {"keys": "new_keys", "values": "new_values"}
+        self.stream = graphkiln.compile(proto, target="gpu").with_feedback(feedback)
+        self.state = dict.fromkeys(feedback, normal(2, 2, 0, 16))
+        self.first = {name: on_device(x) for name, x in self.state.items()}
+
+    def step(self, rows=1, missing=0):
+        """The second sequence is shorter than the cache by `missing`."""
+        total = self.state["keys"].shape[2] + rows
+        mask = np.int32(np.arange(total) < np.array([[total], [total - missing]]))
+        known = {"mask": mask, "last": mask.sum(1, np.int32) - 1, "total": np.array(total, np.int32)}
+        given = {name: known[name] for name in known & self.names} | {"x": normal(2, rows, 128, seed=total)}
+        results, self.first = self.stream(given | self.first), {}
+        expected = self.reference.run(given | self.state)
+        for name, value in expected.items():
+            assert_close(results[name].cpu().numpy(), value)
+        self.state = {name: expected[f"new_{name}"] for name in self.state}
+        return results["new_keys"]
+
+
+@pytest.mark.parametrize("has_mask", [True, False])
+def test_one_graph_serves_steps_whose_lengths_come_from_data(cuda, has_mask):
+    text, work, addresses = GroupedText(has_mask=has_mask), [], set()
+    for rows in (3, 1, 1, 1, 1, 1):
+        addresses.add(text.step(rows).data_ptr())
+        work.append(" ".join(sorted(cuda.work())))
+    assert work == ["launch"] * 4 + ["capture replay", "replay"]
+    assert len(addresses) == 1
+
+
+@pytest.mark.parametrize("steps", [1, 5])
+def test_a_sequence_that_falls_behind_its_cache_changes_no_earlier_result(steps):
+    text = GroupedText(has_mask=True)
+    earlier = [text.step(rows) for rows in (3, *[1] * steps)][-1]
+    kept = earlier.clone()
+    text.step(missing=2)
+    text.step()
+    assert earlier.equal(kept)
+
+
+def test_a_step_whose_size_was_guessed_wrong_is_run_again(cuda):
+    proto = parse("""(float[1, 16] x, float[p, 16] past, int64[1] end)
+        => (float[a, b] y, float[n, 16] present) {
+        present = Concat<axis = 0>(past, x)
+        zero = Constant<value_ints = [0]>()
+        y = Slice(present, zero, end, zero) }""")
+    step = graphkiln.compile(proto, target="gpu").with_feedback({"past": "present"})
+    rows, first, work = normal(12, 16), {"past": on_device(normal(0, 16))}, []
+    for count, end in enumerate([1, 2, 3, 4, 2, 2, 2, 2, 8]):
+        y, first = step({"x": rows[count : count + 1], "end": np.array([end])} | first)["y"], {}
+        np.testing.assert_array_equal(y.numpy(), rows[:end])
+        work.append(cuda.work())
+    assert work[3] == work[7] == {"capture", "replay"}
+    assert work[4] == work[8] == {"replay", "launch"}
+
+
 def test_state_that_is_given_as_an_array_comes_back_as_one():
     step = graphkiln.compile(parse(ATTENDING), target="gpu").with_feedback({"past": "present"})
     x = normal(1, 2, 1, 16)
@@ -110,9 +191,9 @@ def test_state_that_is_given_as_an_array_comes_back_as_one():
 def test_a_decoder_replays_one_graph_for_this_text_and_the_next(cuda, tmp_path):
     decoder = graphkiln.Decoder(models.write_decoder(tmp_path), target="gpu")
     for prompt in PROMPT, [*PROMPT[:2], 7, 7]:
-        assert list(decoder.generate(prompt, max_new_tokens=5, stop=())) == greedy(prompt, 5)
+        assert list(decoder.generate(prompt, max_new_tokens=6, stop=())) == greedy(prompt, 6)
     assert cuda.log.count("capture") == 1
-    assert cuda.log.count("replay on first") == 2 + 4
+    assert cuda.log.count("replay on first") == 2 + 5
 
 
 def test_a_decoder_with_an_encoder(tmp_path):

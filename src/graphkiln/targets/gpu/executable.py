@@ -30,7 +30,7 @@ from graphkiln.targets.gpu.launches import plan_launches
 from graphkiln.targets.gpu.memory import Memory, fetched, shaped, torch_type
 from graphkiln.targets.gpu.policy import Measure
 from graphkiln.targets.gpu.profiling import Profiler
-from graphkiln.targets.gpu.stepping import SteppingGraph, Symbols, advancing, is_straight
+from graphkiln.targets.gpu.stepping import SteppingGraph, Symbols, advancing, is_straight, read_symbols
 from graphkiln.targets.gpu.tuning import Tuner
 from graphkiln.targets.gpu.walker import NeedsRoom, Prepare, Sizes, Walker
 
@@ -61,12 +61,15 @@ class GpuExecutable(Executable):
         self._faults = faults = Faults(device, (fault for launch in launches for fault in launch.faults))
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
         self._graphs = graphs = deque[SteppingGraph](maxlen=_MAX_STEPPING_GRAPHS)
+        self._is_straight, self._read = is_straight(schedule), read_symbols(schedule)
         self._previous: Symbols | None = None  # the sizes of the latest step in place
         self._memory = memory = Memory(
             device, schedule, on_moving=partial(_clear, self._recordings, self._graphs)
         )
         self._binder = (Tuner if tune else Binder)(device, memory, faults)
-        self._turns = Turns(lambda: [*memory.allocations(), faults.words, *(x.words for x in graphs)])
+        self._turns = Turns(
+            lambda: [*memory.allocations(), faults.words, *(y for x in graphs for y in x.allocations())]
+        )
         # The values of a small input that sets sizes pick a recording, as shapes do.
         read = {step.source.buffer for step in flattened(schedule.steps) if isinstance(step, Read)}
         self._keyed = [
@@ -113,22 +116,10 @@ class GpuExecutable(Executable):
             state[growth.source] = state[growth.result] = past.as_strided([count], [1]).view(
                 torch_type(growth.source.dtype)
             )
-        own = self._symbols(given)
-        symbols = own | {IN_PLACE: 1, ROOM: room}
-        sizes = Sizes(symbols)
-        graph = next((x for x in self._graphs if x.takes(state, symbols, sizes)), None)
-        if graph:
-            graph.check(sizes)
-        else:
-            sizes = self._measure(symbols)
-            graph = self._new_graph(own, symbols, sizes, state)
-        self._previous = own
-        self._faults.clear()
-        if graph:
-            copied = self._copied(given, state)
-            _fill([shaped(graph.ports[x], value.shape) for x, value in copied.items()], [*copied.values()])
-            graph.run(sizes)
-        else:
+        symbols = self._symbols(given) | {IN_PLACE: 1, ROOM: room}
+        graph, sizes = self._step_by_graph(given, symbols, state) or (None, self._measure(symbols))
+        if not graph:
+            self._faults.clear()
             self._walked(given, sizes, self._prepare, state)
         grown, results = {x.result: past for x, past in pasts.items()}, {}
         for name, buffer in zip(self.outputs, schedule.outputs, strict=True):
@@ -139,21 +130,39 @@ class GpuExecutable(Executable):
                 elements = graph.ports[buffer] if graph else self._memory.elements(buffer)
                 results[name] = _cloned(shaped(elements, shape), buffer.dtype)
         self._faults.raise_first()
+        if self._is_straight:
+            known = symbols | {symbol: sizes(symbol) for symbol in self._read}
+            if not graph:
+                self._prepare_graph(known, sizes, state)
+            self._previous = known
         return results
 
-    def _new_graph(self, own: Symbols, symbols: Symbols, sizes: Sizes, state: State) -> SteppingGraph | None:
-        """Made once a step adds one row, and the step before it shows which sizes follow the cache's."""
-        varying = advancing(self._previous or own, own)
-        if not (varying and is_straight(self._schedule)):
-            return None
-        rows = [[sizes(x.shape[growth.axis]) for x in growth[:2]] for growth in self._schedule.growths]
-        if any(after != before + 1 for before, after in rows):
-            return None
-        spare = symbols[ROOM] - max(after for _, after in rows)
-        last = {symbol: size + spare * (symbol in varying) for symbol, size in symbols.items()}
-        graph = SteppingGraph(self._schedule, self._launches, self._binder, state, last, varying)
-        self._graphs.append(graph)
-        return graph if graph.takes(state, symbols, sizes) else None
+    def _step_by_graph(
+        self, given: Sequence[Any], symbols: Symbols, state: State
+    ) -> tuple[SteppingGraph, Sizes] | None:
+        for graph in self._graphs:
+            if sizes := graph.sizes_for(state, symbols):
+                copied = self._copied(given, state)
+                _fill(
+                    [shaped(graph.ports[x], value.shape) for x, value in copied.items()], [*copied.values()]
+                )
+                self._faults.clear()
+                if graph.run(sizes):
+                    return graph, sizes
+                self._graphs.remove(graph)
+                break
+        return None
+
+    def _prepare_graph(self, known: Symbols, sizes: Sizes, state: State) -> None:
+        """For the steps to come, if this one added a row and shows which sizes follow the cache's length."""
+        varying = advancing({**(self._previous or known), ROOM: known[ROOM]}, known)
+        rows = [(x.source.shape[x.axis], x.result.shape[x.axis]) for x in self._schedule.growths]
+        if all(before in varying and sizes(after) == sizes(before) + 1 for before, after in rows):
+            spare = known[ROOM] - max(sizes(after) for _, after in rows)
+            last = {symbol: size + spare * (symbol in varying) for symbol, size in known.items()}
+            self._graphs.append(
+                SteppingGraph(self._schedule, self._launches, self._binder, state, last, varying)
+            )
 
     def profile(self, inputs: Tensors, runs: int) -> Profile:
         profiler = Profiler(self._device, self._memory, runs)

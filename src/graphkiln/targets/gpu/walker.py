@@ -118,4 +118,8 @@ class Walker:
         first = min(places, default=0)
         values = self._memory.elements(source.buffer)[first : max(places, default=0) + 1].tolist()
         pairs = zip(step.symbols, places, strict=True)
-        self._sizes.assign({x: min(max(values[place - first], x.low), x.high) for x, place in pairs})
+        self._sizes.assign({x: clamped(x, values[place - first]) for x, place in pairs})
+
+
+def clamped(symbol: Symbol, size: int) -> int:
+    return min(max(size, symbol.low), symbol.high)

@@ -2,6 +2,7 @@
 
 from graphkiln.targets.gpu.kernels import (
     attention,
+    cache,
     narrow_weights,
     ordering,
     recurrence,
@@ -13,6 +14,7 @@ from graphkiln.targets.gpu.kernels import (
 
 __all__ = [
     "attention",
+    "cache",
     "narrow_weights",
     "ordering",
     "recurrence",

@@ -12,14 +12,14 @@ from graphkiln.targets.gpu.policy import GpuRoutine, Tiling
 from graphkiln.targets.gpu.tile import Side, Tile
 from graphkiln.targets.gpu.writer import Writer
 
-_ELEMENTS = 1024  # for each program: 8 for each thread of four warps
+ELEMENTS = 1024  # for each program: 8 for each thread of four warps
 
 
 @contextmanager
 def elements(k: Writer, shape: Sequence[Dim]) -> Iterator[Side]:
     """Give each program a stretch of a tensor's elements."""
-    with k.programs(dims.ceil_div(dims.product(shape), _ELEMENTS)) as (block,):
-        yield Side.block(k, "element", 0, shape, block, _ELEMENTS)
+    with k.programs(dims.ceil_div(dims.product(shape), ELEMENTS)) as (block,):
+        yield Side.block(k, "element", 0, shape, block, ELEMENTS)
 
 
 class Elementwise(GpuRoutine):

@@ -150,3 +150,22 @@ def test_a_quantised_cache(target, bits, granularity, queries, totals):
 def test_a_cache_that_makes_no_sense_is_refused(attributes, cause):
     with pytest.raises(GraphkilnError, match=cause):
         run_node("ref", "GroupQueryAttention", grouped(1, 4, [5]), **GROUPED, **attributes)
+
+
+def test_an_empty_batch_with_given_positions(target):
+    q, k, v, *cache, last, total = grouped(3, 0, [3])
+    inputs = [*(x[:0] for x in (q, k, v, *cache, last)), total, *TABLES, np.zeros((0, 3), np.int64)]
+    assert run_node(target, "GroupQueryAttention", inputs, **GROUPED, do_rotary=1)[0].shape == (0, 3, 64)
+
+
+def test_one_norm_without_the_other_is_refused():
+    with pytest.raises(GraphkilnError, match="must be given together"):
+        run_node("ref", "GroupQueryAttention", grouped(1, 4, [5], *[None] * 7, random(16)), **GROUPED)
+
+
+def test_a_bias_must_cover_a_sequence_that_has_slid(target):
+    inputs = grouped(1, 4, [9], None, None, None, random(1, 1, 1, 8))
+    with pytest.raises(InputError, match="attention_bias must cover is 9"):
+        run_node(
+            target, "GroupQueryAttention", inputs, **GROUPED, sliding_window_cache=1, local_window_size=3
+        )

@@ -78,6 +78,8 @@ def group_query_attention(
         dims.minimum(new_rows, 1) * queries, "==", new_rows, "{} keys for {} queries", new_rows, queries
     )
     k, v = (g.with_shape(x, (batch, kv_num_heads, new_rows, q.shape[3])) for x in (k, v))
+    if (q_norm_weight is None) != (k_norm_weight is None):
+        raise ModelError("q_norm_weight and k_norm_weight must be given together")
     if q_norm_weight and k_norm_weight:
         q, _ = rms_normalization(g, q, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon)
         k, _ = rms_normalization(g, k, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon)
@@ -133,7 +135,7 @@ def group_query_attention(
     allowed = row <= last_seen[:, None, :, None]
     if local_window_size > 0:
         allowed &= _positions(g, start, queries)[:, None, :, None] - local_window_size < row
-    biases = [_bias_by_row(g, attention_bias, step, keys)] if attention_bias else []
+    biases = [_bias_by_row(g, attention_bias, step, lengths, keys)] if attention_bias else []
     if has_sink:
         # A sink takes a share of the softmax and gives nothing: it is one more key and value, of zeros.
         # It comes first, so that attention can still stop at each query's own position.
@@ -165,15 +167,17 @@ def _given_positions(g: Builder, position_ids: Value, queries: Dim, is_first_pro
     given = require_rank(position_ids, 2, "position_ids")[1]
     g.require(queries, "<=", given, "position_ids has {} positions for {} queries", given, queries)
     positions = g.cast(g.narrow(position_ids, 1, 0, queries), DType.INT64)
-    return g.where(g.constant(is_first_prompt, DType.BOOL), positions[0, 0] + g.iota(queries), positions)
+    first = g.gather(positions, 0, *[g.full(positions.shape, 0, DType.INT64)] * 2)  # an empty batch has none
+    return g.where(g.constant(is_first_prompt, DType.BOOL), first + g.iota(queries), positions)
 
 
-def _bias_by_row(g: Builder, bias: Value, step: Step, keys: Dim) -> Value:
+def _bias_by_row(g: Builder, bias: Value, step: Step, lengths: Value, keys: Dim) -> Value:
     """Its columns are positions in the sequence, and attention's are rows of the cache."""
     batch, heads, queries, width = require_rank(bias, 4, "attention_bias")
     if step.first_position is None:
         g.require(keys, "<=", width, "attention_bias covers {} keys of {}", width, keys)
         return g.narrow(bias, 3, 0, keys)
+    require_within(g, lengths + step.first_position, 0, width, "the length that attention_bias must cover")
     # Only rows past the end of a shorter sequence, which are masked, lie beyond the last column.
     columns = g.apply("min", step.first_position[:, None, None, None] + g.iota(keys), width - 1)
     leading = (g.positions((batch, heads, queries, 1), axis) for axis in range(3))
