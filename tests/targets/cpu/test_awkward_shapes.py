@@ -21,7 +21,7 @@ def test_open_rows_that_turn_out_short(cpu):
     def build(g, x, column):
         return [x + column, g.transpose(x, (1, 0)), g.reduce("add", x, [1]), g.reduce("max", x, [0])]
 
-    shapes = sizes("nm", (1100, 1), (1100, 2), (37, 6), (37, 7), (0, 1), (5, 0), (1, 1))
+    shapes = sizes("nm", (1100, 1), (1100, 2), (37, 3), (2, 2), (37, 6), (37, 7), (0, 1), (5, 0), (1, 1))
     agrees(build, ("n", "m"), ("n", 1), sizes=shapes, cpu=cpu)
 
 

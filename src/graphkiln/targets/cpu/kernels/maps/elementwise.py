@@ -24,6 +24,7 @@ from graphkiln.targets.cpu.kernels.writer import Work, Writer, is_multiple
 
 _CHUNK = 1024  # elements of a long row that make one unit: whole cache lines, and worth a thread's claim
 _MAX_INTERLEAVED = 4  # the longest row that a few shuffles put together from its columns
+_MOST_STRIDED_COLUMNS = 3  # with more, a masked vector for each row is quicker than gathers and scatters
 _PIECE_BYTES = 64 << 10  # of a repeated block: long enough for `memcpy`'s best method, and it stays in cache
 _COPIES = 32  # of a piece in one unit, so that computing it is a small part of the work
 _BYTES_PER_CYCLE = 8  # that a core copies, roughly
@@ -55,16 +56,16 @@ def write_map(k: Writer, kernel: Kernel) -> Work:
         return _short_rows(k, result, formula)
     if _is_repetition(result, formula):
         return _repeating(k, result, formula)
-    # Rows of an open length may turn out to be one column, which is then taken as a row.
-    is_column = dims.equal(length, 1) if result.rank > 1 else 0
-    works: dict[bool, Work] = {}
-    for column in k.either(k.holds(is_column)):
-        if column:
-            firsts = (x.narrowed(x.rank - 1, 0, 1).viewed(x.shape[:-1]) for x in (result, formula))
-            works[column] = _rows(k, *firsts)
-        else:
-            works[column] = _long_rows(k, result, formula)
-    return either_work(is_column, works)
+    if result.rank == 1 or isinstance(length, int):
+        return _long_rows(k, result, formula)
+    # Rows of an open length may turn out very short. Each column is then taken as a row.
+    are_short = dims.less(length, dims.minimum(result.shape[-2], _MOST_STRIDED_COLUMNS + 1))
+    turned = [x.transposed([*range(x.rank - 2), x.rank - 1, x.rank - 2]) for x in (result, formula)]
+    works = {
+        short: _rows(k, *turned) if short else _long_rows(k, result, formula)
+        for short in k.either(k.holds(are_short))
+    }
+    return either_work(are_short, works)
 
 
 def _long_rows(k: Writer, result: Formula, formula: Formula) -> Work:

@@ -171,6 +171,8 @@ def _lower_reduce(s: Scheduler, node: Node) -> Formula:
 
 @dataclass
 class RunningTotal(CpuRoutine):
+    """For each strip of columns, and each step of the axis, it stores `total = combine(total, x[step])`."""
+
     combine: Combiner
     axis: int
 
@@ -179,7 +181,7 @@ class RunningTotal(CpuRoutine):
         across = x.order()[-1]
         is_vectorised = across != self.axis and x.shape[across] != 1
         width = k.machine.lanes(x.dtype) if is_vectorised else 1
-        if is_vectorised and dims.known_le(_CHAINS * width, x.shape[across]):
+        if is_vectorised and _CHAINS * width <= nominal(x.shape[across]):
             width *= _CHAINS  # whole cache lines
         grid = with_item(with_item(x.shape, across, dims.ceil_div(x.shape[across], width)), self.axis, 1)
         for position in k.units(grid):
