@@ -146,7 +146,8 @@ class _Call:
         """A large late output takes its block with it, if it fills most of that."""
         f, block, size = self.f, self.context + port[Port.BLOCK], self._byte_count(port)
         is_worthwhile = (size >= _LEAST_HANDED_BYTES) & (size >= block[Block.CAPACITY] >> 1)
-        with f.if_(is_worthwhile & block[Block.ADDRESS].eq(self.buffers[index]) & (port[Port.AXIS] < 0)):
+        is_from_malloc = block[Block.ALLOCATION].ne(0) & block[Block.ADDRESS].eq(self.buffers[index])
+        with f.if_(is_worthwhile & is_from_malloc & (port[Port.AXIS] < 0)):
             owner = f.call("PyCapsule_New", block[Block.ALLOCATION], 0, f.symbol(f.unit.shared(_free_block)))
             self.return_if(owner.eq(0), _RAISED)
             for field in range(Block.WORDS):
