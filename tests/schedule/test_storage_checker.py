@@ -80,7 +80,7 @@ def test_buffers_may_take_turns():
         pytest.param([loop(copy(A, Y), copy(X, A))], id="later in the trip"),
         pytest.param([Branch(N, [copy(X, A)], []), copy(A, Y)], id="in one branch"),
         pytest.param([Branch(N, [copy(X, A), copy(A, Y)], [copy(A, Y)])], id="in the other branch"),
-        pytest.param([spread([copy_part(X, A)], [copy_part(A, Y)])], id="in another tasks"),
+        pytest.param([spread([copy_part(X, A)], [copy_part(A, Y)])], id="in another group"),
     ],
 )
 def test_nothing_is_read_before_it_is_written(steps):

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 from graphkiln.ir import run_graph
-from graphkiln.runtime.options import Options
-from graphkiln.targets import cpu as cpu_target
-from tests.graphs import kinds, module_of, normal
+from tests.graphs import compiled, kinds, module_of, normal, run
 from tests.targets.cpu.test_products import conv
 
 WILD = [-9999, -1e9, 3e38, np.inf, np.nan]
@@ -14,14 +12,14 @@ WILD = [-9999, -1e9, 3e38, np.inf, np.nan]
 
 def assert_stays_put(shape, weights, spots, cpu, **geometry):
     module = module_of(lambda g, x: conv(g, x, weights, **geometry), shape)
-    code = cpu_target.build(module, Options(cpu=cpu))
+    code = compiled(module, cpu=cpu)
     assert "Winograd" in kinds(code)
     for number, spot in enumerate(spots):
         x = normal(*shape)
         x[spot] = WILD[number % len(WILD)]
         with np.errstate(all="ignore"):
             (expected,) = run_graph(module.graph, [x])
-        (actual,) = code.run(dict.fromkeys(code.inputs, x)).values()
+        (actual,) = run(code, x)
         np.testing.assert_allclose(actual, expected, rtol=1e-2, atol=3e-4, err_msg=str(spot))
 
 
@@ -43,20 +41,18 @@ def test_along_a_line(cpu, taps, dilation, pad):
 @pytest.mark.parametrize("fill", WILD)
 def test_a_causal_convolution_does_not_see_what_fills_its_future(fill):
     module = module_of(lambda g, x: conv(g, x, normal(64, 64, 3) / 14, pad=2), (1, 64, 64))
-    code, x = cpu_target.build(module, Options()), normal(1, 64, 64)
+    code, x = compiled(module), normal(1, 64, 64)
     assert "Winograd" in kinds(code)
-    (clean,) = code.run(dict.fromkeys(code.inputs, x)).values()
+    (clean,) = run(code, x)
     for length in range(40, 44):
         filled = np.where(np.arange(64) < length, x, np.float32(fill))
-        (y,) = code.run(dict.fromkeys(code.inputs, filled)).values()
+        (y,) = run(code, filled)
         np.testing.assert_allclose(y[..., :length], clean[..., :length], atol=1e-4)
 
 
 def test_outputs_that_read_only_zeros_are_exactly_zero():
-    code = cpu_target.build(
-        module_of(lambda g, x: conv(g, x, normal(32, 32, 3, 3)), (1, 32, 18, 18)), Options()
-    )
+    code = compiled(module_of(lambda g, x: conv(g, x, normal(32, 32, 3, 3)), (1, 32, 18, 18)))
     assert "Winograd" in kinds(code)
-    (y,) = code.run(dict.fromkeys(code.inputs, normal(1, 32, 18, 18) * (np.arange(18) >= 8))).values()
+    (y,) = run(code, normal(1, 32, 18, 18) * (np.arange(18) >= 8))
     assert y[..., 6:].all()
     assert not y[..., :6].any()
