@@ -102,6 +102,7 @@ class FlashAttention(GpuRoutine):
         yield (tiling := tiling._replace(columns=max(tiling.columns // 2, _LEAST_SIDE)))
         yield (tiling := tiling._replace(depth=min(tiling.depth, 2 * _LEAST_SIDE)))
         yield from (tiling._replace(features=min(tiling.features, most)) for most in (128, 64))
+        yield from super().lighter(tiling)
 
     def split(self, kernel: Kernel) -> tuple[Kernel, Kernel]:
         *rows, features = kernel.results[0].shape
