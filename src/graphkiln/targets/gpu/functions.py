@@ -49,6 +49,7 @@ _INTEGER = _COMMON | {
 _UNSIGNED = _INTEGER | {"not": "{0} ^ {ones}", "neg": "({0} ^ {ones}) + 1"}
 _BOOL = _COMMON | {
     "not": "{0} == 0",
+    "add": "{0} | {1}",
     "max": "{0} | {1}",
     "min": "{0} & {1}",
     "lt": "({0} == 0) & {1}",
