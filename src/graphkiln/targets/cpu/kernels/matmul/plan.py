@@ -19,6 +19,7 @@ from graphkiln.targets.cpu.isa.microkernel import Microkernel
 MOST_NARROW_ROWS = 4  # with more, it is quicker to widen a slab once than to do so in each tile
 _TILES_IN_LARGE_BLOCK = 48  # fetching a panel is then a small share, and the block's rows still fit the cache
 _TILES_IN_SMALL_BLOCK = 4  # if the weights stay cached, so that the rows stay in the first cache
+_TILES_TO_OWN = 8  # with fewer, a thread would wait for the weights, all of which it must then read
 _BUSY_SUMS = 8  # with fewer in a tile, its two multipliers wait for their own results
 _SHALLOW_DEPTH = 128  # below this, passing the sums through memory is a large share of a tile's work
 
@@ -37,6 +38,12 @@ class Plan(NamedTuple):
     @property
     def has_slabs(self) -> bool:
         return not dims.known_le(self.extent, self.slab)
+
+    def blocks(self, threads: Dim) -> Dim:
+        """If each thread has whole blocks, it finds in its own cache the rows that it wrote a layer ago."""
+        fewest = dims.ceil_div(self.tiles, self.block_tiles)
+        owners = 1 if self.wide else dims.clamp(self.tiles // _TILES_TO_OWN, 1, threads)
+        return dims.ceil_div(fewest, owners) * owners
 
 
 def plan_product(

@@ -36,7 +36,7 @@ from graphkiln.targets.cpu.kernels.matmul.tile import (
     by_height,
     multiply,
 )
-from graphkiln.targets.cpu.kernels.writer import CpuRoutine, Work, Writer, is_multiple
+from graphkiln.targets.cpu.kernels.writer import THREADS, CpuRoutine, Work, Writer, is_multiple
 
 _UNROLLED_EPILOGUE_CYCLES = 24  # a costlier epilogue, written out for each register, would be too much code
 _STREAMING_DISTANCE = 4096  # bytes ahead, when each weight is used once
@@ -137,7 +137,7 @@ class _ProductWriter:
     def _write_blocks(self) -> None:
         k, plan = self.k, self.plan
         tiles, panel_count = k.opaque(plan.tiles), k.opaque(plan.panels)
-        block_tiles = k.opaque(dims.ceil_div(plan.tiles, dims.ceil_div(plan.tiles, plan.block_tiles)))
+        block_tiles = k.opaque(dims.ceil_div(plan.tiles, plan.blocks(THREADS)))
         unit = k.variable(k.first)
         with k.while_(lambda: unit.value < k.last):
             group, rest = k.unravel(unit.value, [self.groups, plan.tiles * plan.panels])
