@@ -12,7 +12,7 @@ from graphkiln.cli.reports import megabytes, print_json, print_lines, print_tabl
 from graphkiln.cli.shared_options import Json, ModelOptions, with_option_groups
 from graphkiln.support.text import printable
 
-_STAGES = "imported, sweep-1, sweep-2..., optimised, quantised, expanded, schedule, llvm or assembly"
+_STAGES = "imported, sweep-1, sweep-2..., optimised, quantised, packed, expanded, schedule, llvm or assembly"
 
 
 @with_option_groups

@@ -37,7 +37,7 @@ typedef struct {{
 /* It serves one caller at a time. Several of them share the weights' memory. */
 typedef struct {prefix}_model {prefix}_model;
 
-/* `threads` is 0 for one on each core. Gives NULL if the file is not the weights made with this code. */
+/* `threads` is 0 for one on each logical CPU. Gives NULL if the file is not the weights of this code. */
 {prefix}_model *{prefix}_create(const char *weights_path, int64_t threads);
 
 /* Fills in `outputs`, and gives 0 on success. The model owns their data, which lasts through the next run,
