@@ -25,6 +25,13 @@ def test_small_weights_are_neither_cut_nor_prefetched():
     assert not (plan.has_slabs or plan.prefetches)
 
 
+@pytest.mark.parametrize(
+    ("rows", "threads", "blocks"), [(128, 1, 1), (128, 2, 2), (128, 16, 2), (49, 2, 1), (800, 2, 4)]
+)
+def test_threads_get_whole_blocks_if_each_has_enough_rows(rows, threads, blocks):
+    assert plan_product(MACHINE, PLAIN, rows, columns=1024, steps=1024).blocks(threads) == blocks
+
+
 @pytest.mark.parametrize(("l2_bytes", "slab"), [(1024 * KIB, 1000), (256 * KIB, 250)])
 def test_deep_panels_are_cut_into_even_slabs_that_fit_the_cache(l2_bytes, slab):
     machine = dataclasses.replace(MACHINE, l2_bytes=l2_bytes)

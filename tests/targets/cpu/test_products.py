@@ -6,6 +6,8 @@ from graphkiln.ops import Conv, ConvTranspose, Pool, Window
 from graphkiln.runtime.options import Options
 from graphkiln.schedule.steps import Map
 from graphkiln.targets.cpu import prepare, write_program
+from graphkiln.targets.cpu.isa.machine import MACHINES
+from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.writer import THREADS
 from tests.graphs import agrees, assert_close, compiled, kinds, module_of, normal, run
 
@@ -104,6 +106,34 @@ def test_convolution_at_any_image_size(cpu, channels, weights, options, kind):
             )
         )
     assert kind in found
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.float64])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_groups_that_each_fill_a_vector_slide(cpu, stride, dtype):
+    width = MACHINES[cpu].lanes(DType.of(dtype))
+
+    def build(g, x):
+        return conv(
+            g, g.move_axis(x, -1, 1), normal(3 * width, width, 3, 3, dtype=dtype), 3, stride=stride, pad=1
+        )
+
+    code = agrees(build, ("n", "h", "w", 3 * width), sizes=IMAGES, dtype=dtype, tolerance=1e-3, cpu=cpu)
+    assert "Sliding" in kinds(code)
+
+
+@pytest.mark.parametrize("weights_type", [np.float32, np.float16])
+def test_three_vectors_of_columns_are_one_panel(cpu, weights_type):
+    columns = 3 * MACHINES[cpu].lanes() - 1
+    assert Microkernel.on(MACHINES[cpu], DType.FLOAT32, columns).vectors == 3
+
+    def build(g, x):
+        matrix = g.constant(normal(2000, columns, dtype=weights_type))
+        return g.matmul(g.reshape(x, (x.shape[0], 2000)), matrix, DType.FLOAT32), conv(
+            g, x, normal(columns, 40, 3, 3), pad=1
+        )
+
+    agrees(build, ("n", 40, 5, 10), sizes=[{"n": n} for n in (1, 4, 5, 11)], cpu=cpu)
 
 
 @pytest.mark.parametrize(("taps", "dilation", "outputs"), [(3, 1, 128), (7, 3, 150), (11, 2, 128)])

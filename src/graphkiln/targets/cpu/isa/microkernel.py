@@ -45,6 +45,8 @@ class Microkernel:
         lanes, vectors = machine.lanes(dtype), machine.tile_vectors
         if isinstance(columns, int):
             needed = -(-columns // lanes)
+            if cls is Microkernel and (vectors, needed) == (2, 3):  # one panel, in the same twelve registers
+                return cls(dtype=dtype, panel_dtype=dtype, lanes=lanes, vectors=3, rows=4, **fields)
             vectors = min(range(vectors, 0, -1), key=lambda n: -(-needed // n) * (n + _NARROW_PANEL_PENALTY))
         return cls(dtype=dtype, panel_dtype=dtype, lanes=lanes, vectors=vectors, **fields)
 
@@ -103,7 +105,10 @@ class Microkernel:
         """A quicker microkernel for many rows, whose panel `widen` makes from this one's."""
         if self.dtype is not DType.FLOAT32 or self.panel_dtype is self.dtype or self.converts_rows:
             return None
-        return Microkernel(dtype=self.dtype, panel_dtype=self.dtype, lanes=self.lanes, vectors=self.vectors)
+        dtype = self.dtype
+        return Microkernel(
+            dtype=dtype, panel_dtype=dtype, lanes=self.lanes, vectors=self.vectors, rows=self.rows
+        )
 
     def widen(self, f: Function) -> None:
         """Write `widen(panel, wide panel, steps)`."""

@@ -11,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from graphkiln.ir import Dim, DType, Node, Shape, Value, dims
+from graphkiln.ir import Dim, DType, Node, Shape, dims
 from graphkiln.ops import Conv, Window
 from graphkiln.ops.quantisation import IntegerConv
 from graphkiln.ops.shape_rules import with_item
@@ -19,6 +19,7 @@ from graphkiln.schedule.expressions import Load
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.lowerings import pad
 from graphkiln.schedule.scheduler import Scheduler
+from graphkiln.schedule.strides import nominal
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 from graphkiln.targets.cpu.kernels.convolution.sliding import (
     channels_first,
@@ -39,6 +40,7 @@ from graphkiln.targets.cpu.kernels.matmul.row_table import TapAxis
 from graphkiln.targets.cpu.kernels.writer import is_multiple
 
 _FEW_CHANNELS = 8  # below this, a tap alone is too short a loop
+_FEW_COLUMNS = 5  # of the output: below this, most of the block that a window slides along is idle
 
 
 @lowers(Conv)
@@ -50,7 +52,7 @@ def _lower_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
     if few := with_few_outputs(s, node):
         return few
     by_tap = taps_first(s[weights])
-    if _slides(s, weights, groups, wide):
+    if _slides(s, node, wide):
         result = slide(s, channels_last(s.contiguous(x, 1, wide)), window, "add", s.copy(by_tap))
     elif depth < _FEW_CHANNELS and groups == 1:
         result = _direct(s, *_padded(s, channels_last(s[x]).cast(wide), window), by_tap, groups)
@@ -82,7 +84,7 @@ def _lower_integer_conv(s: Scheduler, node: Node) -> Formula | list[Formula]:
     by_tap, pixels = taps_first(s[weights]), dims.product([x.shape[0], *window.output])
     operand = integer_operand(s, x, by_tap, pixels, zero, weights.shape[0] // groups)
     step = operand.microkernel.elements
-    if _slides(s, weights, groups, DType.INT32):
+    if _slides(s, node, DType.INT32):
         sums = slide(s, channels_last(operand.stored(s, 1)), window, "add", s.copy(by_tap), operand.zero)
     elif groups > 1 and depth % step:
         return s.expand(node)
@@ -135,10 +137,11 @@ def _without_unread_pixels(x: Formula, window: Window) -> tuple[Formula, Window]
     return picked, dataclasses.replace(window, strides=(1,) * window.rank)
 
 
-def _slides(s: Scheduler, weights: Value, groups: int, dtype: DType) -> bool:
-    """Whether a vector of channels holds several whole groups."""
-    outputs, depth = weights.shape[:2]
-    return groups > 1 and outputs == depth * groups and s.target.machine.lanes(dtype) % (2 * depth) == 0
+def _slides(s: Scheduler, node: Node, dtype: DType) -> bool:
+    """Whether a vector of channels holds several whole groups, or one if no product would do better."""
+    (outputs, depth), groups = node.inputs[1].shape[:2], node.op.groups
+    fewest = 1 if dtype.is_float and nominal(node.output.shape[-1]) >= _FEW_COLUMNS else 2
+    return groups > 1 and outputs == depth * groups and s.target.machine.lanes(dtype) % (fewest * depth) == 0
 
 
 def _padded(

@@ -208,11 +208,12 @@ class _SlidingWriter:
         lanes: Lanes,
     ) -> None:
         """`inputs` lists, for each pixel, the totals that it goes into and the tap that it is for each."""
-        for member in range(self.group):
+        is_lone_group = self.group == lanes.width
+        for member in (self.k.range if is_lone_group else range)(self.group):
             weights = [self._weight([*tap, member], channel, lanes) for tap in taps]
             for pointer, readers in inputs.items():
-                value = decode(pointer.load(lanes), self.x.dtype)
-                if self.group > 1:
+                value = decode(pointer[member] if is_lone_group else pointer.load(lanes), self.x.dtype)
+                if isinstance(member, int) and self.group > 1:
                     value = value.shuffle(lane - lane % self.group + member for lane in range(lanes.width))
                 for total, tap in readers:
                     total.value = self._include(total.value, value, weights[tap])

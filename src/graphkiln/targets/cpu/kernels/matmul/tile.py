@@ -140,7 +140,8 @@ def add_products(
 ) -> None:
     """Some rows times a panel for each of `totals`, in step with each other."""
     f, tile = panels[0].f, totals[0].tile
-    is_quick = f.machine.vector_bytes == 32 and type(tile) is Microkernel and tile.rows == Microkernel.rows
+    is_whole = tile.rows == Microkernel.rows or tile.rows * tile.vectors == 2 * Microkernel.rows
+    is_quick = f.machine.vector_bytes == 32 and type(tile) is Microkernel and is_whole
     unrolled = _AVX2_UNROLLING if is_quick else len(totals[0].chains)
     pitch, bulk = tile.width * tile.panel_rows, depth - depth % unrolled
     for total in totals:
