@@ -114,13 +114,14 @@ def run_node(target, operator, inputs, **options):
     return run(target, *node_model(operator, inputs, **options))
 
 
-def onnxruntime_session(proto):
+def onnxruntime_session(proto, *, optimised=False):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     onnxruntime.set_default_logger_severity(4)  # under Wine, one of its warnings crashes it
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     return onnxruntime.InferenceSession(proto.SerializeToString(), options)
 

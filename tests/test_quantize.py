@@ -11,7 +11,17 @@ from graphkiln import GraphkilnError, InputError, ModelError
 from graphkiln.cli import main
 from graphkiln.compat import migraphx
 from graphkiln.quantizer import protos
-from tests.onnx_models import graph, model, node, onnxruntime_outputs, parse, random, run, tensor
+from tests.onnx_models import (
+    graph,
+    model,
+    node,
+    onnxruntime_outputs,
+    onnxruntime_session,
+    parse,
+    random,
+    run,
+    tensor,
+)
 
 BOUNDS = {
     "int8": 0.05,
@@ -131,6 +141,15 @@ def test_float8_with_no_calibration_suits_inputs_of_any_size():
         assert error(actual, onnxruntime_outputs(result, feeds)[0]) < 1e-3
     for rows in 0, 3:
         assert not program.run({"x": np.zeros((rows, 64), np.float32)})["y"].any()
+
+
+@pytest.mark.parametrize("activation", [node("Relu", "t", "u"), node("Clip", "t low high", "u")])
+def test_onnx_runtime_keeps_the_activation_before_a_layer_of_float8(activation):
+    nodes, feeds = [node("MatMul", "x w", "t"), activation, node("MatMul", "u w", "y")], {"x": random(9, 8)}
+    constants = {"w": random(8, 8), "low": np.float32(0), "high": np.float32(2)}
+    result = graphkiln.quantize(model(nodes, feeds, ["y"], constants), "float8", [feeds])
+    (actual,) = onnxruntime_session(result, optimised=True).run(None, feeds)
+    assert error(actual, run("cpu", result, feeds)[0]) < 1e-3
 
 
 def test_max_error_keeps_the_costliest_layers_in_float():

@@ -16,7 +16,7 @@ from graphkiln.quantizer.layers import Weight
 from graphkiln.quantizer.protos import all_graphs, attribute, names_defined, replaced, subgraphs
 from graphkiln.quantizer.weights import FLOAT8, LARGEST_FLOAT8, LEAST_SCALE, rounded
 
-_FLOAT = onnx.TensorProto.FLOAT
+_FLOAT, _FLOAT8 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT8E4M3FN
 
 
 def rewritten(
@@ -104,7 +104,12 @@ class _Writer:
             scale = self._number(f"{name}_scale", limits.scale) if limits else self._float8_scale(name)
             zero_point = limits.zero_point if limits else np.zeros((), FLOAT8.numpy)
             zero = self._constant(f"{name}_zero", zero_point)
-            stored = self._node("QuantizeLinear", [name, scale, zero], f"{name}_{zero_point.dtype}")
+            hint = f"{name}_{zero_point.dtype}"
+            if zero_point.dtype == FLOAT8.numpy:
+                # Given a zero point of float8, ONNX Runtime drops a Relu before it, and fails on a Clip.
+                stored = self._node("QuantizeLinear", [name, scale], hint, output_dtype=_FLOAT8)
+            else:
+                stored = self._node("QuantizeLinear", [name, scale, zero], hint)
             self._stand_ins[name] = [self._node("DequantizeLinear", [stored, scale, zero], f"{name}_rounded")]
         return self._stand_ins[name][0]
 

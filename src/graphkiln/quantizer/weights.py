@@ -16,7 +16,7 @@ OPSETS = {
     "int8-dynamic": 13,
     "int8-weights": 13,
     "int4-weights": 21,
-    "float8": 19,
+    "float8": 21,
     "float16": 9,
     "bfloat16": 13,
 }
