@@ -9,11 +9,12 @@ from graphkiln.ir import dims
 from graphkiln.targets.gpu import device_schedules
 from graphkiln.targets.gpu.compilation import compile_kernel
 from graphkiln.targets.gpu.launches import plan_launches
-from graphkiln.targets.gpu.machine import ARCHITECTURES
+from graphkiln.targets.gpu.machine import ARCHITECTURES, Machine
 from graphkiln.targets.gpu.resources import resources_of
 from tests.targets.gpu.cases import CASES, SPLIT_CASES
 
 IS_THOROUGH = os.environ.get("GPU_ARCHITECTURES") == "all"
+MACHINES = ARCHITECTURES | {"sm_89": Machine("cuda", 89, 32, 99 << 10, 128)}
 IN_A_DECODER = "gather", "banded attention", "long float16 attention", "rows added to a cache"
 
 
@@ -21,7 +22,9 @@ IN_A_DECODER = "gather", "banded attention", "long float16 attention", "rows add
 def take(source, machine):
     print(source.text, file=sys.stderr, flush=True)
     kernel = compile_kernel(source, machine)
-    assert "cvt.rpi.ftz" not in kernel.asm.get("ptx", ""), "`ceil` takes the tiniest numbers for 0"
+    ptx = kernel.asm.get("ptx", "")
+    assert "cvt.rpi.ftz" not in ptx, "`ceil` takes the tiniest numbers for 0"
+    assert "cvt.rz.f16" not in ptx, "a number is rounded twice on its way to float8"
     return resources_of(kernel)
 
 
@@ -41,7 +44,7 @@ def codes(name, launch, machine, symbols):
 
 
 def main(architecture, *names):
-    machine, taken = ARCHITECTURES[architecture], []
+    machine, taken = MACHINES[architecture], []
     for name in names:
         (schedule,) = device_schedules((CASES | SPLIT_CASES)[name].module, machine)
         symbols = frozenset(

@@ -52,6 +52,10 @@ def test_the_widest_attention_fits_the_registers_of_a_graphics_card():
     assert {x.spills for _, x in taken} == {0}
 
 
+def test_the_first_gpus_with_float8_round_to_it_once():
+    assert "mma" in {x.matrix_instruction for _, x in resources("sm_89", ["float8 layer"])}
+
+
 def test_the_script_reports_each_kernel(tmp_path):
     model = parse("(float16[n, 4096] x, float16[4096, 256] w) => (float16[n, 256] y) { y = MatMul(x, w) }")
     onnx.save(model, tmp_path / "layer.onnx")

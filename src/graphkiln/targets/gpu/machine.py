@@ -38,6 +38,11 @@ class Machine(NamedTuple):
         return (DType.FLOAT8_E4M3FN, DType.FLOAT8_E5M2) if is_recent else ()
 
     @property
+    def rounds_to_float8(self) -> bool:
+        """Whether Triton does so in one step from float32. For sm_89, it first truncates to float16."""
+        return self.backend == "cuda" and int(self.architecture) >= 90
+
+    @property
     def stages(self) -> int:
         """How many rounds of a loop's loads are in flight."""
         return 3 if self.backend == "cuda" else 2

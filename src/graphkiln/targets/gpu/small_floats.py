@@ -41,8 +41,7 @@ def decode_small(k: Writer, raw: str, dtype: DType) -> str:
 
 def encode_small(k: Writer, value: str, source: DType, dtype: DType) -> str:
     """Rounds a float32 or a float64 once, to the nearest even. One that is too large does not saturate."""
-    has_instruction = k.machine.backend == "cuda" and dtype in k.machine.float8_types
-    if has_instruction and (source, dtype) == (DType.FLOAT32, DType.FLOAT8_E4M3FN):
+    if k.machine.rounds_to_float8 and (source, dtype) == (DType.FLOAT32, DType.FLOAT8_E4M3FN):
         bounded = (
             f'tl.where(tl.abs({value}) > {_E4M3FN_LIMIT}, float("nan"), {value})'  # or it would saturate
         )
