@@ -8,20 +8,21 @@ import argparse
 import multiprocessing
 import re
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 import skimage
+from casefiles import read_cases
+from measuring import durations, in_turns, status_mib
 from tokenizers import Tokenizer
 
 import graphkiln
 from graphkiln.diagnostics.peers import PEERS, open_peer
 
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket")
-TURNS, TURN_SECONDS = 8, 0.15
+TURNS, TURN_SECONDS, PAUSE_SECONDS = 8, 0.15, 0.05
 
 
 def prose():
@@ -92,16 +93,7 @@ MODELS = {
 
 
 def shortest_times(runners):
-    """They take turns, with a pause in which the last one's threads stop spinning."""
-    best = [np.inf] * len(runners)
-    for _ in range(TURNS):
-        for index, run in enumerate(runners):
-            time.sleep(0.05)
-            end = time.perf_counter() + TURN_SECONDS
-            while (start := time.perf_counter()) < end:
-                run()
-                best[index] = min(best[index], time.perf_counter() - start)
-    return best
+    return map(min, in_turns(runners, lambda run: min(durations(run, TURN_SECONDS)), TURNS, PAUSE_SECONDS))
 
 
 def largest_difference(outputs, ours):
@@ -111,20 +103,15 @@ def largest_difference(outputs, ours):
 
 def resident_megabytes(saved, inputs):
     """What loading and running add to a fresh process."""
-
-    def resident():
-        return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-    before, program = resident(), graphkiln.load(saved)
+    before, program = status_mib("VmRSS"), graphkiln.load(saved)
     program.run(inputs)
-    return resident() - before
+    return status_mib("VmRSS") - before
 
 
 def measure(name, folder, scratch, threads):
     modes, make_samples, calibrating, observe, summarise = MODELS[name]
     samples, original, saved = list(make_samples()), folder / name / "model.onnx", scratch / "model.kiln"
-    case = np.load(folder / name / "case_0.npz")
-    timed = {key.removeprefix("in:"): case[key] for key in case if key.startswith("in:")}
+    timed = next(read_cases(folder / name)).inputs
     baseline = graphkiln.compile(original, threads=threads)
     expected = np.array([observe(baseline, x) for x in samples[calibrating:]])
     for mode in ("float32", *modes):
@@ -141,8 +128,8 @@ def measure(name, folder, scratch, threads):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             memory = pool.apply(resident_megabytes, (saved, timed))
         notes = ["", *(f" ({largest_difference(peer(), program.run(timed)):.1%})" for peer in peers)]
-        durations = (f"{seconds * 1e3:.2f}{note}" for seconds, note in zip(times, notes, strict=True))
-        cells = [name, mode, *durations, f"{float32 / times[0]:.2f}", f"{memory:.0f}"]
+        figures = (f"{seconds * 1e3:.2f}{note}" for seconds, note in zip(times, notes, strict=True))
+        cells = [name, mode, *figures, f"{float32 / times[0]:.2f}", f"{memory:.0f}"]
         print("|", " | ".join([*cells, summarise(observed, expected)]), "|", flush=True)
 
 
