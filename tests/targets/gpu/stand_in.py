@@ -18,10 +18,14 @@ class Cuda:
     """Logs what is asked of it. The kernels are interpreted."""
 
     def __init__(self):
-        self.log, self.sources, self.current, self.capturing = [], set(), self.Stream("first"), None
-        self.clock = 0.0
+        self.log, self.sources, self.current, self.capturing = [], set(), self.named("first"), None
+        self.clock, self.streams_made = 0.0, 0
 
-    def Stream(self, name="side"):
+    def Stream(self, place):
+        self.streams_made += 1
+        return self.named("side")
+
+    def named(self, name):
         return SimpleNamespace(
             name=name, cuda_stream=hash(name), wait_event=lambda _: self.log.append(f"{name} waits")
         )
@@ -116,6 +120,7 @@ def stand_in(monkeypatch):
     if not device.is_interpreting():
         pytest.skip("it stands in for a GPU")
     fake = Cuda()
+    device._capturing_stream.cache_clear()
     monkeypatch.setattr(device, "torch", SimpleNamespace(**vars(torch) | {"cuda": fake}))
     monkeypatch.setattr(device, "_compiled", fake.compiled)
     monkeypatch.setattr(device, "_spills", lambda source, *_: fake.spills(source))

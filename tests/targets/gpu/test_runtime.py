@@ -1,5 +1,7 @@
+import gc
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -69,10 +71,38 @@ def test_a_run_on_another_stream_waits_for_the_last(cuda):
     program = gpu(DOUBLING)
     doubles(program, 5)
     assert cuda.log[-2:] == ["launch on first", "first finishes"]
-    cuda.current, cuda.log = cuda.Stream("second"), []
+    cuda.current, cuda.log = cuda.named("second"), []
     doubles(program, 5)
     expected = ["second waits", "second holds memory", "capture", "replay on second", "second finishes"]
     assert list(dict.fromkeys(cuda.log)) == expected
+
+
+def test_captures_share_one_stream_and_hold_off_the_collector(cuda):
+    program, collects, launch = gpu(DOUBLING), set(), cuda.launch
+    cuda.launch = lambda run: (collects.add((bool(cuda.capturing), gc.isenabled())), launch(run))
+    for size in (5, 5, 4, 4):
+        doubles(program, size)
+    assert (cuda.log.count("capture"), cuda.streams_made) == (2, 1)
+    assert collects == {(False, True), (True, False)} and gc.isenabled()
+
+
+def test_released_memory_is_freed_and_the_program_runs_on(cuda, monkeypatch):
+    blocks, allocate = [], device.Device.allocate
+
+    def watched(self, size):
+        block = allocate(self, size)
+        blocks.append((size, weakref.ref(block.untyped_storage())))
+        return block
+
+    monkeypatch.setattr(device.Device, "allocate", watched)
+    program, x = gpu(GROWING), normal(500)
+    for _ in range(2):
+        for _ in range(3):
+            np.testing.assert_array_equal(program.run({"x": x, "trips": np.array(1)})["y"], np.tile(x, 2))
+        assert max(size for size, block in blocks if block() is not None) >= x.nbytes
+        program.release_memory()
+        gc.collect()  # the interpreter leaves cycles
+        assert max(size for size, block in blocks if block() is not None) < x.nbytes
 
 
 def test_an_input_that_sets_sizes_picks_the_graph(cuda):

@@ -12,7 +12,7 @@ from tests import language_models as models
 from tests.graphs import assert_close, normal
 from tests.language_models import greedy
 from tests.onnx_models import model, node, parse, tensor
-from tests.targets.gpu.harness import on_device
+from tests.targets.gpu.harness import on_device, torch
 
 ATTENDING = """(float[1, 2, t, 16] x, float[1, 2, p, 16] past, float[m] mask, int64[1] at)
     => (float[1, 2, 1, 16] y, float[1, 2, n, 16] present) {
@@ -178,6 +178,22 @@ def test_a_step_whose_size_was_guessed_wrong_is_run_again(cuda):
         work.append(cuda.work())
     assert work[3] == work[7] == {"capture", "replay"}
     assert work[4] == work[8] == {"replay", "launch"}
+
+
+def test_no_kernel_is_pointed_at_state_on_another_gpu(cuda):
+    text = Text(2)
+    text.program._usual._device.place = torch.device("cpu", 1)  # the stand-in's tensors are never there
+    text.step()
+    present = text.stream.state["past"]
+    assert present.untyped_storage().nbytes() == present.nbytes
+
+
+def test_a_stream_goes_on_after_memory_is_released(cuda):
+    text = Text(2)
+    addresses = {text.step() for _ in range(4)}
+    text.program.release_memory()
+    cuda.work()
+    assert {text.step()} == addresses and cuda.work() == {"launch"}
 
 
 def test_state_that_is_given_as_an_array_comes_back_as_one():

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from subprocess import CalledProcessError
 from typing import Any, TypeAlias
 
@@ -69,6 +70,10 @@ class Device:
     def holds(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and value.device.type == self.place.type
 
+    def can_address(self, value: Any) -> bool:
+        """torch copies from another GPU, but a kernel cannot reach its memory."""
+        return self.holds(value) and value.device == self.place
+
     def launcher(self, source: KernelSource, programs: int, arguments: Sequence[Any]) -> Action:
         def launch() -> None:
             with _ONE_AT_A_TIME, np.errstate(all="ignore"):
@@ -99,7 +104,7 @@ class Device:
 
     @contextmanager
     def turn(self, turns: Turns) -> Iterator[None]:
-        with turns.lock:
+        with turns.lock, torch.inference_mode(False):
             yield
 
 
@@ -126,7 +131,7 @@ class Gpu(Device):
         """`torch.cuda.graph` would wait for the whole device, and empty torch's caches."""
         graph = torch.cuda.CUDAGraph()
         # Capturing needs a stream of its own, and must leave other threads free to use the GPU.
-        with _ONE_AT_A_TIME, torch.cuda.stream(torch.cuda.Stream()):
+        with _ONE_AT_A_TIME, _not_collecting(), torch.cuda.stream(_capturing_stream(self.place)):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 for launch in launches:
@@ -146,7 +151,7 @@ class Gpu(Device):
 
     @contextmanager
     def turn(self, turns: Turns) -> Iterator[None]:
-        with turns.lock, torch.cuda.device(self.place):
+        with super().turn(turns), torch.cuda.device(self.place):
             if torch.cuda.is_current_stream_capturing():
                 raise GraphkilnError(
                     "a program captures its own graphs, and cannot run inside another capture"
@@ -174,6 +179,24 @@ class _Graph:
 
     def __call__(self) -> None:
         self._graph.replay()
+
+
+@cache
+def _capturing_stream(place: Any) -> Any:
+    """Always the same: torch deals out 32 in turn, so new ones would come round to one that a caller uses."""
+    return torch.cuda.Stream(place)
+
+
+@contextmanager
+def _not_collecting() -> Iterator[None]:
+    """The collector could destroy some old graph, which the driver forbids to a thread that is capturing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @lru_cache(MAX_KERNELS)

@@ -12,13 +12,13 @@ import torch
 
 from graphkiln.errors import InputError
 from graphkiln.ir import Array, DType, dims
-from graphkiln.runtime.device_tensors import as_torch
+from graphkiln.runtime.device_tensors import as_torch, is_foreign
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.formulas import Formula
 from graphkiln.schedule.liveness import plan_storage
 from graphkiln.schedule.steps import Schedule, flattened
 from graphkiln.targets.gpu.conversions import memory_type
-from graphkiln.targets.gpu.device import Action, Device
+from graphkiln.targets.gpu.device import Action, Device, shared_type
 from graphkiln.targets.gpu.policy import Measure
 
 _ALIGNMENT = 256
@@ -31,22 +31,30 @@ def torch_type(dtype: DType) -> Any:
 class Memory:
     """Inputs and outputs are in the arena too, since a captured graph holds their addresses.
 
-    The arena and the blocks only ever grow. Before one moves, `version` changes and `on_moving` is called.
+    Before the arena or a block moves, `version` changes and each of `on_moving` is called.
     """
 
-    def __init__(self, device: Device, schedule: Schedule, on_moving: Action) -> None:
-        self._device, self._on_moving, self.version = device, on_moving, 0
+    def __init__(self, device: Device, schedule: Schedule) -> None:
+        self._device, self.version = device, 0
+        self.on_moving: list[Action] = []
         storage = plan_storage(schedule)
         slots = storage.growing
         self._slot_of = {buffer: number for number, slot in enumerate(slots) for buffer in slot}
-        self._blocks = [device.allocate(_ALIGNMENT) for _ in slots]
+        self._slot_count = len(slots)
         ports = (buffer for buffer in schedule.inputs + schedule.outputs if buffer not in self._slot_of)
         self._planned = [*storage.planned, *([buffer] for buffer in ports)]
-        self._arena = device.allocate(0)
-        self._lent: Mapping[Buffer, Any] = {}
-        self._scratch = [device.allocate(0)]  # those that were outgrown stay, for the graphs that use them
         read = dict.fromkeys(buffer for step in flattened(schedule.steps) for buffer in step.reads)
         self._upload([buffer for buffer in read if buffer.contents is not None])
+        self.release()
+
+    def release(self) -> None:
+        """Gives up all but the weights."""
+        self._announce_move()
+        allocate = self._device.allocate
+        self._arena, self._places = allocate(0), self._constants
+        self._blocks = [allocate(_ALIGNMENT) for _ in range(self._slot_count)]
+        self._lent: Mapping[Buffer, Any] = {}
+        self._scratch = [allocate(0)]  # those that were outgrown stay, for the graphs that use them
 
     def allocations(self) -> list[Any]:
         return [self._weights, self._arena, *self._blocks, *self._scratch]
@@ -112,20 +120,31 @@ class Memory:
 
     def _announce_move(self) -> None:
         self.version += 1
-        self._on_moving()
+        for action in self.on_moving:
+            action()
 
     def _upload(self, constants: Sequence[Buffer]) -> None:
         arrays = [np.ascontiguousarray(buffer.contents) for buffer in constants]
         sizes = [_aligned(array.nbytes) for array in arrays]
         self._weights = self._device.allocate(sum(sizes))
         self._constants = dict(zip(constants, self._weights.split(sizes) if sizes else (), strict=True))
-        self._places = self._constants
-        for buffer, array in zip(constants, arrays, strict=True):
-            self.elements(buffer)[: array.size].copy_(as_torch(array.reshape(-1), torch_type(buffer.dtype)))
+        for place, array in zip(self._constants.values(), arrays, strict=True):
+            fill(place[: array.nbytes], array.reshape(-1).view(np.uint8))
 
 
 def shaped(elements: Any, shape: Sequence[int]) -> Any:
     return elements[: math.prod(shape)].view(shape)
+
+
+def fill(tensor: Any, value: Any) -> None:
+    """With the bits of an array or a tensor."""
+    tensor.copy_(value.view(tensor.dtype) if is_foreign(value) else as_torch(value, tensor.dtype))
+
+
+def cloned(tensor: Any, dtype: DType) -> Any:
+    """On the device, if torch has the type."""
+    shared = shared_type(dtype)
+    return fetched(tensor, dtype) if shared is None else tensor.view(shared).clone()
 
 
 def fetched(tensor: Any, dtype: DType) -> Array:

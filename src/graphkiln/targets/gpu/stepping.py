@@ -1,4 +1,4 @@
-"""One captured graph for all the steps of a decoder, though its cache is a row longer at each.
+"""Steps in place. One captured graph serves all of a decoder's, though its cache is a row longer at each.
 
 Memory, tilings and grids are those of the last step that the cache has room for. Kernels read the sizes that
 change from a table on the device, and programs that a step does not need end at once.
@@ -10,58 +10,100 @@ again the slow way. It has then written only rows past the end of the state.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from graphkiln.errors import InputError
 from graphkiln.ir import Dim, DType, Symbol, dims
+from graphkiln.ops.shape_rules import with_item
 from graphkiln.schedule.expressions import Buffer
 from graphkiln.schedule.formulas import Formula
-from graphkiln.schedule.steps import Assign, Check, Kernel, Map, Read, Schedule, Spread, Step
-from graphkiln.targets.gpu.binding import Binder, SizeTable
+from graphkiln.schedule.growth import ROOM
+from graphkiln.schedule.steps import Assign, Check, Kernel, Map, Read, Schedule, Spread
+from graphkiln.targets.gpu.binding import SizeTable
 from graphkiln.targets.gpu.device import Action
-from graphkiln.targets.gpu.launches import Launch
-from graphkiln.targets.gpu.machine import Machine
-from graphkiln.targets.gpu.walker import MAX_RECORDED_LAUNCHES, NeedsRoom, Sizes, clamped
+from graphkiln.targets.gpu.launches import Launch, Varying
+from graphkiln.targets.gpu.memory import cloned, fill, shaped, torch_type
+from graphkiln.targets.gpu.runner import Given, Runner, State
+from graphkiln.targets.gpu.walker import MAX_RECORDED_LAUNCHES, NeedsRoom, Sizes, Symbols, clamped
 from graphkiln.targets.gpu.writer import PARTS
 
-Symbols = Mapping[Symbol, int]
+_MAX_GRAPHS = 4  # each keeps a stream's whole cache alive
 
 
-def is_straight(schedule: Schedule) -> bool:
-    """Whether every run has the same kernels, and sets each size once."""
-    steps, kinds = schedule.steps, Kernel | Spread | Check | Read | Assign
-    bound = [*read_symbols(schedule), *(x for step in steps if isinstance(step, Assign) for x in step.values)]
-    is_short = len(steps) <= MAX_RECORDED_LAUNCHES
-    return is_short and all(isinstance(x, kinds) for x in steps) and len(set(bound)) == len(bound)
+class Stepper:
+    """Runs steps in place: by a graph if one fits, and otherwise launch by launch."""
 
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._graphs = runner, deque[SteppingGraph](maxlen=_MAX_GRAPHS)
+        self._is_straight, self._read = _is_straight(runner.schedule), _read_symbols(runner.schedule)
+        self._previous: Symbols | None = None  # the sizes of the latest step
+        runner.memory.on_moving.append(self._graphs.clear)
 
-def read_symbols(schedule: Schedule) -> list[Symbol]:
-    return [symbol for step in schedule.steps if isinstance(step, Read) for symbol in step.symbols]
+    def allocations(self) -> list[Any]:
+        return [block for graph in self._graphs for block in graph.allocations()]
 
+    def step(self, given: Given, room: int) -> list[Any]:
+        """Each growth's source is the first rows of a tensor that has `room` of them."""
+        runner, schedule, state = self._runner, self._runner.schedule, {}
+        for growth in schedule.growths:
+            past = given[growth.source]
+            whole = past.as_strided([math.prod(with_item(past.shape, growth.axis, room))], [1])
+            state[growth.source] = state[growth.result] = whole.view(torch_type(growth.source.dtype))
+        symbols = runner.symbols(given, room)
+        graph, sizes = self._by_graph(given, symbols, state) or (None, runner.measure(symbols))
+        if not graph:
+            runner.walk(given, sizes, runner.prepare, state)
+        grown, results = {x.result: given[x.source] for x in schedule.growths}, []
+        for buffer in schedule.outputs:
+            shape = [*map(sizes, buffer.shape)]
+            if buffer in grown:
+                results.append(grown[buffer].as_strided(shape, grown[buffer].stride()))
+            else:
+                elements = graph.ports[buffer] if graph else runner.memory.elements(buffer)
+                results.append(cloned(shaped(elements, shape), buffer.dtype))
+        runner.faults.raise_first()
+        if self._is_straight:
+            known = symbols | {symbol: sizes(symbol) for symbol in self._read}
+            if not graph:
+                self._prepare_graph(known, sizes, state)
+            self._previous = known
+        return results
 
-def advancing(before: Symbols, now: Symbols) -> frozenset[Symbol]:
-    """The symbols that differ between two steps, if all do by the same amount, as lengths of one text do."""
-    changes = {symbol: size - before[symbol] for symbol, size in now.items() if size != before[symbol]}
-    return frozenset(changes if len(set(changes.values())) == 1 else ())
+    def _by_graph(self, given: Given, symbols: Symbols, state: State) -> tuple[SteppingGraph, Sizes] | None:
+        for graph in self._graphs:
+            if sizes := graph.sizes_for(state, symbols):
+                for buffer, value in given.items():
+                    if buffer not in state:
+                        fill(shaped(graph.ports[buffer], value.shape), value)
+                self._runner.faults.clear()
+                if graph.run(sizes):
+                    return graph, sizes
+                self._graphs.remove(graph)
+                break
+        return None
+
+    def _prepare_graph(self, known: Symbols, sizes: Sizes, state: State) -> None:
+        """For the steps to come, if this one added a row and shows which sizes follow the cache's length."""
+        varying = _advancing({**(self._previous or known), ROOM: known[ROOM]}, known)
+        rows = [(x.source.shape[x.axis], x.result.shape[x.axis]) for x in self._runner.schedule.growths]
+        if all(before in varying and sizes(after) == sizes(before) + 1 for before, after in rows):
+            spare = known[ROOM] - max(sizes(after) for _, after in rows)
+            last = {symbol: size + spare * (symbol in varying) for symbol, size in known.items()}
+            self._graphs.append(SteppingGraph(self._runner, state, last, varying))
 
 
 class SteppingGraph:
     """`last` has the last step's sizes, given and read. Those in `varying` are smaller at earlier steps."""
 
-    def __init__(
-        self,
-        schedule: Schedule,
-        launches: Mapping[Step, Launch],
-        binder: Binder,
-        state: Mapping[Buffer, Any],
-        last: Symbols,
-        varying: frozenset[Symbol],
-    ) -> None:
-        self._device, self._addresses = binder.device, _addresses(state)
-        self._last, self._rising, self._read = last, varying, read_symbols(schedule)
+    def __init__(self, runner: Runner, state: State, last: Symbols, varying: Varying) -> None:
+        schedule, memory, binder = runner.schedule, runner.memory, runner.binder
+        self._device, self._addresses = runner.device, _addresses(state)
+        self._last, self._rising, self._read = last, varying, _read_symbols(schedule)
         growth = schedule.growths[0]
         self._length = growth.source.shape[growth.axis]
         self._assignments = [x.values for x in schedule.steps if isinstance(x, Assign)]
@@ -69,10 +111,9 @@ class SteppingGraph:
         for values in self._assignments:
             varying |= {symbol for symbol, dim in values.items() if varying & dims.symbols_of(dim)}
 
-        sizes, memory = self._completed(last), binder.memory
-        notes = Buffer(DType.INT64, (len(self._read),))
+        sizes, notes = self._completed(last), Buffer(DType.INT64, (len(self._read),))
         self._notes = self._device.allocate(8 * len(self._read) or 8).view(torch.int64)
-        ordered = _with_reads_noted(schedule, launches, notes, self._device.machine)
+        ordered = _with_reads_noted(runner, notes)
         memory.lay_out(sizes, {**state, notes: self._notes})
         for buffer in (x for launch in ordered for x in launch.writes):
             memory.reserve(buffer, sizes)
@@ -95,7 +136,7 @@ class SteppingGraph:
     def allocations(self) -> list[Any]:
         return [self._table.words, self._notes]
 
-    def sizes_for(self, state: Mapping[Buffer, Any], given: Symbols) -> Sizes | None:
+    def sizes_for(self, state: State, given: Symbols) -> Sizes | None:
         """All of a step's sizes, guesses included, if this graph can run it."""
         is_fixed = all(size == self._last[x] for x, size in given.items() if x not in self._rising)
         if _addresses(state) != self._addresses or not is_fixed:
@@ -130,22 +171,41 @@ class SteppingGraph:
         return sizes
 
 
-def _with_reads_noted(
-    schedule: Schedule, launches: Mapping[Step, Launch], notes: Buffer, machine: Machine
-) -> list[Launch]:
+def _is_straight(schedule: Schedule) -> bool:
+    """Whether every run has the same kernels, and sets each size once."""
+    steps, kinds = schedule.steps, Kernel | Spread | Check | Read | Assign
+    bound = [
+        *_read_symbols(schedule),
+        *(x for step in steps if isinstance(step, Assign) for x in step.values),
+    ]
+    is_short = len(steps) <= MAX_RECORDED_LAUNCHES
+    return is_short and all(isinstance(x, kinds) for x in steps) and len(set(bound)) == len(bound)
+
+
+def _read_symbols(schedule: Schedule) -> list[Symbol]:
+    return [symbol for step in schedule.steps if isinstance(step, Read) for symbol in step.symbols]
+
+
+def _advancing(before: Symbols, now: Symbols) -> Varying:
+    """The symbols that differ between two steps, if all do by the same amount, as lengths of one text do."""
+    changes = {symbol: size - before[symbol] for symbol, size in now.items() if size != before[symbol]}
+    return frozenset(changes if len(set(changes.values())) == 1 else ())
+
+
+def _with_reads_noted(runner: Runner, notes: Buffer) -> list[Launch]:
     """All the launches in order, with one that copies into `notes` wherever the host would read sizes."""
     ordered, count = [], 0
-    for step in schedule.steps:
+    for step in runner.schedule.steps:
         if isinstance(step, Read):
             place = Formula.of(notes).narrowed(0, count, len(step.symbols))
             source = step.source.viewed(place.shape).cast(notes.dtype)
-            ordered.append(Launch(Kernel(Map(), (source,), (place,), ()), machine))
+            ordered.append(Launch(Kernel(Map(), (source,), (place,), ()), runner.device.machine))
             count += len(step.symbols)
-        elif step in launches:
-            ordered.append(launches[step])
+        elif step in runner.launches:
+            ordered.append(runner.launches[step])
     return ordered
 
 
-def _addresses(state: Mapping[Buffer, Any]) -> Sequence[int]:
+def _addresses(state: State) -> Sequence[int]:
     """A graph keeps its tensors alive, so no others can have these."""
     return [elements.data_ptr() for elements in state.values()]

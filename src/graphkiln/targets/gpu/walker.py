@@ -28,6 +28,7 @@ from graphkiln.targets.gpu.policy import Measure
 
 MAX_RECORDED_LAUNCHES = 4096
 
+Symbols: TypeAlias = Mapping[Symbol, int]
 Prepare: TypeAlias = Callable[[Step, Measure], list[Action]]  # makes a kernel or a spread ready to run
 
 
@@ -36,7 +37,7 @@ class NeedsRoom(Exception):
 
 
 class Sizes:
-    def __init__(self, symbols: Mapping[Symbol, int]) -> None:
+    def __init__(self, symbols: Symbols) -> None:
         self._symbols = dict(symbols)
         self._known: dict[Dim, int] = {}
 
@@ -49,7 +50,7 @@ class Sizes:
             self._known[dim] = value
         return self._known[dim]
 
-    def assign(self, symbols: Mapping[Symbol, int]) -> None:
+    def assign(self, symbols: Symbols) -> None:
         self._symbols.update(symbols)
         self._known.clear()
 
