@@ -92,6 +92,30 @@ class Encoder:
         masked = self.additive()
         return lambda scores: masked(self.op("Add", scores, bias))
 
+    def disentangled(self):
+        """As in DeBERTa: queries and keys each meet a table of distances. Heads are merged with the batch."""
+        places = self.op("Clip", self.op("Add", self._distances(), 3), 0, 6)
+        is_live = self.op("Cast", self.op("Mul", self._floats(1, 2), self._floats(1, 3)), to=9)
+
+        def bias(x, shape):
+            merged = self.op("Reshape", x, self.op("Concat", [-1], self.op("Shape", x, start=2), axis=0))
+            products = self.op("MatMul", self.before_bias(merged), self.weights(WIDTH // HEADS, 7))
+            index = self.op(
+                "Expand", places, self.op("Concat", self.op("Shape", merged, end=1), [1, 1], axis=0)
+            )
+            return self.op("Reshape", self.op("GatherElements", products, index, axis=2), shape)
+
+        def adjust(scores):
+            shape, swap = self.op("Shape", scores), {"perm": (0, 1, 3, 2)}
+            by_key = self.op("Transpose", bias(self.op("Transpose", self.keys, **swap), shape), **swap)
+            both = self.op("Add", bias(self.queries, shape), by_key)
+            return self.op("Where", is_live, self.op("Add", scores, both), self.penalty)
+
+        return adjust
+
+    def before_bias(self, x):
+        return x
+
     # Attention
 
     def _attend(self, projections, adjust):
@@ -99,6 +123,7 @@ class Encoder:
             self.op("Transpose", self.op("Reshape", x, [0, 0, HEADS, WIDTH // HEADS]), perm=order)
             for x, order in zip(projections, [(0, 2, 1, 3), (0, 2, 3, 1), (0, 2, 1, 3)], strict=True)
         )
+        self.queries, self.keys = q, k
         weights = self.op("Softmax", adjust(self.op("Div", self.op("MatMul", q, k), 3.0)))
         heads = self.op("Transpose", self.op("MatMul", weights, v), perm=(0, 2, 1, 3))
         return self.op("Reshape", heads, [0, 0, WIDTH])
@@ -137,6 +162,12 @@ class Encoder:
 
     def summed(self, x):
         return self.op("MatMul", self._floats(1), x)
+
+    def contracted(self, x):
+        return self.op("Einsum", x, self.op("Cast", "mask", to=1), equation="bsd,bs->bd")
+
+    def leading(self, x):
+        return self.op("Slice", x, [0], [1], [1])
 
     def highest(self, x):
         hidden = self.op("Equal", self.op("Unsqueeze", "mask", [2]), 0)

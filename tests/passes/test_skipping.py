@@ -48,7 +48,11 @@ def cases(*rows):
     {"masking": "both_ways", "head": "mean"},
     {"masking": "causal", "head": "last_live"},
     {"masking": "relative"},
+    {"masking": "disentangled"},
+    {"masking": "disentangled", "head": "mean"},
     {"head": "summed"},
+    {"head": "contracted"},
+    {"head": "leading"},
     {"layer": "flat", "head": "mean"},
     {"layer": "contrib"},
     {"product": "byte_weights"},
@@ -76,6 +80,7 @@ def test_holes_are_skipped_and_read_positions_are_not():
     {"penalty": -20.0},
     {"penalty": -1e4, "gain": 30},  # scores can make up for the mask
     {"product": "dynamic_bytes"},  # padding widens the range
+    {"masking": "disentangled", "penalty": -1e4},  # nothing bounds the bias
 )
 def test_padding_that_may_matter_is_computed(options):
     assert interpret(Encoder(**options), RIGHT)[1] is None
@@ -86,6 +91,7 @@ def test_padding_that_may_matter_is_computed(options):
     {"masking": "filled", "penalty": -np.inf, "head": "mean"},
     {"masking": "relative", "head": "last_live"},
     {"masking": "both_ways", "layer": "flat", "head": "final"},
+    {"masking": "disentangled"},
 )
 def test_native_code_takes_any_mask_without_a_variant(options, caplog):
     proto = Encoder(**options).proto
@@ -98,6 +104,17 @@ def test_native_code_takes_any_mask_without_a_variant(options, caplog):
     assert program.run({name: x[:0] for name, x in RIGHT.items()})["y"].size == 0
     with pytest.raises(InputError, match=f"index {WORDS} is out of range"):
         program.run(RIGHT | {"ids": np.where(RIGHT["mask"], 0, WORDS)})
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("head", ["first", "final", "mean"])
+def test_a_bias_may_come_from_other_rows(axis, head):
+    class Mirrored(Encoder):
+        def before_bias(self, x):
+            return self.op("Slice", x, [-1], [-(2**62)], [axis], [-1])
+
+    encoder = Mirrored("disentangled", head)
+    assert_same([interpret(encoder, RIGHT)[0]], onnxruntime_outputs(encoder.proto, RIGHT), atol=1e-4)
 
 
 @pytest.mark.parametrize("batch", [1, 16])

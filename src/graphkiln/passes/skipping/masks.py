@@ -7,14 +7,14 @@ them. A key weighs nothing if its offset lies further below the highest than any
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from graphkiln.ir import Graph, Node, Symbol, TensorType, Value
-from graphkiln.ops import Attention, Builder, Cast
-from graphkiln.passes.matching import function_of, scaling
+from graphkiln.ops import Attention, Builder, Cast, Gather, MatMul, View
+from graphkiln.passes.matching import function_of, input_of, operands_of, scaling
 from graphkiln.passes.skipping.bounds import RowNorms
 from graphkiln.passes.skipping.rows import Grid
 
@@ -22,6 +22,7 @@ LEAST_PENALTY = 1000.0  # a mask takes more than this off a score, and a learnt 
 _UNBRIDGEABLE = 1e29  # no real score comes near it. The attention kernel assumes the same.
 _UNDERFLOW = 750.0  # exp(-750) is 0 even in float64
 _MOST_PENALTIES = 16  # in a constant: a larger one is a table or a weight
+_MAX_BIAS_STEPS = 12  # between a product and the scores that it is added to
 
 
 class Dependence:
@@ -50,6 +51,13 @@ class Dependence:
         """Whether it is data that a run can look at before any attention."""
         return x in self.on_inputs and x not in self.on_attention
 
+    def mask_operands(self, g: Builder, attention: Node, copy: Callable[[Value], Value]) -> list[Value]:
+        """A bias that is computed from the queries is no part of the mask, and so counts as 0."""
+        return [
+            g.constant(np.zeros((1,) * x.rank), x.dtype) if x in self.on_attention else copy(x)
+            for x in attention.inputs[3:]
+        ]
+
     def penalty(self, attention: Node) -> float:
         """At most what its mask takes off a score. 0 if no input masks each sequence's keys."""
         grid = Grid.of(attention)
@@ -75,11 +83,16 @@ def _magnitude(x: Value) -> float:
 
 def safe_gap(attention: Node, dependence: Dependence, norms: RowNorms) -> float | None:
     """How far below the highest offset a key weighs exactly 0. None if the mask may not reach so far."""
-    penalty, slope = dependence.penalty(attention), _slope(attention.op.adjust)
-    if not penalty or slope is None or not dependence.on_attention.isdisjoint(attention.inputs[3:]):
+    adjust = attention.op.adjust
+    operands = zip(attention.inputs[3:], adjust.inputs[1:], strict=True)
+    biases = {inner: x for x, inner in operands if x in dependence.on_attention}
+    penalty, slope = dependence.penalty(attention), _slope(adjust, [adjust.inputs[0], *biases])
+    if not penalty or slope is None or not all(map(_is_like_scores, biases.values())):
         return None
     if penalty > _UNBRIDGEABLE:
         return _UNBRIDGEABLE
+    if biases:
+        return None
     q, k = attention.inputs[:2]
     gap = 2 * slope * norms.bound(q) * norms.bound(k) + _UNDERFLOW
     if gap < penalty:
@@ -87,9 +100,20 @@ def safe_gap(attention: Node, dependence: Dependence, norms: RowNorms) -> float 
     return _UNBRIDGEABLE if penalty == _UNBRIDGEABLE else None
 
 
-def _slope(adjust: Graph) -> float | None:
-    """The most that an adjusted score moves when the raw one moves by 1."""
-    slopes = {adjust.inputs[0]: 1.0}
+def _is_like_scores(x: Value, steps: int = _MAX_BIAS_STEPS) -> bool:
+    """Whether it is a sum of products, with no mask of its own."""
+    if scaled := scaling(x):
+        parts = [scaled[0]] if abs(scaled[1]) < LEAST_PENALTY else []
+    else:
+        parts = [moved] if (moved := input_of(x, (View, Gather))) else list(operands_of(x, "add"))
+    if parts and steps:
+        return all(_is_like_scores(part, steps - 1) for part in parts)
+    return isinstance(x.producer.op, MatMul)
+
+
+def _slope(adjust: Graph, raw: Sequence[Value]) -> float | None:
+    """The most that an adjusted score moves when the raw ones move by 1."""
+    slopes = dict.fromkeys(raw, 1.0)
     for node in adjust.nodes:
         if not (moving := [slopes[x] for x in node.inputs if x in slopes]):
             continue

@@ -36,11 +36,12 @@ def skip_unread_rows(graph: Graph, log: RewriteLog) -> Graph:
 class _Packer:
     def __init__(self, graph: Graph, plan: Plan, dependence: Dependence) -> None:
         self.graph, self.plan, self.grid, self.g = graph, plan, plan.grid, Builder()
-        self.copies = self.g.inputs_like(graph)
+        self.copies, self.dependence = self.g.inputs_like(graph), dependence
 
         # First comes all that the choice of rows depends on, with the checks that protect it.
         needs = plan.needs
         asked = [*(x for need in needs for x in need.operands), *(x for n in plan.gaps for x in n.inputs[3:])]
+        asked = [x for x in asked if x not in dependence.on_attention]
         early = [node for node in graph.nodes if node not in dependence.after_attention]
         self.first = dict.fromkeys(Graph(graph.inputs, early, tuple(asked)).pruned().nodes)
         for node in self.first:
@@ -48,7 +49,7 @@ class _Packer:
 
         self.g.origin = next(reversed(plan.gaps)).origin
         read = [need.rows(self.g, *map(self._whole, need.operands)) for need in needs]
-        self.as_prefix = any(map(_depends_on_place, plan.gaps))
+        self.as_prefix = bool(plan.biased) or any(map(_depends_on_place, plan.gaps))
         numbering = self.g.emit_all(NumberRows(self.as_prefix), self._with_keys(read))
         total, self.spans, sources, self.numbers, self.order = numbering
         self.rows = Symbol("rows", late=True)
@@ -67,7 +68,8 @@ class _Packer:
         """The rows that are read and the keys that have weight; for a blind query, its whole sequence."""
         g, gaps = self.g, dict[tuple[Offsets, bool], float]()
         for node, gap in self.plan.gaps.items():  # layers mostly share their mask
-            mask = Offsets.of(g, node.op, [self._whole(x) for x in node.inputs[3:]]), node in self.plan.packed
+            operands = self.dependence.mask_operands(g, node, self._whole)
+            mask = Offsets.of(g, node.op, operands), node in self.plan.packed
             gaps[mask] = max(gap, gaps.get(mask, 0))
         masks = [offsets.seen_keys(g, gap, packs_queries) for (offsets, packs_queries), gap in gaps.items()]
         needed = g.broadcast(reduce(operator.or_, dict.fromkeys([*read, *(x for x, _ in masks)])), self.grid)

@@ -41,14 +41,21 @@ def _slices(node: Node, grid: Grid) -> Iterator[Reader]:
     for layout in grid.layouts_of(node.inputs[0]) if isinstance(op, Slice) else ():
         start, step, size = (part[layout.position] for part in (op.starts, op.steps, op.shape))
         is_by_position = layout.batch is not None or grid.batch == 1
-        is_few = isinstance(size, int) and size != grid.length
+        is_few = (
+            size != grid.length
+            and dims.bounds(size)[1] < dims.bounds(grid.length)[1]
+            and not dims.is_late(size)
+        )
         if is_by_position and is_few and step == 1 and not dims.is_late(start):
+            yield Reader(node.inputs[0], layout, rows_between(start, start + size, grid))
 
-            def rows(g: Builder, start: dims.Dim = start, stop: dims.Dim = start + size) -> Value:
-                positions = g.positions(grid, 1)
-                return (positions >= start) & (positions < stop)
 
-            yield Reader(node.inputs[0], layout, Need(rows))
+def rows_between(start: dims.Dim, stop: dims.Dim, grid: Grid) -> Need:
+    def rows(g: Builder) -> Value:
+        positions = g.positions(grid, 1)
+        return (positions >= start) & (positions < stop)
+
+    return Need(rows)
 
 
 def _gathers(node: Node, grid: Grid) -> Iterator[Reader]:
@@ -81,14 +88,15 @@ def _weighings(node: Node, grid: Grid) -> Iterator[Reader]:
 
 
 def _weighted_sums(node: Node, grid: Grid) -> Iterator[Reader]:
-    """Pooling as `mask @ x`."""
+    """Pooling as `mask @ x`, or its transpose."""
     if isinstance(node.op, MatMul):
-        weights, x = node.inputs
-        for layout in grid.layouts_of(x):
-            across = layout._replace(position=x.rank - 1)
-            is_summed = layout.position == x.rank - 2 and layout.batch != x.rank - 1
-            if is_summed and weights.shape[-2] == 1 and grid.fits(weights, across):
-                yield Reader(x, layout, _where_nonzero(weights, across, grid, False))
+        last = node.output.rank - 1
+        for (weights, x), summed, other in (node.inputs, last - 1, last), (node.inputs[::-1], last, last - 1):
+            for layout in grid.layouts_of(x):
+                across = layout._replace(position=other)
+                is_summed = layout.position == summed and layout.batch != other
+                if is_summed and weights.shape[summed] == 1 and grid.fits(weights, across):
+                    yield Reader(x, layout, _where_nonzero(weights, across, grid, False))
 
 
 def _where_nonzero(weights: Value, layout: Layout, grid: Grid, is_inverted: bool) -> Need:

@@ -6,8 +6,6 @@ import operator
 from dataclasses import replace
 from functools import reduce
 
-import numpy as np
-
 from graphkiln.errors import ModelError
 from graphkiln.ir import Graph, Module, Node, TensorType, Value
 from graphkiln.ops import Attention, Builder
@@ -32,10 +30,7 @@ def with_zeroed_padding(module: Module) -> Module:
         copies.update(zip(node.outputs, g.copy(node, [copies[x] for x in node.inputs]), strict=True))
 
     def live(attention: Node) -> Value:
-        operands = [  # a bias that is computed from the queries is no part of the mask
-            g.constant(np.zeros((1,) * x.rank), x.dtype) if x in dependence.on_attention else copies[x]
-            for x in attention.inputs[3:]
-        ]
+        operands = dependence.mask_operands(g, attention, copies.__getitem__)
         return by_sequence(g, Offsets.of(g, attention.op, operands).by_key > -LEAST_PENALTY, -1)
 
     def zeroed(output: Value) -> Value:
