@@ -110,6 +110,11 @@ def test_a_loop_with_only_a_count_ignores_its_condition(target):
     assert_same(runner(looping("trips, , x", "more = Not(c) w = Add(v, x)"), target)(trips=3, x=X), [4 * X])
 
 
+@pytest.mark.parametrize("test", ["t = ReduceMin<keepdims = 0>(w) more = Less(t, t)", "more = Less(i, i)"])
+def test_a_loop_with_only_a_count_may_break(target, test):
+    assert_same(runner(looping("trips, , x", f"w = Add(v, x) {test}"), target)(trips=3, x=X), [2 * X])
+
+
 def test_a_scan_output_may_take_its_size_from_data_but_may_not_change(target):
     body = "more = Identity(c) w = Identity(v) k = Unsqueeze(i, zero) e = Add(k, one) s = Slice(x, zero, e)"
     run = runner(looping("trips, yes, x", body, results=2), target)

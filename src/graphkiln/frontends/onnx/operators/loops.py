@@ -17,6 +17,7 @@ from graphkiln.frontends.onnx.operators.rolled_loops import Remainder, Step, rol
 from graphkiln.frontends.onnx.operators.unrolled_loops import Unrolling
 from graphkiln.frontends.onnx.registry import importer
 from graphkiln.frontends.onnx.sizes import one_size, scalar
+from graphkiln.frontends.onnx.syntax import Body
 from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
 from graphkiln.ops.eager import EagerBuilder
@@ -32,7 +33,7 @@ def loop(
 ) -> list[Value]:
     if len(body.body.inputs) < 2 or not body.body.outputs:
         raise ModelError("its body must take the iteration and the condition, and give a condition")
-    is_counted = limit is not None and condition is None  # ONNX has such a loop ignore its body's condition
+    is_counted = limit is not None and condition is None and not _may_break(body.body)
 
     def as_declared(x: Value, position: int) -> Value:
         declared = body.body.declared[body.body.inputs[position]]
@@ -45,6 +46,15 @@ def loop(
     trips = g.constant(DType.INT64.extremes[1]) if limit is None else g.cast(scalar(g, limit), DType.INT64)
     starts = g.constant(True) if condition is None else truth(g, condition)
     return _build(g, Remainder(step, trips, starts, initial, is_loop_node=True), body)
+
+
+def _may_break(body: Body) -> bool:
+    """ONNX has a loop with only a count ignore its body's condition. But ONNX Script writes `break` so."""
+    fixed = {body.inputs[1], *body.constants}
+    for call in body.calls:
+        if fixed.issuperset(call.reads()):
+            fixed.update(call.outputs)
+    return body.outputs[0] not in fixed
 
 
 def repeat(
