@@ -56,6 +56,11 @@ SAMPLES = np.float32([[-1], [1], [np.nan]])
         ("Compress", [X, np.array([True, False, True, True])], {"axis": 1}),
         ("Compress", [X, X > 0], {}),
         ("RoiAlign", [IMAGE, np.float32([[0, 0, 2, 2]]), np.array([0])], {"mode": "AVG"}),
+        (
+            "CropAndResize",
+            [IMAGE, np.float32([[0, 0, 0.9, 1]]), np.int32([0]), np.int32([2, 2])],
+            {"mode": "NEAREST", "domain": "com.microsoft"},
+        ),
         ("TreeEnsembleRegressor", [SAMPLES], STUMP | {"n_targets": 1}),
         ("TreeEnsembleRegressor", [SAMPLES], STUMP | {"n_targets": 2}),
         (

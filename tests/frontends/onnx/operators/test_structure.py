@@ -252,3 +252,11 @@ def test_an_index_with_no_coordinates_picks_the_whole_tensor(target):
 def test_a_reshape_cannot_copy_an_axis_that_is_not_there():
     with pytest.raises(ModelError, match="only 2 axes"):
         run_node("ref", "Reshape", [random(0, 2), const([0, 2, 0])])
+
+
+@pytest.mark.parametrize(
+    ("operator", "cause"), [("DepthToSpace", "6 channels"), ("SpaceToDepth", "side of 5")]
+)
+def test_blocks_that_do_not_fit_are_refused_with_the_cause(operator, cause):
+    with pytest.raises(ModelError, match=cause):
+        run_node("ref", operator, [random(1, 6, 4, 5)], blocksize=2)

@@ -153,6 +153,9 @@ def _tile(g: Builder, x: Value, repeats: Sequence[Dim]) -> Value:
 @importer("DepthToSpace")
 def depth_to_space(g: Builder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
     batch, channels, height, width = _image_shape(x, blocksize)
+    g.require(
+        channels % blocksize**2, "==", 0, "{} channels do not fill blocks of {}", channels, blocksize**2
+    )
     depth, block = channels // blocksize**2, (blocksize, blocksize)
     if mode == "DCR":
         x = g.transpose(g.reshape(x, (batch, *block, depth, height, width)), (0, 3, 4, 1, 5, 2))
@@ -164,6 +167,8 @@ def depth_to_space(g: Builder, x: Value, *, blocksize: int, mode: Literal["DCR",
 @importer("SpaceToDepth")
 def space_to_depth(g: Builder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
     batch, channels, height, width = _image_shape(x, blocksize)
+    for side in height, width:
+        g.require(side % blocksize, "==", 0, "a side of {} does not divide by blocksize {}", side, blocksize)
     rows, columns = height // blocksize, width // blocksize
     x = g.reshape(x, (batch, channels, rows, blocksize, columns, blocksize))
     x = g.transpose(x, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))

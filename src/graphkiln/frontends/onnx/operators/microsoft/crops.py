@@ -18,7 +18,7 @@ def crop_and_resize(
     batch_indices: Value,
     crop_size: Value,
     *,
-    mode: Literal["bilinear", "nearest"] = "bilinear",
+    mode: Literal["bilinear", "nearest", "BILINEAR", "NEAREST"] = "bilinear",
     extrapolation_value: float = 0.0,
 ) -> Value:
     """A box is `[top, left, bottom, right]`, from 0 at the first pixel to 1 at the last."""
@@ -39,7 +39,7 @@ def crop_and_resize(
     def between(first: Value, second: Value, at: Value) -> Value:
         return first + (second - first) * g.cast(at - g.apply("floor", at), first.dtype)[..., None]
 
-    if mode == "nearest":
+    if mode.lower() == "nearest":
         y = read(g.apply("floor", down + 0.5), g.apply("floor", across + 0.5))
     else:
         (top, bottom), (left, right) = ((g.apply("floor", at), g.apply("ceil", at)) for at in (down, across))
