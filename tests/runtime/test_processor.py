@@ -75,9 +75,9 @@ def test_a_level_that_numpy_knows_needs_no_other_answer(monkeypatch):
 
 
 def test_this_machines_cores_and_caches_are_plausible():
-    first, second = topology.cache_sizes()
+    size = topology.second_cache_bytes()
     assert 1 <= topology.usable_cores() <= os.cpu_count()
-    assert first == second == 0 or 8 << 10 <= first < second <= 64 << 20
+    assert size == 0 or 64 << 10 <= size <= 64 << 20
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_hyperthreads_count_once_and_a_shared_cache_is_divided(afresh, monkeypat
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(topology, "_CPUS", str(tmp_path))
-    assert topology.cache_sizes() == (48 << 10, 2 << 20)
+    assert topology.second_cache_bytes() == 2 << 20
     for cpus, quota, cores in [(range(8), 9, 4), ({0, 4}, 9, 1), ({0, 1, 5}, 9, 2), (range(8), 2.5, 3)]:
         monkeypatch.setattr(os, "sched_getaffinity", lambda _, cpus=cpus: cpus)
         monkeypatch.setattr(topology, "cgroup_quota", lambda quota=quota: quota)

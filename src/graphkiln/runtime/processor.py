@@ -40,8 +40,7 @@ class Tuning(NamedTuple):
 
     vendor: str = ""
     has_addition_pipes: bool = False
-    l1_bytes: int = 0  # 0 if the system does not say
-    l2_bytes: int = 0
+    l2_bytes: int = 0  # 0 if the system does not say
 
 
 def can_run(cpu: object) -> bool:
@@ -70,7 +69,7 @@ def host_tuning() -> Tuning:
     vendor = next((name for word, name in _VENDORS.items() if word in description), "")
     family = re.search(r"[Ff]amily\W+(\d+)", description)
     is_zen = vendor == "amd" and family is not None and int(family[1]) >= _FIRST_ZEN_FAMILY
-    return Tuning(vendor, is_zen, *topology.cache_sizes())
+    return Tuning(vendor, is_zen, topology.second_cache_bytes())
 
 
 def _ask_numpy(feature: str) -> bool | None:

@@ -13,10 +13,9 @@ from itertools import takewhile
 
 _CPUS = "/sys/devices/system/cpu"
 
-# Windows' SYSTEM_LOGICAL_PROCESSOR_INFORMATION: a mask of CPUs, what they share, and a cache's level, size
-# and type.
-_RELATION = struct.Struct("<QI4xB3xII4x")
-_SHARE_A_CORE, _SHARE_A_CACHE, _INSTRUCTION_CACHE = 0, 2, 1
+# Windows' SYSTEM_LOGICAL_PROCESSOR_INFORMATION: a mask of CPUs, what they share, a cache's level and size.
+_RELATION = struct.Struct("<QI4xB3xI8x")
+_SHARE_A_CORE, _SHARE_A_CACHE = 0, 2
 
 
 @cache
@@ -40,29 +39,27 @@ def usable_cores() -> int:
     return math.ceil(min(cores or os.cpu_count() or 1, cgroup_quota()))
 
 
-def cache_sizes() -> tuple[int, int]:
-    """One core's first-level data cache and its share of the second level, in bytes. 0 stands for unknown."""
-    sizes: dict[int, int] = {}
+def second_cache_bytes() -> int:
+    """One core's share of the second-level cache, or 0 if the system does not say."""
     if sys.platform == "linux":
-        for index in range(3):  # one of them holds instructions
+        for index in range(3):  # two are of the first level
             folder = f"{_CPUS}/cpu0/cache/index{index}"
             with suppress(ValueError):
-                (level,), (kind,), (size,), (mask,) = (
-                    _words(f"{folder}/{name}") for name in ("level", "type", "size", "shared_cpu_map")
-                )
+                names = "level", "size", "shared_cpu_map"
+                (level,), (size,), (mask,) = (_words(f"{folder}/{name}") for name in names)
                 cpus = int(mask.replace(",", ""), 16)
                 sharers = {_core_of(cpu) for cpu in range(cpus.bit_length()) if cpus >> cpu & 1}
-                if kind != "Instruction":
-                    sizes[int(level)] = (int(size.removesuffix("K")) << 10) // max(len(sharers), 1)
+                if level == "2":
+                    return (int(size.removesuffix("K")) << 10) // max(len(sharers), 1)
+        return 0
     elif sys.platform == "win32":
         cores = [cpus for cpus, kind, *_ in _relations() if kind == _SHARE_A_CORE]
-        for cpus, kind, level, size, contents in _relations():
-            if kind == _SHARE_A_CACHE and contents != _INSTRUCTION_CACHE and cpus & 1:
-                sizes[level] = size // max(sum(core & cpus != 0 for core in cores), 1)
+        for cpus, kind, level, size in _relations():
+            if (kind, level) == (_SHARE_A_CACHE, 2) and cpus & 1:
+                return size // max(sum(core & cpus != 0 for core in cores), 1)
+        return 0
     else:
-        sizes[1] = _sysctl("hw.perflevel0.l1dcachesize")
-        sizes[2] = _sysctl("hw.perflevel0.l2cachesize") // max(_sysctl("hw.perflevel0.cpusperl2"), 1)
-    return sizes.get(1, 0), sizes.get(2, 0)
+        return _sysctl("hw.perflevel0.l2cachesize") // max(_sysctl("hw.perflevel0.cpusperl2"), 1)
 
 
 def cgroup_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> float:

@@ -23,7 +23,6 @@ class Machine:
     converts_float16: bool
     dot_bytes: DType | None  # the left operand of its four-byte dot product, if it has one
     l2_bytes: int  # what one core can count on; cache sizes set block sizes, and never change a result
-    l1_bytes: int = 32 * KIB  # for data
     vendor: str = ""  # "amd" or "intel", if the code is for this very machine
     has_addition_pipes: bool = False  # AMD's Zen adds vectors without taking a turn from its multipliers
 
