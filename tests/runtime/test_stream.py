@@ -8,7 +8,17 @@ import pytest
 
 import graphkiln
 from graphkiln import InputError
-from tests.onnx_models import assert_same, graph, model, node, parse, random, tensor
+from tests.onnx_models import (
+    assert_same,
+    graph,
+    model,
+    node,
+    node_model,
+    onnxruntime_outputs,
+    parse,
+    random,
+    tensor,
+)
 
 APPEND = """(float[b, 2, p, 16] past, float[b, 2, n, 16] x, int64[k] at) => (float[] y, float[] present) {
     present = Concat<axis=2>(past, x)
@@ -227,3 +237,35 @@ def test_feedback_may_be_pairs_and_anything_else_is_refused():
         step([np.float32([2])])
     with pytest.raises(InputError, match="feedback maps inputs to outputs"):
         program.with_feedback(["x"])
+
+
+@pytest.mark.parametrize(
+    ("operator", "attributes", "in_place"),
+    [
+        ("GroupQueryAttention", {"kv_num_heads": 2}, True),
+        (
+            "GroupQueryAttention",
+            {"kv_num_heads": 2, "local_window_size": 3, "sliding_window_cache": 1},
+            False,
+        ),
+        ("MultiHeadAttention", {}, True),
+    ],
+)
+@pytest.mark.parametrize("target", ["cpu", "ref"])
+def test_out_may_be_a_past_of_fixed_size(target, operator, attributes, in_place):
+    new, pasts = [random(2, 1, 32, seed=n) for n in range(3)], [rows(9), rows(9, 1)]
+    rest = [*pasts, np.int32([4, 4]), np.int32(5)] if attributes else [None] * 3 + [*pasts, np.int32([4])]
+    proto, feeds = node_model(
+        operator, new + rest, outputs=3, domain="com.microsoft", num_heads=2, **attributes
+    )
+    expected, program = onnxruntime_outputs(proto, feeds), graphkiln.compile(proto, target)
+    if not attributes:  # only then are the unused rows defined
+        assert_same(list(program.run(feeds).values()), expected)
+    results = program.run(feeds, out={"y1": pasts[0], "y2": pasts[1]})
+    assert_same(
+        [results["y0"], *(x[:, :, :5] for x in pasts)], [expected[0], *(x[:, :, :5] for x in expected[1:])]
+    )
+    if in_place and target == "cpu":
+        assert np.array_equal(pasts[0][:, :, 5:], rows(9)[:, :, 5:])
+        with pytest.raises(InputError, match="overlaps input"):
+            program.run(feeds, out={"y1": pasts[1], "y2": pasts[0]})

@@ -17,10 +17,11 @@ class AppendRows(Composite):
 
     Sequence `b` keeps its first `held[b]` rows of `past`. Its first `added[b]` rows of `new` follow, and then
     zeros. `capacity` is at least the length of `past`. So this is a Concat where the past is full, and an
-    update of a few rows where it has room.
+    update of a few rows where it has room. With `keeps_rest`, the past's later rows stay in place of zeros.
     """
 
     capacity: Dim
+    keeps_rest: bool = False
 
     axis = 2  # of the rows
 
@@ -40,5 +41,8 @@ class AppendRows(Composite):
             row = g.iota(rows) + first - held
             return g.gather(source, 0, sequence, head, g.where((row >= 0) & (row < added), row, count))
 
-        within = g.where((g.iota(length) < held)[..., None], past, after_held(0, length))
+        is_old = g.iota(length) < held
+        if self.keeps_rest:
+            is_old |= g.iota(length) >= held + added
+        within = g.where(is_old[..., None], past, after_held(0, length))
         return g.concat([within, after_held(length, self.capacity - length)], 2)

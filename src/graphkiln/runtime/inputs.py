@@ -15,6 +15,7 @@ from graphkiln.signature import Spec
 from graphkiln.support.text import first_few
 
 _NAMES_SHOWN = 4
+_CACHE_RANK = 4
 
 
 def conform(
@@ -84,18 +85,26 @@ def check_destinations(
 ) -> dict[str, Any]:
     """Refuses arrays that compiled code could not safely write its results to.
 
-    An output may go to the very input that `sources` gives for it. Returns those that do.
+    An output may go to the very input that `sources` gives for it. So may a cache that the code cannot update
+    in place, which is known only by its rank. Returns those that do.
     """
     if not isinstance(out, Mapping):
         raise InputError(f"`out` is a dict of arrays by output name, not a {type(out).__name__}")
-    shared = {name: x for name, x in out.items() if name in sources and _is_same(x, inputs[sources[name]])}
-    taken = {sources[name] for name in shared}
     for name, array in out.items():
         if name not in specs or specs[name].kind != "tensor":
             raise InputError(f"`out` names {name!r}, which is not a tensor among the outputs {list(specs)}")
         if not (isinstance(array, np.ndarray) and array.dtype == specs[name].dtype and array.flags.carray):
             raise InputError(f"`out` must give a writable, contiguous array of {specs[name]} for {name!r}")
-    read = {name: x for name, x in inputs.items() if isinstance(x, np.ndarray) and name not in taken}
+    read = {name: x for name, x in inputs.items() if isinstance(x, np.ndarray)}
+    growing, shared = set(sources.values()), {}
+    caches = {
+        x.ctypes.data: name for name, x in read.items() if name not in growing and x.ndim == _CACHE_RANK
+    }
+    for name, array in out.items():
+        source = sources.get(name) or caches.get(array.ctypes.data)
+        if source in read and _is_same(array, read[source]):
+            shared[name] = array
+            del read[source]
     _require_apart(out, read)
     return shared
 

@@ -222,11 +222,12 @@ def _informer() -> Callable[..., None]:
 
 
 def _run_into(out: Mapping[str, Any], code: Executable, inputs: Tensors) -> Tensors:
-    shared = check_destinations(code.outputs, out, inputs, {x.output: x.input for x in code.growths})
+    sources = {x.output: x.input for x in code.growths}
+    shared = check_destinations(code.outputs, out, inputs, sources)
     apart = {name: array for name, array in out.items() if name not in shared}
-    results = code.run_in_place(inputs, 0, apart) if shared and len(shared) == len(code.growths) else None
+    results = code.run_in_place(inputs, 0, apart) if sources and sources.keys() <= shared.keys() else None
     if isinstance(results, dict):
-        results |= shared
+        results |= {name: shared[name] for name in sources}
     else:
         results = code.run_into(inputs, apart)
     for name, array in out.items():

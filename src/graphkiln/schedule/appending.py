@@ -63,9 +63,9 @@ def lower_append_rows(s: Scheduler, node: Node) -> Formula:
         steps.append(Assign({added: dims.minimum(added, dims.minimum(new.shape[2], capacity - held))}))
         if growth:  # a stream has handed out the past's rows, so they must keep their values
             _unless_copying(s, (ROOM if growth.is_sole_reader else IN_PLACE) * (length - held))
-        write(past, 0, held * (1 - in_place))
+        write(past, 0, (length if node.op.keeps_rest else held) * (1 - in_place))
         write(new, held, added)
-        end = dims.maximum(held + added, length * in_place)
+        end = dims.maximum(held + added, length * (1 if node.op.keeps_rest else in_place))
         write(Formula.filled(result.shape, 0, result.dtype), end, capacity - end)
     s.steps.append(Repeat(sequence, result.shape[0], steps))
     return result

@@ -8,7 +8,8 @@ position of their outer axes and the next, or are dense if `ROOM` is 0.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from graphkiln.ir import Graph, Shape, Symbol, Value, dims
@@ -36,16 +37,21 @@ class Growth(NamedTuple):
 def find_growths(graph: Graph, inputs: list[Buffer], outputs: list[Buffer]) -> dict[Value, Growth]:
     """By the graph's outputs, and by the values that give them inside an If."""
     growths: dict[Value, Growth] = {}
-    free, reads = dict(zip(graph.inputs, inputs, strict=True)), _reads(graph)
+    free, reads = dict(zip(graph.inputs, inputs, strict=True)), cache(_reads)
     for value, result in zip(graph.outputs, outputs, strict=True):
-        found = [*_extensions(value, reads)] if graph.outputs.count(value) == 1 else []
+        found = [*_extensions(value, graph, reads)] if graph.outputs.count(value) == 1 else []
         if len({(x.past, x.axis) for x in found}) != 1:
             continue
         _, past, axis, _ = found[0]
-        if past in free and isinstance(past.shape[axis], Symbol):
+        may_have_room = isinstance(rows := past.shape[axis], int) and rows > 0 and _appends(found[0].value)
+        if past in free and (isinstance(rows, Symbol) or may_have_room):
             growth = Growth(free.pop(past), result, axis, all(x.is_sole_reader for x in found))
             growths |= dict.fromkeys([value, *(x.value for x in found)], growth)
     return growths
+
+
+def _appends(value: Value) -> bool:
+    return isinstance(value.producer.op, AppendRows)
 
 
 class _Extension(NamedTuple):
@@ -55,14 +61,16 @@ class _Extension(NamedTuple):
     is_sole_reader: bool
 
 
-def _extensions(value: Value, reads: Counter[Value]) -> Iterator[_Extension]:
-    node = value.producer
+def _extensions(
+    value: Value, graph: Graph, reads_in: Callable[[Graph], Counter[Value]]
+) -> Iterator[_Extension]:
+    node, reads = value.producer, reads_in(graph)
     if not isinstance(node.op, If):
         yield from _direct_extensions(value, reads)
         return
     for branch in node.op.then, node.op.otherwise:
         inner = branch.outputs[node.outputs.index(value)]
-        for found in _direct_extensions(inner, _reads(branch)):
+        for found in _direct_extensions(inner, reads_in(branch)):
             if found.past in branch.inputs and branch.outputs.count(inner) == 1:
                 past, is_sole = _behind_slices(node.inputs[1 + branch.inputs.index(found.past)], reads)
                 yield found._replace(past=past, is_sole_reader=is_sole and found.is_sole_reader)

@@ -33,6 +33,7 @@ class Append(GpuRoutine):
     """Its operands are those of `AppendRows`. The first `kept` rows of the result are already the past's."""
 
     kept: Dim
+    keeps_rest: bool
 
     def write(self, k: Writer, kernel: Kernel, tiling: Tiling) -> None:
         (past, new, held, added), (result,) = kernel.operands, kernel.results
@@ -59,8 +60,9 @@ class Append(GpuRoutine):
                 tile = Tile(k, side, leading=[sequence]).within([starting_at(first, rows)], [count])
                 return tile.mask, tile.filled(starting_at(first, x), 0)
 
-            (is_old, old), (_, fresh) = part(past, self.kept, _HELD), part(new, self.kept - _HELD, _ADDED)
-            value = k.let("value", f"tl.where({is_old}, {old}, {fresh})")
+            _, old = part(past, self.kept, past.shape[_ROWS] if self.keeps_rest else _HELD)
+            is_new, fresh = part(new, self.kept - _HELD, _ADDED)
+            value = k.let("value", f"tl.where({is_new}, {fresh}, {old})")
             Tile(k, side, leading=[sequence]).put(starting_at(self.kept, result), value)
 
 
@@ -69,5 +71,5 @@ def _lower_append_rows(s: Scheduler, node: Node) -> Formula:
     past, growth = node.inputs[0], s.growths.get(node.output)
     operands = [s.store(x) for x in node.inputs]
     result = claim(s, growth, node.output.shape, past.shape) if growth else s.home(node.output)
-    s.launch(Append(past.shape[_ROWS] * IN_PLACE if growth else 0), operands, result)
+    s.launch(Append(past.shape[_ROWS] * IN_PLACE if growth else 0, node.op.keeps_rest), operands, result)
     return result

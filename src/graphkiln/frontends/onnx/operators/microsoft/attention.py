@@ -15,6 +15,7 @@ from graphkiln.frontends.onnx.registry import NodeInfo
 from graphkiln.frontends.onnx.sizes import one_size, settled, usually
 from graphkiln.ir import Dim, DType, Value, dims
 from graphkiln.ops import Builder
+from graphkiln.ops.cache import AppendRows
 from graphkiln.ops.lowerings.attention import (
     Scoring,
     after_past,
@@ -24,6 +25,7 @@ from graphkiln.ops.lowerings.attention import (
     within_reach,
 )
 from graphkiln.ops.lowerings.operands import is_given, require_rank
+from graphkiln.ops.shape_rules import with_item
 
 
 def cut(g: Builder, x: Value, widths: Sequence[Dim]) -> list[Value]:
@@ -162,7 +164,9 @@ def multi_head_attention(
 def _written(g: Builder, buffer: Value, new: Value, first: Dim) -> Value:
     room, end = require_rank(buffer, 4, "the past")[2], first + new.shape[2]
     g.require(end, "<=", room, "past_sequence_length implies {} keys, but there is room for {}", end, room)
-    return g.scatter(buffer, 2, [g.iota(new.shape[2]) + first], new)
+    buffer = g.with_shape(buffer, with_item(new.shape, 2, room), "the sizes of the past and the new keys")
+    counts = (g.full(new.shape[:1], count, DType.INT64) for count in (first, new.shape[2]))
+    return g.emit(AppendRows(room, keeps_rest=True), buffer, new, *counts)
 
 
 def _along_beams(g: Builder, x: Value, sources: Value | None, held: Dim) -> Value:
