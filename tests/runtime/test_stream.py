@@ -269,3 +269,16 @@ def test_out_may_be_a_past_of_fixed_size(target, operator, attributes, in_place)
         assert np.array_equal(pasts[0][:, :, 5:], rows(9)[:, :, 5:])
         with pytest.raises(InputError, match="overlaps input"):
             program.run(feeds, out={"y1": pasts[1], "y2": pasts[0]})
+
+
+def test_a_variant_that_another_caller_needed_does_not_stop_the_appending():
+    text = """(float[p, 16] past, float[n, 16] a, float[m, 16] b) => (float[?, 16] present) {
+        new = Add(a, b)
+        present = Concat<axis=0>(past, new)
+    }"""
+    program = graphkiln.compile(parse(text))
+    for count in 1, 2:
+        step, new = program.with_feedback({"past": "present"}), {"a": random(2, 16), "b": random(count, 16)}
+        results = [step(new | start)["present"] for start in ({"past": random(1, 16)}, {}, {}, {})]
+        assert_same(results[3], np.concatenate([random(1, 16), *[new["a"] + new["b"]] * 4]))
+        assert np.may_share_memory(*results[2:])

@@ -46,7 +46,8 @@ class Stream:
         self._code: Executable | None = None
         self._axes: dict[str, int] = {}  # of the inputs that the code extends
         self._latest: dict[str, Array] = {}  # for some of those, the view that ends where appending may start
-        self._room = self._refusals = 0
+        self._room = 0
+        self._refusals: dict[Executable, int] = {}
         self._choose_code()
 
     def __call__(self, inputs: Mapping[str, Any]) -> Tensors:
@@ -57,12 +58,14 @@ class Stream:
                 f"inputs must be a dict of arrays by name, not a {type(inputs).__name__}"
             ) from None
         if self._axes and not self._axes.keys().isdisjoint(inputs):
-            self._refusals = 0
-        may_append = self._code is not None and self._refusals < _MAX_REFUSALS
+            self._refusals.clear()
+        may_append = self._code is not None and self._refusals.get(self._code, 0) < _MAX_REFUSALS
         results = self._appending(given) if may_append else None
         if results is None:
             results = self._program.run(given)
-            self._refusals, self._latest = self._refusals + 1, {}
+            self._latest = {}
+            if self._code:
+                self._refusals[self._code] = self._refusals.get(self._code, 0) + 1
             self._choose_code()
         for name, source in self._feedback.items():
             is_left_out = name not in self._latest and self._is_placeholder(name, results[source], given)
@@ -78,11 +81,11 @@ class Stream:
         return True
 
     def _choose_code(self) -> None:
-        """The newest variant is the one that has just been needed."""
-        code = next(iter(self._program._variants), self._program._usual)
-        if code and code is not self._code and any(self._is_fed_back(*x[:2]) for x in code.growths):
-            self._code, self._axes = code, {x.input: x.axis for x in code.growths}
-            self._refusals = 0
+        """They take turns until one fits, since a variant may have been made for another caller."""
+        for code in self._program._all_code():
+            is_next = not self._code or self._refusals.get(code, 0) < self._refusals.get(self._code, 0)
+            if is_next and code.growths and any(self._is_fed_back(*x[:2]) for x in code.growths):
+                self._code, self._axes = code, {x.input: x.axis for x in code.growths}
 
     def _is_fed_back(self, input: str, output: str) -> bool:
         return self._feedback.get(input) == output
