@@ -13,7 +13,7 @@ from graphkiln.generation.sampling import Sampler
 from graphkiln.generation.steps import Step
 from tests import language_models as models
 from tests.language_models import CONTEXT, WORDS, greedy
-from tests.onnx_models import parse
+from tests.onnx_models import graph, node, parse, tensor
 
 PROMPT = [3, 1, 4, 1, 5]
 END = greedy(PROMPT, 3)[-1]
@@ -93,6 +93,65 @@ def test_an_encoder_takes_its_own_inputs(tmp_path, merged):
         Decoder(tmp_path)
 
 
+def test_an_encoder_may_give_the_keys_that_the_decoder_attends_to(tmp_path):
+    nodes = [
+        node("Gather", "words input_ids", "hidden"),
+        node("ReduceSum", "hidden one", "present_key_cross_0"),
+    ]
+    ids, cross = (
+        {"input_ids": models.TOKENS["input_ids"]},
+        {"past_key_cross_0": tensor("f", [1, 1, models.WIDTH])},
+    )
+    models.save(tmp_path / "encoder_model.onnx", nodes, ids, ["hidden", "present_key_cross_0"])
+    nodes = models.layer(models.PAST, extra="past_key_cross_0")
+    models.save(tmp_path / "model.onnx", nodes, models.TOKENS | models.CACHE | cross, models.OUTPUTS)
+    assert generated(Decoder(tmp_path), PROMPT, inputs={"input_ids": [[2, 7]]}) == greedy(PROMPT, 6, [2, 7])
+
+
+def write_with_mask(folder, before, layer):
+    inputs = models.TOKENS | models.CACHE | {"attention_mask": tensor(np.int64, ["batch", "total"])}
+    models.save(folder / "model.onnx", [*before, *layer], inputs, models.OUTPUTS)
+    return folder
+
+
+def test_the_text_is_read_again_when_its_length_changes_the_tables(tmp_path):
+    def table(name, value):
+        return graph([node("Constant", [], name, value=value)], {}, [name])
+
+    places = models.WEIGHTS["places"]
+    before = [
+        node("Size", "attention_mask", "length"),
+        node("Constant", [], "limit", value=np.array(8)),
+        node("Greater", "length limit", "is_long"),
+        node(
+            "If",
+            "is_long",
+            "table",
+            then_branch=table("long", places),
+            else_branch=table("short", -places[:8]),
+        ),
+    ]
+    layer = models.layer(models.PAST)
+    layer[1].input[0] = "table"
+    decoder = Decoder(write_with_mask(tmp_path, before, layer))
+    tokens = generated(decoder, PROMPT, 16)
+    assert tokens[4:] == greedy(PROMPT + tokens[:4], 12)
+    assert generated(decoder, PROMPT, 16) == tokens
+
+
+def test_a_model_that_takes_several_tokens_only_at_the_start_reads_them_all_at_once(tmp_path):
+    layer = models.layer(models.PAST, extra="nothing")
+    before = [
+        node("Mul", "input_ids attention_mask", "both"),
+        node("ReduceMin", "both", "least"),
+        node("Less", "least least", "never"),
+        node("CastLike", "never half", "nothing"),
+    ]
+    decoder = Decoder(write_with_mask(tmp_path, before, layer))
+    assert generated(decoder, PROMPT) == greedy(PROMPT, 6)
+    assert lengths_read(decoder, [*PROMPT, 9, 9, 9], 2)[-2:] == [8, 1]
+
+
 def test_a_second_process_compiles_nothing(folder):
     Decoder(folder)
     code = f"""import sys, graphkiln
@@ -145,6 +204,7 @@ def test_sampling_follows_the_probabilities(options, expected):
         ([1], {"top_k": 0}, "top_k"),
         ([1], {"top_p": 1.5}, "top_p"),
         ([1], {"inputs": {"x": 1}}, "has none"),
+        ([1], {"inputs": np.ones(3)}, "must be a dict"),
     ],
 )
 def test_bad_arguments_are_refused_at_once(decoder, prompt, options, message):
@@ -156,6 +216,8 @@ def test_a_context_that_is_not_stated_is_still_named(tmp_path):
     (models.write_decoder(tmp_path) / "config.json").unlink()
     with pytest.raises(InputError, match="past the model's context"):
         generated(Decoder(tmp_path), [1] * (CONTEXT + 1))
+    (tmp_path / "config.json").write_text(json.dumps({"max_seq_len": 6}))
+    assert generated(Decoder(tmp_path), PROMPT) == greedy(PROMPT, 2)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def generate(
     prompt = asked = tokenizer.encode_chat(text) if chat else tokenizer.encode(text)
     inputs = None
     if folder.encoder:
-        if folder.integers("num_mel_bins"):
+        if folder.reads_sound:
             raise ModelError(f"the encoder in {model} reads sound, not text; use graphkiln.Decoder")
         inputs, prompt = {"input_ids": [asked]}, folder.integers("decoder_start_token_id")
     decoder = graphkiln.Decoder(model, threads, precision=precision, target=target)

@@ -36,6 +36,7 @@ class _Text:
     tokens: list[int]
     stream: Stream
     fixed: Tensors  # inputs that are the same at every step
+    tables: object = None  # the choice among constants that the state was made with
 
 
 class Decoder:
@@ -67,7 +68,11 @@ class Decoder:
             raise ModelError(f"{folder.later} is not a decoder with a cache: no input takes its state back")
         encoder = folder.encoder if self._first.others else None
         self._encoder = encoder and compilation.compile(encoder, target, threads, precision=precision)
-        encoded = [_ENCODED, _ENCODER_MASK] if self._encoder else []
+        # An encoder may also give the keys and values that the decoder attends to.
+        self._crossing = names.feedback_between(
+            self._first.others, self._encoder.outputs if self._encoder else ()
+        )
+        encoded = [_ENCODED, _ENCODER_MASK, *self._crossing] if self._encoder else []
         self._first.require_others(encoded)
         self._handed_on = names.feedback_between(self._later.program.inputs, self._first.program.outputs)
         self._later.require_others([*encoded, *self._handed_on])
@@ -129,22 +134,25 @@ class Decoder:
         return sent(tensors)
 
     def _encode(self, inputs: Mapping[str, Any] | None) -> Tensors:
+        if not isinstance(inputs, Mapping | None):
+            raise InputError(f"`inputs` must be a dict of arrays by name, not a {type(inputs).__name__}")
         if not self._encoder:
             if inputs:
                 raise InputError("`inputs` are for an encoder, and this model has none")
             return {}
         specs = self._encoder.inputs
-        if not inputs or not isinstance(inputs, Mapping):
+        if not inputs:
             raise InputError(f"this model has an encoder, so `inputs` must be a dict that gives {specs}")
         given = dict(inputs)
         if "attention_mask" in specs and "input_ids" in specs and "input_ids" in given:
             ids = conform({"input_ids": specs["input_ids"]}, {"input_ids": given["input_ids"]})["input_ids"]
             given.setdefault("attention_mask", np.ones_like(ids, specs["attention_mask"].dtype))
-        encoded = next(iter(self._encoder.run(given).values()))
+        results = self._encoder.run(given)
+        encoded = next(iter(results.values()))
         if len(encoded) != 1:
             raise InputError(f"`inputs` must be a batch of one, not of {len(encoded)}")
         mask = np.array(given["attention_mask"]) if "attention_mask" in given else None
-        return {
+        return {name: results[source] for name, source in self._crossing.items()} | {
             _ENCODED: encoded,
             _ENCODER_MASK: np.ones(encoded.shape[:2], np.int64) if mask is None else mask,
         }
@@ -203,18 +211,35 @@ class Decoder:
 
     def _read(self, text: _Text, new: Sequence[int]) -> Array:
         """Gives the logits of the token that follows."""
-        step = self._later
-        for start in range(0, len(new), step.piece):
-            piece, seen = new[start : start + step.piece], len(text.tokens)
+        step, tokens = self._later, [*text.tokens, *new]
+        can_restart = self._first is step and step.piece > 1
+        while (seen := len(text.tokens)) < len(tokens):
+            piece, tables = tokens[seen : seen + step.piece], text.tables
             try:
-                logits = text.stream(step.inputs(piece, seen) | text.fixed)[step.logits]
-            except InputError as error:
-                if self._context is not None or "out of range" not in str(error):
+                logits = self._advance(text, piece)
+                if not (seen and can_restart) or text.tables == tables:
+                    continue
+            except InputError:  # some exports take several tokens only while their cache is empty
+                if not (seen and can_restart and len(piece) > 1):
                     raise
-                total = seen + len(piece)  # the ids have been checked, which leaves the positions
-                raise InputError(f"{total} tokens seem to be past the model's context: {error}") from None
-            text.tokens += piece
+            text.tokens, text.stream = [], Stream(step.program, step.feedback)
+            text.stream.state.update(self._empty)
+            logits = self._advance(text, tokens)
         return to_numpy(logits)[0]
+
+    def _advance(self, text: _Text, piece: list[int]) -> Array:
+        seen = len(text.tokens)
+        try:
+            results = text.stream(self._later.inputs(piece, seen) | text.fixed)
+        except InputError as error:
+            if self._context is not None or "out of range" not in str(error):
+                raise
+            total = seen + len(piece)  # the ids have been checked, which leaves the positions
+            raise InputError(f"{total} tokens seem to be past the model's context: {error}") from None
+        text.tokens += piece
+        if names.TABLES in results:
+            text.tables = results[names.TABLES].tolist()
+        return results[self._later.logits]
 
 
 def _ids(given: Any, what: str) -> list[int]:

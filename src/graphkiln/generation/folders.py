@@ -11,7 +11,13 @@ from typing import Any
 from graphkiln.errors import ModelError
 
 _DECODER_FILES = ("decoder_model_merged.onnx", "decoder_model.onnx", "model.onnx")
-_CONTEXT_NAMES = ("context_length", "max_target_positions", "max_position_embeddings", "n_positions")
+_CONTEXT_NAMES = (
+    "context_length",
+    "max_target_positions",
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+)
 
 
 class Folder:
@@ -54,6 +60,10 @@ class Folder:
         return next(
             (file for name in names if name and (file := self.first.parent / str(name)).exists()), None
         )
+
+    @property
+    def reads_sound(self) -> bool:
+        return bool(self.integers("num_mel_bins")) or "audio_features" in _section(self._encoder, "inputs")
 
     @property
     def context(self) -> int | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 TOKENS = ("input_ids", "decoder_input_ids")
 BRANCH = "use_cache_branch"  # chooses between the two decoders of a merged model
+TABLES = "choice of tables"  # an output that compiling adds
 
 _TENSES = frozenset(["past", "present", "new", "next", "in", "out", "input", "output"])
 

@@ -18,7 +18,7 @@ from graphkiln.runtime.program import Program, Tensors
 
 if TYPE_CHECKING:
     from graphkiln.frontends.onnx import OnnxSource
-    from graphkiln.ir import Module
+    from graphkiln.ir import Module, Node
 
 
 def compile_decoder(path: Path, options: Options, *, is_first: bool) -> Program:
@@ -73,7 +73,17 @@ class _DecoderSource:
         logits = results[self._logits]
         outputs = {self._logits: logits[:, -1] if logits.rank == 3 else logits}
         outputs |= {name: results[name] for name in self._state if 0 not in results[name].shape}
+        if choices := [node.inputs[0] for node in g.scopes[0].nodes if _chooses_tables(node)]:
+            outputs[names.TABLES] = g.stack(choices, 0)
         return Module(without_unused_results(g.finish(list(outputs.values()))), tuple(outputs))
+
+
+def _chooses_tables(node: Node) -> bool:
+    """LongRoPE changes its tables of angles at a certain length, which outdates the cache."""
+    from graphkiln.ops import If
+
+    tables = (*node.op.then.outputs, *node.op.otherwise.outputs) if isinstance(node.op, If) else ()
+    return bool(tables) and all(x.data is not None and x.rank == 2 and x.dtype.is_float for x in tables)
 
 
 def _branch_inputs(source: OnnxSource, is_first: bool) -> Tensors:
