@@ -64,6 +64,29 @@ def test_open_sizes_need_one_program_and_no_more_hashing(compilations, monkeypat
     assert compilations == [6]
 
 
+@pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])
+def test_torchs_fused_transformer_layers_are_compiled(norm_first, activation):
+    layer = nn.TransformerEncoderLayer(
+        8, 2, 16, 0, activation, batch_first=True, norm_first=norm_first
+    ).eval()
+    for weight in layer.parameters():
+        weight.normal_(std=0.5)
+    padding, future = torch.arange(5) >= torch.tensor([[5], [3]]), torch.ones(5, 5, dtype=torch.bool).triu(1)
+
+    def function(x):
+        encoded = layer(x), layer(x, future), layer(x, src_key_padding_mask=padding)
+        return *encoded, *layer.self_attn(x, x, x, padding, average_attn_weights=norm_first)
+
+    assert_same(compiled(function), function, torch.randn(2, 5, 8))
+
+
+def test_a_literal_tensor_is_compiled_in():
+    def function(x):
+        return x * torch.tensor([1.0, 2.0, 3.0])
+
+    assert_same(compiled(function), function, torch.randn(2, 3))
+
+
 def test_numbers_views_and_writes_cross_a_graph_break():
     def function(x, total, count, scale):
         y, rows = x.sin() * scale, x.shape[0] + count

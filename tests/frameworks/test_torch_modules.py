@@ -101,6 +101,35 @@ def test_a_recurrence_takes_any_length():
     assert_matches(program.run({"input": x}), [states, *last])
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_torchs_own_layers_take_a_batch_of_one_and_more_whatever_the_example(batch):
+    encoder = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+    for module in encoder, nn.GRU(4, 3, batch_first=True):
+        program = graphkiln.compile(module, example_inputs=torch.randn(batch, 3, 4))
+        for x in torch.randn(1, 3, 4), torch.randn(5, 3, 4):
+            expected = module(x)
+            assert_matches(
+                program.run(dict.fromkeys(program.inputs, x)), [expected] if module is encoder else expected
+            )
+
+
+@pytest.mark.parametrize(("batch", "other"), [(1, 2), (2, 1)])
+def test_a_branch_on_a_batch_of_one_is_not_mistaken_for_a_choice_of_layout(batch, other):
+    def branching(x):
+        return x.transpose(0, 1).contiguous() * (2 if x.shape[0] == 1 else 3)
+
+    program = graphkiln.compile(Function(branching), "ref", example_inputs=(x := torch.randn(batch, 3, 4)))
+    assert_matches(program.run({"x": x}), [branching(x)])
+    with pytest.raises(InputError, match="traced only for"):
+        program.run({"x": torch.randn(other, 3, 4)})
+
+
+def test_an_input_may_be_bfloat16_or_need_gradients():
+    x = torch.tensor([1.5, -2], dtype=torch.bfloat16, requires_grad=True)
+    program = graphkiln.compile(Function(lambda x: -x), "ref", example_inputs=x)
+    assert program.run({"x": x})["output"].tolist() == [-1.5, 2]
+
+
 def test_sizes_for_which_python_would_branch_otherwise_are_refused(target):
     def branching(pair):
         n = pair[0].shape[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +13,12 @@ _EXACT_INTEGERS = 2**53  # float64 holds every integer up to this
 
 
 def as_array(value: Any) -> Array:
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        value = value.detach()
+        if value.dtype == torch.bfloat16:  # NumPy has no such type of its own
+            import ml_dtypes
+
+            return np.asarray(value.view(torch.int16)).view(ml_dtypes.bfloat16)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):  # neither way copies
         return np.from_dlpack(value)
     return np.asarray(value)

@@ -1,8 +1,9 @@
 """The backend of `torch.compile(model, backend="graphkiln")`, which torch finds by its entry point.
 
-    graphs.py      runs one of torch's graphs, with a program for each set of weights
-    splitting.py   the part of a graph that is compiled
-    seals.py       tells whether a weight has changed
+    graphs.py         runs one of torch's graphs, with a program for each set of weights
+    splitting.py      the part of a graph that is compiled
+    fused_layers.py   takes apart the operators of torch's own transformer layers
+    seals.py          tells whether a weight has changed
 
 torch first makes each graph a pure function: it carries out writes to inputs itself, and restores views.
 """
@@ -19,6 +20,7 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils import _pytree as pytree
 
+from graphkiln.compat.pytorch.fused_layers import DECOMPOSITIONS
 from graphkiln.compat.pytorch.graphs import compile_graph, warn_of_eager
 from graphkiln.errors import GraphkilnError
 from graphkiln.runtime.options import Options
@@ -43,7 +45,9 @@ def backend(
     if torch.is_grad_enabled() and any(getattr(result, "requires_grad", False) for result in results):
         warn_of_eager(_NEEDS_GRADIENTS)
         return module.forward
-    compiler = aot_autograd(fw_compiler=_eagerly, inference_compiler=partial(compile_graph, chosen))
+    compiler = aot_autograd(
+        fw_compiler=_eagerly, inference_compiler=partial(compile_graph, chosen), decompositions=DECOMPOSITIONS
+    )
     try:
         return compiler(module, example_inputs)
     except RestartAnalysis:  # torch's own signal to trace again

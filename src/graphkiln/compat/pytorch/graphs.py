@@ -141,6 +141,8 @@ class _Graph:
             return translate(Traced(program, inputs, [f"output_{i}" for i in range(len(self._results))]))
 
         constants = dict(self._module.named_buffers())
+        for part in self._module.modules():  # or its literals would be translated as weights
+            part._non_persistent_buffers_set.update(part._buffers)
         graph = description(self._module, constants)
         return bytes(converted("pytorch", graph and [graph, inputs], convert))
 

@@ -10,13 +10,16 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+import sympy
 import torch
+from torch._higher_order_ops import while_loop
 from torch.export import Dim, ExportedProgram, ShapesCollection, _patches
 from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from graphkiln.errors import InputError, ModelError
+from graphkiln.frontends.pytorch.ones import Sizes, Symbols, traced_for_any_size
 
 Axes = dict[int, str]  # the open ones, by position
 Shapes = Mapping[str, Sequence[int | str | None]]
@@ -40,11 +43,25 @@ def trace_module(module: torch.nn.Module, example_inputs: Any, shapes: Shapes | 
     examples = _by_name(module, args, kwargs)
     asked = _asked_axes(examples, shapes)
     axes = _batch_axes(examples, shapes or {}) | asked
-    dynamic = ShapesCollection()
-    for input, open_axes in axes.items():
-        dynamic[examples[input]] = dict.fromkeys(open_axes, Dim.AUTO)
-    with _evaluating(module), exporting(f"torch cannot trace {name}"):
-        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic)
+    labels = {(input, axis): x for input, open_axes in axes.items() for axis, x in open_axes.items()}
+    for input, shape in (shapes or {}).items():
+        labels |= {(input, i): x for i, x in enumerate(shape) if i and isinstance(x, str)}
+
+    def trace(sizes: Sizes) -> tuple[ExportedProgram, Symbols]:
+        resized, dynamic = {}, ShapesCollection()
+        for input, example in examples.items():
+            resized[id(example)] = tensor = _resized(
+                example, {i: n for (x, i), n in sizes.items() if x == input}
+            )
+            if input in axes:
+                dynamic[tensor] = dict.fromkeys(axes[input], Dim.AUTO)
+        given = pytree.tree_map_only(torch.Tensor, lambda x: resized[id(x)], (args, kwargs))
+        with _evaluating(module), exporting(f"torch cannot trace {name}"):
+            program = torch.export.export(module, *given, dynamic_shapes=dynamic)
+        values = dict(zip(examples, input_values(program), strict=True))
+        return program, {(x, axis): sympy.sympify(values[x].shape[axis]) for x, axis in labels}
+
+    program = traced_for_any_size(trace, labels, {(x, axis): examples[x].shape[axis] for x, axis in labels})
     for input, value in zip(examples, input_values(program), strict=True):
         for axis in asked.get(input, ()):
             if not is_open(value.shape[axis]):
@@ -68,6 +85,9 @@ def exporting(failure: str) -> Iterator[None]:
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
+    # A recurrence is traced as a loop, and torch can fail on what it has kept from the last one.
+    for code in filter(inspect.iscode, while_loop.__code__.co_consts):
+        torch._dynamo.reset_code(code)
     try:
         with (
             warnings.catch_warnings(action="ignore"),
@@ -117,6 +137,11 @@ def _own_copy(example: Any) -> torch.Tensor:
     with torch.inference_mode(False):
         tensor = example.detach() if isinstance(example, torch.Tensor) else torch.from_numpy(example.copy())
         return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _resized(example: torch.Tensor, sizes: Mapping[int, int]) -> torch.Tensor:
+    """A trace reads no element."""
+    return example.new_empty([sizes.get(i, x) for i, x in enumerate(example.shape)]) if sizes else example
 
 
 def _by_name(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
