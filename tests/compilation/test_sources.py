@@ -56,6 +56,17 @@ def test_an_open_file_finds_its_external_data(split_model, buffering):
         assert_scales(file)
 
 
+def test_a_raw_file_may_be_named_by_a_path_object(split_model):
+    with io.FileIO(split_model) as file:
+        assert_scales(file)
+
+
+def test_compile_sends_a_saved_program_to_load(tmp_path):
+    graphkiln.compile(scaling(), "ref").save(tmp_path / "m.kiln")
+    with pytest.raises(ModelError, match=r"a saved program.*graphkiln\.load"):
+        graphkiln.compile(tmp_path / "m.kiln")
+
+
 def test_a_stream_is_read_from_where_it_stands(tmp_path):
     contents = scaling().SerializeToString()
     assert_scales(io.BytesIO(contents))

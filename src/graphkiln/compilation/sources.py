@@ -41,9 +41,9 @@ def _path_of(file: Any) -> str | None:
     """The path of a plain file of which nothing has been read. Its external data can then be found."""
     with suppress(OSError, ValueError):
         is_plain = isinstance(getattr(file, "raw", file), io.FileIO) and not file.writable()
-        is_whole = is_plain and isinstance(file.name, str) and file.tell() == 0
+        is_whole = is_plain and isinstance(file.name, str | os.PathLike) and file.tell() == 0
         if is_whole and os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)):
-            return file.name
+            return os.fspath(file.name)
     return None
 
 

@@ -66,6 +66,7 @@ _FORMATS = (
         "a GGUF model", f"export the model that it was made from, with {_OPTIMUM}", (".gguf",), (0, b"GGUF")
     ),
     _Format("ONNX Runtime's own format", "give the .onnx file that it came from", (".ort",), (4, b"ORTM")),
+    _Format("a saved program", "open it with `graphkiln.load`", signature=(0, b"\x89KILN")),
 )
 _ONNX_START = b"\x08"  # the tag of `ir_version`
 

@@ -1,6 +1,8 @@
 """The settings of a session and of a run."""
 
+import copyreg
 import json
+import pickle
 import queue
 import threading
 from pathlib import Path
@@ -34,6 +36,67 @@ def session_with(entries, source=LAYER, ort=ours):
     for entry in entries.items():
         options.add_session_config_entry(*entry)
     return ort.InferenceSession(source, options)
+
+
+def test_options_and_descriptions_can_be_keys(ort):
+    keys = ort.SessionOptions(), ort.RunOptions(), ort.InferenceSession(LAYER).get_inputs()[0]
+    assert len({*keys, *keys}) == 3
+
+
+def test_a_missing_entry_is_a_runtime_error(ort):
+    for read in ort.SessionOptions().get_session_config_entry, ort.RunOptions().get_run_config_entry:
+        with pytest.raises(RuntimeError, match="absent"):
+            read("absent")
+
+
+def test_a_scalar_may_be_given_as_a_vector_of_one(ort):
+    scaling = parse("(float[2] x, float k) => (float[2] y) { y = Mul(x, k) }").SerializeToString()
+    (y,) = ort.InferenceSession(scaling).run(None, {"x": np.float32([1, 2]), "k": np.float32([3])})
+    assert y.tolist() == [3, 6]
+
+
+def test_a_value_of_maps_has_a_type(ort):
+    zipping = node("ZipMap", "x", "y", domain="ai.onnx.ml", classlabels_strings=["a", "b"])
+    (source := model([zipping], {"x": X[:, :2]}, ["y"])).opset_import.add(domain="ai.onnx.ml", version=1)
+    feed = {"x": ort.OrtValue.ortvalue_from_numpy(X[:, :2].copy())}
+    (y,) = ort.InferenceSession(source.SerializeToString()).run_with_ort_values(None, feed)
+    assert y.data_type() == "seq(map(string,tensor(float)))"
+
+
+def test_options_of_the_wrong_kind_are_named():
+    with pytest.raises(GraphkilnError, match="is a SessionOptions"):
+        ours.InferenceSession(LAYER, {"intra_op_num_threads": 1})
+    with pytest.warns(UserWarning, match="3 is not available"):
+        session = ours.InferenceSession(LAYER, providers=[3])
+    with pytest.raises(InputError, match="must be a RunOptions"):
+        session.run(None, {"x": X}, "quickly")
+    with pytest.raises(InputError, match="io_binding"):
+        session.run_with_iobinding({"x": X})
+
+
+def test_the_other_packages_options_give_their_threads(theirs):
+    (options := theirs.SessionOptions()).intra_op_num_threads = 1
+    with pytest.warns(UserWarning, match="only their threads"):
+        assert ours.InferenceSession(LAYER, options).get_session_options().intra_op_num_threads == 1
+
+
+class Released:
+    """Pickles as an object of that class did, with just those attributes."""
+
+    def __init__(self, kind, **state):
+        self.kind, self.state = kind, state
+
+    def __reduce__(self):
+        return copyreg._reconstructor, (self.kind, object, None), self.state
+
+
+def test_the_first_releases_pickles_of_a_session_and_its_options_open():
+    options, program = Released(ours.SessionOptions, logid="a", _entries={}), graphkiln.compile(LAYER)
+    old = Released(ours.InferenceSession, _options=options, _program=program, _model=LAYER)
+    session = pickle.loads(pickle.dumps(old))
+    for each in session, ours.InferenceSession(LAYER, session.get_session_options()):
+        assert (each.get_session_options().logid, each.get_outputs()[0].shape) == ("a", ["n", 128])
+        assert np.array_equal(each.run(None, {"x": X})[0], program.run({"x": X})["y"])
 
 
 @pytest.mark.skipif("x86-64-v3" not in runnable_cpus(), reason="needs a CPU on which int16 is quicker")

@@ -33,6 +33,9 @@ class NodeArg:
             getattr(self, field) == getattr(other, field) for field in ("name", "type", "shape")
         )
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
 
 class _Output(NodeArg):
     """Its shape takes a reading of the model, and most clients want only its name."""

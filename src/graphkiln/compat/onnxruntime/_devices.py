@@ -28,7 +28,7 @@ def get_device() -> str:
 def warn_of_others(providers: Sequence[Any] | None) -> None:
     """A provider is a name, or a name with its options."""
     providers = [providers] if isinstance(providers, str) else providers
-    names = [provider if isinstance(provider, str) else provider[0] for provider in providers or ()]
+    names = [str(x[0] if isinstance(x, tuple | list) and x else x) for x in providers or ()]
     if others := [name for name in names if name != PROVIDER]:
         warnings.warn(f"{', '.join(others)} is not available, so the model runs on the CPU", stacklevel=3)
 

@@ -35,6 +35,16 @@ class ExecutionOrder(IntEnum):
     MEMORY_EFFICIENT = 2
 
 
+class _NoEntry(GraphkilnError, KeyError, RuntimeError):
+    """ONNX Runtime's clients catch the last of these."""
+
+
+def _entry(entries: Mapping[str, str], key: str) -> str:
+    if key not in entries:
+        raise _NoEntry(f"there is no entry {key!r}")
+    return entries[key]
+
+
 @dataclass
 class ModelChanges:
     """What a session's options put into the model before it is compiled."""
@@ -70,6 +80,12 @@ class SessionOptions:
     _changes: ModelChanges = field(default_factory=ModelChanges, repr=False)
     _has_providers: bool = field(default=False, repr=False)
 
+    __hash__ = object.__hash__  # clients key their caches of sessions by it
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's pickle has fewer fields."""
+        vars(self).update(vars(SessionOptions()) | state)
+
     def add_session_config_entry(self, key: str, value: str) -> None:
         if key.startswith("graphkiln.") and key != PRECISION_ENTRY:
             raise GraphkilnError(f"unknown entry {key!r}; graphkiln has only {PRECISION_ENTRY!r}")
@@ -78,7 +94,7 @@ class SessionOptions:
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
-        return self._entries[key]
+        return _entry(self._entries, key)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         self._changes.sizes_by_name[name] = size
@@ -115,6 +131,14 @@ class SessionOptions:
         )
 
 
+def own_options(given: Any) -> SessionOptions:
+    """A program that imports both packages may give the other's, whose entries cannot be listed."""
+    if not given or isinstance(given, SessionOptions):
+        return given or SessionOptions()
+    warnings.warn("these are not the adapter's SessionOptions, so only their threads count", stacklevel=3)
+    return SessionOptions(given.intra_op_num_threads)
+
+
 @dataclass
 class RunOptions:
     log_severity_level: int = -1
@@ -124,11 +148,13 @@ class RunOptions:
     terminate: bool = False
     only_execute_path_to_fetches: bool = False
 
+    __hash__ = object.__hash__
+
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
 
     def get_run_config_entry(self, key: str) -> str:
-        return self._entries[key]
+        return _entry(self._entries, key)
 
     def add_active_adapter(self, adapter: Any) -> None:
         raise GraphkilnError("LoRA adapters are not supported; give their weights as inputs of the run")

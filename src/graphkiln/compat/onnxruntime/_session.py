@@ -10,6 +10,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 import graphkiln
 from graphkiln.compat.onnxruntime import _environment
 from graphkiln.compat.onnxruntime._binding import IOBinding
@@ -21,6 +23,7 @@ from graphkiln.compat.onnxruntime._options import (
     ModelChanges,
     RunOptions,
     SessionOptions,
+    own_options,
 )
 from graphkiln.compat.onnxruntime._values import OrtValue
 from graphkiln.compilation.sources import resolved
@@ -35,6 +38,8 @@ if TYPE_CHECKING:
 
 
 class InferenceSession:
+    _trace: Trace | None = None
+
     def __init__(
         self,
         path_or_bytes: str | os.PathLike[str] | bytes,
@@ -45,22 +50,30 @@ class InferenceSession:
     ) -> None:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
             raise ModelError(f"a session takes a path or bytes, not a {type(path_or_bytes).__name__}")
-        if isinstance(sess_options, Sequence):
+        if sess_options and not hasattr(sess_options, "intra_op_num_threads"):
             raise GraphkilnError("the second argument is a SessionOptions; give `providers` by keyword")
         warn_of_others(providers)
         model = path_or_bytes if isinstance(path_or_bytes, bytes) else resolved(os.fsdecode(path_or_bytes))
-        # Clients read these two, private as they are.
-        self._model_path = None if isinstance(model, bytes) else model
-        self._model_bytes = model if isinstance(model, bytes) else None
-        self._options = sess_options or SessionOptions()
+        self._options = own_options(sess_options)
         self._program = _compile(model, self._options)
-        self._describer = Describer(model if isinstance(model, bytes) else Path(model).absolute())
-        self._trace: Trace | None = None
+        self._describe(model)
         if self._options.enable_profiling:
             from graphkiln.compat.onnxruntime import _profiling
 
             self._trace = _profiling.Trace(self._options.profile_file_prefix)
             self._write_trace = weakref.finalize(self, self._trace.write)
+
+    def _describe(self, model: str | bytes) -> None:
+        # Clients read these two, private as they are.
+        self._model_path = None if isinstance(model, bytes) else model
+        self._model_bytes = model if isinstance(model, bytes) else None
+        self._describer = Describer(model if isinstance(model, bytes) else Path(model).absolute())
+        self._scalars = [x for x, spec in self._program._inputs.items() if spec.shape == ()]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_describer" not in state:  # as the first release pickled it
+            self._describe(os.fspath(state["_model"]))
 
     def run(
         self,
@@ -121,12 +134,14 @@ class InferenceSession:
         return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        if iobinding._program is not self._program:
-            raise InputError("this binding was made for another session")
+        if not isinstance(iobinding, IOBinding) or iobinding._program is not self._program:
+            raise InputError("this binding was made for another session, or not by io_binding()")
         self._run(iobinding._run, iobinding._inputs, run_options)
 
     def _run(self, run: Callable[[Tensors], Tensors], feed: Any, options: RunOptions | None) -> Tensors:
         if options:
+            if not hasattr(options, "terminate"):
+                raise InputError(f"run_options must be a RunOptions, not a {type(options).__name__}")
             check = partial(_stop_if_asked, options)
             check()
             with checking(check):
@@ -135,6 +150,9 @@ class InferenceSession:
             return results
         if isinstance(feed, dict):  # ONNX Runtime takes None as no input at all, whatever its name
             feed = {k: x._contents if type(x) is OrtValue else x for k, x in feed.items() if x is not None}
+            for name in self._scalars:  # it also takes a scalar of any rank
+                if isinstance(x := feed.get(name), np.ndarray) and x.ndim and x.size == 1:
+                    feed[name] = x.reshape(())
         if trace := self._trace:
             with trace.recording(self._program, feed):
                 return run(feed)

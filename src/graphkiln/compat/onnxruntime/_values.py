@@ -93,8 +93,11 @@ class OrtValue:
         return list(self.numpy().shape)
 
     def data_type(self) -> str:
-        if self.is_tensor_sequence() and self._contents:
+        if isinstance(self._contents, list) and self._contents:
             return f"seq({OrtValue(self._contents[0]).data_type()})"
+        if isinstance(self._contents, dict) and self._contents:
+            keys = "string" if isinstance(next(iter(self._contents)), str) else "int64"
+            return f"map({keys},tensor(float))"  # ZipMap is the one operator that makes a map
         dtype = self.numpy().dtype
         return tensor_type("string" if dtype.kind in "SU" else dtype.name)
 
