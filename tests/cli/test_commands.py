@@ -53,6 +53,7 @@ def test_run_reads_and_writes_arrays(kiln):
         ("--dyn-input-dim @ids '[3,{min:1,max:64}]' --default-dyn-dim '{min:1,max:4}'", [3, 32]),
         ("--enable-offload-copy --disable-fast-math", [1, 32]),
         ("--dim-param @length 7 --fill1 ids", [1, 7]),
+        ("--dim-param @length '{min:6, max:6}' @batch '{min:1, max:4}' --tf --migraphx", [1, 6]),
     ],
 )
 def test_options_shape_the_generated_inputs(kiln, options, shape):

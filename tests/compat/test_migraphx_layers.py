@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from graphkiln import ModelError
-from graphkiln.compat.migraphx import op, program, shape
+from graphkiln.compat.migraphx import create_argument, fill_argument, generate_argument, op, program, shape
 from tests.compat.test_migraphx import built
 from tests.onnx_models import assert_same, node_model, onnxruntime_outputs, random
 
@@ -120,3 +120,34 @@ def test_a_shape_depends_only_on_the_instructions_that_lead_to_it():
     main.add_instruction(op("softmax", axis=9), [x])
     turned = main.add_instruction(op("transpose", permutation=[1, 0]), [x])
     assert main.add_instruction(op("relu"), [turned]).shape().lens() == [3, 2]
+
+
+@pytest.mark.parametrize(
+    ("operator", "expected"),
+    [
+        (op("squeeze"), IMAGE[0]),
+        (op("squeeze", axes=[0]), IMAGE[0]),
+        (op("unsqueeze", axes=[2]), IMAGE[:1, :, None]),
+        (op("slice", axes=[3, 1], starts=[1, -3], ends=[99, -1]), IMAGE[:1, -3:-1, :, 1:]),
+        (op("contiguous"), IMAGE[:1]),
+    ],
+)
+def test_views_between_layers(operator, expected):
+    assert_same(applied(operator, IMAGE[:1]), [expected])
+
+
+def test_gather():
+    assert_same(applied(op("gather", axis=1), IMAGE, np.int32([3, -4])), [IMAGE[:, [3, 0]]])
+
+
+def test_an_attribute_of_the_wrong_kind_is_refused():
+    with pytest.raises(ModelError, match="reduce_sum"):
+        applied(op("reduce_sum", axes=1), IMAGE)
+
+
+def test_an_argument_has_the_layout_of_its_shape():
+    permuted = shape(lens=[2, 3, 4], permutation=[1, 2, 0])
+    counting = create_argument(permuted, range(24))
+    assert counting.tolist() == list(range(24))
+    for made in counting, fill_argument(permuted, 1), generate_argument(permuted):
+        assert made.get_shape() == permuted

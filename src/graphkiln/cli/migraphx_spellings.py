@@ -23,7 +23,7 @@ _PRECISIONS = {
     "--int8": "int8",
     "--int4-weights": "int4-weights",
 }
-_NEEDLESS = ("--onnx", "--enable-offload-copy")
+_NEEDLESS = ("--onnx", "--tf", "--migraphx", "--enable-offload-copy")
 _EXAMPLE_AXES = "[{min:1,max:8},3,224,224]"
 
 
@@ -43,6 +43,10 @@ def translate(arguments: Sequence[str]) -> list[str]:
         if word in ("--input-dim", "--dim-param") and rest and rest[0].startswith("@"):
             while rest and rest[0].startswith("@"):
                 name, sizes = rest.popleft()[1:], take(r"[0-9]+")
+                if word == "--dim-param" and not sizes and (ranges := take(r"\s*[{\[].*")):
+                    size = _pinned_axes(word, name, f"[{ranges[0].strip('[] ')}]")
+                    result += [] if size == "-1" else ["--dim", f"{name}={size}"]
+                    continue
                 if not sizes:
                     raise InputError(
                         f"{word} @{name} needs sizes after it; an axis left alone takes any size"
@@ -53,7 +57,7 @@ def translate(arguments: Sequence[str]) -> list[str]:
                 raise InputError(f"{word} takes @NAME and then its axes, such as {_EXAMPLE_AXES}")
             while rest and rest[0].startswith("@"):
                 name = rest.popleft()[1:]
-                result += ["--shape", f"{name}={_pinned_axes(name, rest.popleft() if rest else '')}"]
+                result += ["--shape", f"{name}={_pinned_axes(word, name, rest.popleft() if rest else '')}"]
         elif word == "--default-dyn-dim":
             take(r"\s*\{.*")
         elif word == "--disable-fast-math":
@@ -74,16 +78,14 @@ def translate(arguments: Sequence[str]) -> list[str]:
     return result
 
 
-def _pinned_axes(name: str, text: str) -> str:
+def _pinned_axes(option: str, name: str, text: str) -> str:
     """From JSON whose keys need no quotes, to `--shape`'s form. An axis with a range stays open."""
     try:
         axes = json.loads(re.sub(r"([A-Za-z]+)\s*:", r'"\1":', text))
         ranges = [(x["min"], x["max"]) if isinstance(x, dict) else (x, x) for x in axes]
         return ",".join(f"{low if low == high else -1:d}" for low, high in ranges)
     except (ValueError, TypeError, KeyError, RecursionError):
-        raise InputError(
-            f"--dyn-input-dim @{name} takes axes such as {_EXAMPLE_AXES}, not {text!r}"
-        ) from None
+        raise InputError(f"{option} @{name} takes axes such as {_EXAMPLE_AXES}, not {text!r}") from None
 
 
 def _names_a_cpu(word: str) -> bool:

@@ -69,9 +69,9 @@ class module:
         write, values = _OPERATORS[op._name], [argument.value for argument in args]
         try:
             inspect.signature(write).bind(self, *values, **op._attributes)
-        except TypeError as error:
+            return self._refer(write(self, *values, **op._attributes))
+        except (TypeError, ValueError) as error:  # an attribute is unknown, or of the wrong kind
             raise ModelError(f"{op._name}: {error}") from None
-        return self._refer(write(self, *values, **op._attributes))
 
     def add_return(self, args: Sequence[instruction_ref]) -> None:
         self._returned = [argument.value for argument in args]
@@ -254,6 +254,11 @@ def _broadcast(m: module, x: str, *, out_lens: Sequence[int], axis: int = 0) -> 
     return m._node("Expand", m._node("Reshape", x, aligned), m._constant(np.array(out_lens, np.int64)))
 
 
+def _with_lists(m: module, operator: str, x: str, *lists: Sequence[int]) -> str:
+    """What MIGraphX has as attributes, ONNX has as inputs."""
+    return m._node(operator, x, *(m._constant(np.array(list(each), np.int64)) for each in lists if len(each)))
+
+
 def _plain(operator: str) -> Callable[..., str]:
     return lambda m, *inputs: m._node(operator, *inputs)
 
@@ -299,6 +304,11 @@ _OPERATORS: dict[str, Callable[..., str]] = {
     "multibroadcast": lambda m, x, *, out_lens: m._node("Expand", x, m._constant(np.int64(out_lens))),
     "reshape": lambda m, x, *, dims: m._node("Reshape", x, m._constant(np.int64(dims))),
     "transpose": lambda m, x, *, permutation: m._node("Transpose", x, perm=permutation),
+    "squeeze": lambda m, x, *, axes=(): _with_lists(m, "Squeeze", x, axes),
+    "unsqueeze": lambda m, x, *, axes: _with_lists(m, "Unsqueeze", x, axes),
+    "slice": lambda m, x, *, axes, starts, ends: _with_lists(m, "Slice", x, starts, ends, axes),
+    "gather": lambda m, x, indices, *, axis=0: m._node("Gather", x, indices, axis=axis),
+    "contiguous": _plain("Identity"),
     "broadcast": _broadcast,
     "flatten": lambda m, x, *, axis=1: m._node("Flatten", x, axis=axis),
     "softmax": lambda m, x, *, axis=1: m._node("Softmax", x, axis=axis),

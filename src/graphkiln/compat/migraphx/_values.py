@@ -172,7 +172,7 @@ def generate_argument(s: shape, seed: int = 0) -> argument:
     """Floats are between -1 and 1. Integers are 0 or 1, which suits most indices and masks."""
     random, dtype = np.random.default_rng(seed), dtype_of(s.type())
     values = random.uniform(-1, 1, s.lens()) if "float" in dtype.name else random.integers(0, 2, s.lens())
-    return argument(values.astype(dtype))
+    return _laid_out(s, values.astype(dtype))
 
 
 def argument_from_pointer(shape: shape, address: int) -> argument:
@@ -185,10 +185,18 @@ def argument_from_pointer(shape: shape, address: int) -> argument:
 
 
 def fill_argument(s: shape, value: float) -> argument:
-    return argument(np.full(s.lens(), value, dtype_of(s.type())))
+    return _laid_out(s, np.full(s.lens(), value, dtype_of(s.type())))
 
 
 def create_argument(s: shape, values: Sequence[float]) -> argument:
     if len(values) != s.elements():
         raise InputError(f"{len(values)} values do not fill the shape {s}")
-    return argument(np.array(values, dtype_of(s.type())).reshape(s.lens()))
+    return _laid_out(s, np.array(values, dtype_of(s.type())).reshape(s.lens()))
+
+
+def _laid_out(s: shape, array: Any) -> argument:
+    """With its axes in memory in the shape's order."""
+    if not s.transposed():
+        return argument(array)
+    order = np.argsort(np.negative(s.strides()), kind="stable")
+    return argument(array.transpose(order).copy().transpose(np.argsort(order)))
