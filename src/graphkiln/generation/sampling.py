@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import sys
 
 import numpy as np
 
@@ -16,7 +16,7 @@ _FIRST_CANDIDATES = 256  # they nearly always hold `top_p`, and sorting a whole 
 
 class Sampler:
     def __init__(self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None) -> None:
-        if not (isinstance(temperature, _NUMBER) and 0 <= temperature < math.inf):
+        if not (isinstance(temperature, _NUMBER) and 0 <= temperature <= sys.float_info.max):
             raise InputError(f"temperature must be a number that is at least 0, not {temperature!r}")
         if top_k is not None and not (isinstance(top_k, _INTEGER) and top_k > 0):
             raise InputError(f"top_k must be a positive integer or None, not {top_k!r}")

@@ -6,8 +6,6 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from graphkiln.errors import InputError
 from graphkiln.runtime.device_tensors import is_foreign
 from graphkiln.runtime.inputs import conflict, conform
@@ -121,11 +119,11 @@ class Stream:
 
     def _is_placeholder(self, name: str, result: Any, given: Tensors) -> bool:
         """Merged encoder-decoders give an empty tensor for state that has not changed."""
-        if getattr(result, "size", None) != 0 or name not in given:
+        if 0 not in getattr(result, "shape", ()) or name not in given:
             return False
         if not self._outputs[self._feedback[name]].required and name not in self._axes:
             return True
-        arrays = {x: value for x, value in given.items() if isinstance(value, np.ndarray)} | {name: result}
+        arrays = {x: value for x, value in given.items() if hasattr(value, "shape")} | {name: result}
         return result.shape[0] == 0 and conflict({x: self._specs[x] for x in arrays}, arrays) is not None
 
 

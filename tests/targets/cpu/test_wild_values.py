@@ -38,6 +38,14 @@ def test_along_a_line(cpu, taps, dilation, pad):
     assert_stays_put((1, 64, 97), normal(128, 64, taps) / 64, steps, cpu, dilation=dilation, pad=pad)
 
 
+def test_a_masked_convolution_does_not_see_what_lies_under_its_zeros():
+    weights, x = normal(64, 64, 3, 3) / 24, normal(1, 64, 18, 21)
+    weights[:, :, 2], x[:, :, 9:] = 0, -1e9
+    module = module_of(lambda g, x: conv(g, x, weights, pad=1), x)
+    (actual,), (expected,) = run(compiled(module), x), run_graph(module.graph, [x])
+    np.testing.assert_allclose(actual[:, :, :9], expected[:, :, :9], atol=1e-4)
+
+
 @pytest.mark.parametrize("fill", WILD)
 def test_a_causal_convolution_does_not_see_what_fills_its_future(fill):
     module = module_of(lambda g, x: conv(g, x, normal(64, 64, 3) / 14, pad=2), (1, 64, 64))

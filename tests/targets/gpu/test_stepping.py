@@ -196,6 +196,17 @@ def test_a_stream_goes_on_after_memory_is_released(cuda):
     assert {text.step()} == addresses and cuda.work() == {"launch"}
 
 
+def test_an_empty_result_leaves_state_on_the_device_as_it_was():
+    proto = parse("""(float[b, 4] past, bool first) => (float[c, 4] present) {
+        present = If(first) <
+            then_branch = a () => (float[c, 4] z) { z = Neg(past) },
+            else_branch = b () => (float[c, 4] z) { z = Constant<value = float[0, 4] {}>() }> }""")
+    step, past = graphkiln.compile(proto, target="gpu").with_feedback({"past": "present"}), normal(1, 4)
+    step({"past": on_device(past), "first": np.array(True)})
+    step({"first": np.array(False)})
+    np.testing.assert_array_equal(step({"first": np.array(True)})["present"].cpu().numpy(), past)
+
+
 def test_state_that_is_given_as_an_array_comes_back_as_one():
     step = graphkiln.compile(parse(ATTENDING), target="gpu").with_feedback({"past": "present"})
     x = normal(1, 2, 1, 16)

@@ -78,7 +78,11 @@ def _always_reads_input(window: Window, space: Shape) -> bool:
 
 
 def _is_tame(weights: Array | None) -> bool:
-    return weights is not None and float(np.abs(weights).max(initial=0)) <= LARGEST_SAFE
+    """A tap of zeros is a mask, as in PixelCNN. An output must not feel what lies under it, however large."""
+    if weights is None:
+        return False
+    largest = np.abs(weights).max((-2, -1), initial=0).astype(np.float32)
+    return bool(((largest > 0) & (largest <= LARGEST_SAFE)).all())
 
 
 def winograd(s: Scheduler, x: Formula, window: Window, weights: Array, size: int) -> Formula:
