@@ -124,6 +124,18 @@ def test_a_branch_on_a_batch_of_one_is_not_mistaken_for_a_choice_of_layout(batch
         program.run({"x": torch.randn(other, 3, 4)})
 
 
+def test_a_branch_on_one_axis_leaves_another_open():
+    def branching(x):
+        return x.transpose(0, 2).contiguous() * (2 if x.shape[1] > 1 else 3)
+
+    shapes, example = {"x": ("batch", "length", 4)}, torch.randn(1, 3, 4)
+    program = graphkiln.compile(Function(branching), "ref", shapes=shapes, example_inputs=example)
+    for x in torch.randn(1, 2, 4), torch.randn(5, 6, 4):
+        assert_matches(program.run({"x": x}), [branching(x)])
+    with pytest.raises(InputError, match="traced only for"):
+        program.run({"x": torch.randn(5, 1, 4)})
+
+
 def test_an_input_may_be_bfloat16_or_need_gradients():
     x = torch.tensor([1.5, -2], dtype=torch.bfloat16, requires_grad=True)
     program = graphkiln.compile(Function(lambda x: -x), "ref", example_inputs=x)

@@ -7,9 +7,10 @@ each side. If the graphs agree, the trace for the larger sizes is kept, without 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import product
+from functools import cache
+from itertools import combinations
 from typing import Any
 
 import sympy
@@ -31,30 +32,42 @@ _SYMBOLIC = torch.SymInt | torch.SymBool | torch.SymFloat
 
 def traced_for_any_size(trace: Tracer, labels: Mapping[Place, str], example: Sizes) -> ExportedProgram:
     """Axes with one label change together."""
-    first, symbols = trace({})
-    groups = _groups(first, symbols, labels)
-    if not 0 < len(groups) <= _MOST_AXES:
-        return first
 
-    def trace_with(ones: set[Place]) -> tuple[ExportedProgram, Symbols]:
-        sizes = {x: 1 if x in ones else max(example[x], 2) for group in groups for x in group}
-        return (first, symbols) if sizes.items() <= example.items() else trace(sizes)
+    @cache
+    def trace_once(sizes: frozenset[tuple[Place, int]]) -> tuple[ExportedProgram, Symbols]:
+        return trace(dict(sizes))
 
-    with suppress(ModelError):  # the module takes only the example's side
-        general, its_symbols = trace_with(set())
-        free = {its_symbols[x] for group in groups for x in group}
-        if not all(x.is_symbol for x in free):
-            return first
-        for choice in list(product(*[((), group) for group in groups]))[1:]:
-            ones = {x for group in choice for x in group}
-            special, own_symbols = trace_with(ones)
-            values = {known[x]: sympy.S.One for known in (its_symbols, own_symbols) for x in ones}
-            if not _covers(general, special, values, free):
-                return first
-        _get_shape_env(general.graph_module).guards[:] = _lasting_guards(general, free)
-        general._guards_code = _convert_guards_to_code(general.graph_module)
-        return general
+    def trace_with(sizes: Sizes) -> tuple[ExportedProgram, Symbols]:
+        return trace_once(frozenset(sizes.items() - example.items()))
+
+    first, symbols = trace_with({})
+    for groups in _choices(_groups(first, symbols, labels)[:_MOST_AXES]):
+        with suppress(ModelError):  # the module takes only the example's side
+            if general := _for_both_sides(trace_with, groups, example):
+                return general
     return first
+
+
+def _for_both_sides(trace: Tracer, groups: Sequence[set[Place]], example: Sizes) -> ExportedProgram | None:
+    larger = {x: max(example[x], 2) for group in groups for x in group}
+    general, symbols = trace(larger)
+    free = {symbols[x] for x in larger}
+    if not all(x.is_symbol for x in free):
+        return None
+    for choice in _choices(groups):
+        ones = {x: 1 for group in choice for x in group}
+        special, own_symbols = trace(larger | ones)
+        values = {known[x]: sympy.S.One for known in (symbols, own_symbols) for x in ones}
+        if not _covers(general, special, values, free):
+            return None
+    _get_shape_env(general.graph_module).guards[:] = _lasting_guards(general, free)
+    general._guards_code = _convert_guards_to_code(general.graph_module)
+    return general
+
+
+def _choices(groups: Sequence[set[Place]]) -> Iterator[Sequence[set[Place]]]:
+    """Each way to take at least one, the fullest first."""
+    return (choice for count in range(len(groups), 0, -1) for choice in combinations(groups, count))
 
 
 def _groups(program: ExportedProgram, symbols: Symbols, labels: Mapping[Place, str]) -> list[set[Place]]:
@@ -64,7 +77,7 @@ def _groups(program: ExportedProgram, symbols: Symbols, labels: Mapping[Place, s
         names = {labels[place] for place, x in symbols.items() if x == symbol}
         if group := {place for place, label in labels.items() if label in names}:
             groups = [x for x in groups if not x & group] + [group.union(*(x for x in groups if x & group))]
-    return groups
+    return sorted(groups, key=min)
 
 
 def _guards(program: ExportedProgram) -> list[tuple[Any, Any]]:
@@ -88,7 +101,10 @@ def _lasting_guards(program: ExportedProgram, free: set[Any]) -> list[Any]:
 
 def _covers(general: ExportedProgram, special: ExportedProgram, ones: dict[Any, Any], free: set[Any]) -> bool:
     """Whether `general` does what `special` does, wherever its own conditions hold."""
-    larger = free - ones.keys()
+    never_one = {
+        x for _, guard in _guards(general) for x in guard.free_symbols if guard.subs(x, 1) is sympy.false
+    }
+    larger = (free | never_one) - ones.keys()
     assumed, needed = (
         {_when_larger(guard.xreplace(ones), larger) for _, guard in _guards(x)} for x in (general, special)
     )
