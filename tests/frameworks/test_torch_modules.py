@@ -136,6 +136,19 @@ def test_a_branch_on_one_axis_leaves_another_open():
         program.run({"x": torch.randn(5, 1, 4)})
 
 
+def test_a_length_may_fill_its_table_of_positions():
+    positions = torch.randn(1, 6)
+
+    def placing(x):
+        return x + positions[:, : x.shape[1]].expand(x.shape)
+
+    shapes = {"x": ("batch", "length")}
+    program = graphkiln.compile(Function(placing), "ref", shapes=shapes, example_inputs=torch.ones(2, 3))
+    assert_matches(program.run({"x": (x := torch.randn(3, 6))}), [placing(x)])
+    with pytest.raises(InputError):
+        program.run({"x": torch.ones(3, 7)})
+
+
 def test_an_input_may_be_bfloat16_or_need_gradients():
     x = torch.tensor([1.5, -2], dtype=torch.bfloat16, requires_grad=True)
     program = graphkiln.compile(Function(lambda x: -x), "ref", example_inputs=x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from importlib.metadata import version
 from typing import Any
 
@@ -49,10 +50,12 @@ def translate(traced: Traced) -> bytes:
     from graphkiln.frontends.pytorch.attention import TRANSLATIONS
     from graphkiln.frontends.pytorch.conditions import add_checks
 
+    # The exporter would trace Python's check of these, in which `min(512, n)` assumes that n is below 512.
+    (unchecked := copy.copy(traced.program))._guards_code = []
     with exporting("torch cannot export it to ONNX"):
         # Its optimiser would fold the weights in, and graphkiln's own passes do the same work.
         exported = torch.onnx.export(
-            traced.program, optimize=False, verbose=False, custom_translation_table=TRANSLATIONS
+            unchecked, optimize=False, verbose=False, custom_translation_table=TRANSLATIONS
         )
     _require_faithful(exported.exported_program)
     _name_interface(exported.model.graph, traced)
@@ -93,6 +96,6 @@ def _name_interface(graph: Any, traced: Traced) -> None:
         weight.const_value, weight.name = None, weight_input(name)
         graph.inputs.append(weight)
     for position, (result, name) in enumerate(zip(list(graph.outputs), traced.outputs, strict=True)):
-        graph.append(copy := ir.node("Identity", [result]))
-        graph.outputs[position] = output = copy.outputs[0]
+        graph.append(identity := ir.node("Identity", [result]))
+        graph.outputs[position] = output = identity.outputs[0]
         output.name, output.type = f"{name}_out" if name in traced.inputs else name, result.type
