@@ -25,6 +25,7 @@ from graphkiln.frontends.pytorch.tracing import Traced, input_nodes, is_open
 _ARGUMENT = re.compile(r"L((?:\[[^]]*\]|\.(?!size\(|stride\(|storage_offset\()\w+)+)")
 _ABOUT_LAYOUT = re.compile(r"\.(stride|storage_offset)\(")
 _ARITHMETIC = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Mod: "Mod"}
+_EXTREMES = {"min": "Min", "max": "Max", "sym_min": "Min", "sym_max": "Max"}
 _USUAL_LEAST_SIZE = 2  # torch gives an axis this bound unasked, and does not enforce it
 
 
@@ -149,8 +150,8 @@ class _Writer:
                 return functools.reduce(functools.partial(self._node, "Mul"), [self._number(left)] * power)
             case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
                 return self._node(_ARITHMETIC[type(op)], self._number(left), self._number(right))
-            case ast.Call(ast.Name("min" | "max" as function), operands):
-                return self._node(function.title(), *map(self._number, operands))
+            case ast.Call(ast.Name(function) | ast.Attribute(_, function), operands) if function in _EXTREMES:
+                return self._node(_EXTREMES[function], *map(self._number, operands))
         raise NotImplementedError
 
     def _constant(self, *values: int) -> str:
