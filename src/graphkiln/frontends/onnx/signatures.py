@@ -9,11 +9,13 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, Literal
 
+import numpy as np
+
 from graphkiln.errors import ModelError
 from graphkiln.frontends.onnx.registry import Importer, NodeInfo
 from graphkiln.frontends.onnx.support import schema_of
 from graphkiln.frontends.onnx.syntax import Call
-from graphkiln.ir import Value
+from graphkiln.ir import DType, Value
 from graphkiln.ops import Builder
 
 _Parameter = inspect.Parameter
@@ -35,12 +37,19 @@ class Signature:
         ]
         self._more_inputs = next((p for p in parameters if p.kind is _Parameter.VAR_POSITIONAL), None)
         self._attributes = {p.name: p for p in parameters if p.kind is _Parameter.KEYWORD_ONLY}
+        self._float32_defaults = {  # as ONNX holds any attribute; only float64 shows the difference
+            name: float(np.float32(p.default))
+            for name, p in self._attributes.items()
+            if type(p.default) is float
+        }
         self._takes_any_attribute = any(p.kind is _Parameter.VAR_KEYWORD for p in parameters)
 
     def invoke(
         self, g: Builder, call: Call, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
     ) -> Any:
         keywords = self._checked_attributes(call, attributes)
+        if any(x and getattr(x.type, "dtype", None) is DType.FLOAT64 for x in inputs[:1]):
+            keywords = self._float32_defaults | keywords
         if self._takes_node:
             keywords["node"] = NodeInfo(call.operator, call.opset, call.wanted, sum(map(bool, call.outputs)))
         return self._importer(g, *self._checked_inputs(list(inputs)), **keywords)

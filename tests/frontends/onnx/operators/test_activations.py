@@ -43,3 +43,8 @@ def test_a_vector_of_slopes_met_the_channels_in_old_opsets(target, opset, shape)
 def test_slopes_must_broadcast_with_the_input():
     with pytest.raises(ModelError, match="broadcast"):
         run_node("ref", "PRelu", [random(1, 3), random(2, 4)])
+
+
+def test_a_default_attribute_is_a_float32_in_a_float64_model_too(target):
+    (y,) = run_node(target, "LeakyRelu", [np.float64([-1])])
+    assert y[0] == -float(np.float32(0.01))
