@@ -42,7 +42,10 @@ class Plan(NamedTuple):
     def blocks(self, threads: Dim) -> Dim:
         """If each thread has whole blocks, it finds in its own cache the rows that it wrote a layer ago."""
         fewest = dims.ceil_div(self.tiles, self.block_tiles)
-        owners = 1 if self.wide else dims.clamp(self.tiles // _TILES_TO_OWN, 1, threads)
+        # More blocks would each widen the weights again, and small ones are many already.
+        if self.wide or self.block_tiles <= _TILES_TO_OWN:
+            return fewest
+        owners = dims.clamp(self.tiles // _TILES_TO_OWN, 1, threads)
         return dims.ceil_div(fewest, owners) * owners
 
 
