@@ -49,10 +49,10 @@ def test_an_offset_past_31_bits_reaches_its_element(monkeypatch):
     """Only the last row is written, so the rest of the arena takes no memory."""
     rows, last = 3 << 20, np.arange(1024).astype(np.uint8)
 
-    def fill(tensors, given):
-        tensors[0][-1], tensors[1][0] = torch.from_numpy(last), -1
+    def fill(tensor, value):
+        tensor[-1] = torch.from_numpy(last) if value.ndim == 2 else -1
 
-    monkeypatch.setattr("graphkiln.targets.gpu.executable._fill", fill)
+    monkeypatch.setattr("graphkiln.targets.gpu.runner.fill", fill)
     inputs = np.broadcast_to(np.uint8(0), (rows, 1024)), np.array([-1])
     (result,) = run(compiled(module_of(lambda g, x, i: g.gather(x, 0, i), *inputs)), *inputs)
     np.testing.assert_array_equal(result, last[None])
