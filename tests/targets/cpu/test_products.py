@@ -159,7 +159,8 @@ def test_winograd_takes_small_tiles_for_small_images_and_can_be_turned_off():
     def build(g, x):
         return conv(g, x, normal(128, 128, 3, 3), pad=1)
 
-    assert "Winograd" in kinds(agrees(build, (1, 128, 6, 6), tolerance=2e-6))
+    for side in (6, 7):  # large tiles would be outside the tolerance
+        assert "Winograd" in kinds(agrees(build, (1, 128, side, side), tolerance=2e-6))
     assert "Winograd" not in kinds(agrees(build, (1, 128, 24, 24), tolerance=2e-6, winograd=False))
 
 

@@ -21,8 +21,9 @@ from graphkiln.targets.cpu.kernels.matmul.floats import float_product
 from graphkiln.targets.cpu.kernels.matmul.packing import packed_weights
 from graphkiln.targets.cpu.kernels.writer import Target
 
-_TRANSFORM_CYCLES = 7  # for each point of a tile, and each vector of channels in or out
-_MEMORY_BYTES_PER_CYCLE = 5  # what one core fetches from beyond its caches
+# Costs are counted in the time of one vector's multiply-add.
+_TRANSFORM_COST = 7  # for each point of a tile, and each vector of channels in or out
+_FETCH_COST = 13  # for a vector of weights from beyond the caches
 _MAX_WIDENED_WEIGHTS = 1 << 20  # transformed weights are float32, so a large narrow layer goes without
 _LEAST_CONVERTED_SIDE = 128  # below this, converting each point for another microkernel costs what it saves
 _LEAST_GAIN = 0.9  # near a tie, the direct method wins: it is more accurate, and its weights are smaller
@@ -48,18 +49,18 @@ def best_tile_size(
         return None
     typical = replace(window, output=tuple(nominal(size) for size in window.output))
 
-    def cycles(tiles: Sequence[Dim], points: int, depth: int, transform: int, form: Microkernel) -> float:
+    def cost(tiles: Sequence[Dim], points: int, depth: int, transform: int, form: Microkernel) -> float:
         count = nominal(dims.product(tiles))
         products = count * points * depth * -(-outputs // lanes) * form.cost
-        weight_bytes = points * depth * outputs * F32.itemsize * form.panel_rows / form.elements
+        weight_vectors = points * depth * outputs / lanes * form.panel_rows / form.elements
         transforms = count * points * transform * (-(-depth // lanes) - (-outputs // lanes))
-        return max(products, weight_bytes / _MEMORY_BYTES_PER_CYCLE) + transforms
+        return max(products, weight_vectors * _FETCH_COST) + transforms
 
     inner = direct if _may_convert(depth, outputs) else Microkernel.on(target.machine, F32)
     costs: dict[int | None, float] = {
-        None: _LEAST_GAIN * cycles(typical.output, math.prod(window.kernel), channels, 0, direct),
+        None: _LEAST_GAIN * cost(typical.output, math.prod(window.kernel), channels, 0, direct),
         **{
-            n: cycles(tile_grid(typical, n), (n + 2) ** window.rank, depth, _TRANSFORM_CYCLES, inner)
+            n: cost(tile_grid(typical, n), (n + 2) ** window.rank, depth, _TRANSFORM_COST, inner)
             for n in (2, 4)
             if weights.dtype is F32 or (n + 2) ** window.rank * depth * outputs <= _MAX_WIDENED_WEIGHTS
         },
