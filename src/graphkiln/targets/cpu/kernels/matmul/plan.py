@@ -17,7 +17,8 @@ from graphkiln.targets.cpu.isa.machine import Machine
 from graphkiln.targets.cpu.isa.microkernel import Microkernel
 
 MOST_NARROW_ROWS = 4  # with more, it is quicker to widen a slab once than to do so in each tile
-_TILES_IN_LARGE_BLOCK = 48  # fetching a panel is then a small share, and the block's rows still fit the cache
+_TILES_IN_LARGE_BLOCK = 48  # fetching or widening a panel is then a small share of its work
+_TILES_IN_MIDDLE_BLOCK = 12  # for narrow panels: they read the rows often, which must then stay cached
 _TILES_IN_SMALL_BLOCK = 4  # if the weights stay cached, so that the rows stay in the first cache
 _TILES_TO_OWN = 8  # with fewer, a thread would wait for the weights, all of which it must then read
 _BUSY_SUMS = 8  # with fewer in a tile, its two multipliers wait for their own results
@@ -71,11 +72,12 @@ def plan_product(
         slab = math.ceil(extent / math.ceil(extent / slab))  # as many slabs, but even ones
     slab += -slab % unit
     shares_little = stays_cached and not wide
+    block_tiles = _TILES_IN_LARGE_BLOCK if wide or machine.tile_vectors > 2 else _TILES_IN_MIDDLE_BLOCK
     is_short = dims.known_le(taps * steps * microkernel.words, _SHALLOW_DEPTH)
     return Plan(
         tiles=dims.ceil_div(rows, microkernel.rows),
         panels=panels,
-        block_tiles=_TILES_IN_SMALL_BLOCK if shares_little else _TILES_IN_LARGE_BLOCK,
+        block_tiles=_TILES_IN_SMALL_BLOCK if shares_little else block_tiles,
         extent=extent,
         slab=slab,
         prefetches=not stays_cached,
